@@ -1,0 +1,63 @@
+"""The dialect's types and attributes.
+
+The bindings never call an attribute's verifier, so the pass that reads one checks its values.
+"""
+
+from torch_mlir import ir
+
+from mlc_dialects.dialect import MlcDialect
+
+
+class OpaqueType(MlcDialect.Type, name="opaque"):
+    """A value that only library calls touch: a Python object, or a tensor that kernels cannot
+    read because it is complex, sparse, on another device or of a data-dependent size."""
+
+
+class BufferAttr(MlcDialect.Attribute, name="buffer"):
+    """How a tensor lies in memory: its torch dtype, its sizes and strides in elements, and the
+    alignment of its address in bytes. Symbol `sN` is the function's Nth `index` argument.
+
+        #mlc.buffer<"bfloat16", affine_map<()[s0] -> (s0, 64)>, affine_map<()[s0] -> (64, 1)>, 16>
+    """
+
+    dtype: ir.StringAttr
+    shape: ir.AffineMapAttr
+    strides: ir.AffineMapAttr
+    alignment: ir.IntegerAttr
+
+
+class DomainAttr(MlcDialect.Attribute, name="domain"):
+    """The iteration space of a kernel, as `(rows, columns)`. Reductions run along the columns,
+    and a pointwise kernel has one column.
+
+        #mlc.domain<affine_map<()[s0] -> (s0, 768)>>
+    """
+
+    sizes: ir.AffineMapAttr
+
+
+class ScheduleAttr(MlcDialect.Attribute, name="schedule"):
+    """How a kernel's domain is cut up, each as `[rows, columns]`: the `tile` that a block holds
+    at once, the `threads` that share it, and the `vector` of neighbours that a thread holds.
+    All are powers of two, but a tile may be any multiple of threads times vector. A row wider
+    than the tile is walked in a loop.
+
+        #mlc.schedule<[2, 1024], [2, 64], [1, 8]>
+    """
+
+    tile: ir.ArrayAttr
+    threads: ir.ArrayAttr
+    vector: ir.ArrayAttr
+
+
+class LayoutAttr(MlcDialect.Attribute, name="layout"):
+    """A tile's encoding: which thread holds which element. Along each axis, thread `t` is number
+    `t / stride % threads`, and holds `vector` neighbours out of every `threads * vector`. Along
+    an axis of size one, all threads hold the same element.
+
+        tensor<2x1024xf32, #mlc.layout<[1, 8], [2, 64], [64, 1]>>
+    """
+
+    vector: ir.ArrayAttr
+    threads: ir.ArrayAttr
+    strides: ir.ArrayAttr

@@ -1,0 +1,127 @@
+"""Ops on whole tensors, which stand beside linalg until kernels are tiled."""
+
+from collections.abc import Iterator, Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects.ext import Operand, Pure, Result
+
+from mlc_dialects.attributes import BufferAttr
+from mlc_dialects.dialect import CheckedOp, element_faults, map_faults
+
+Tensor = ir.RankedTensorType
+
+
+def _shape_faults(shape: ir.AffineMap, tensor: Tensor) -> Iterator[str]:
+    if len(shape.results) != tensor.rank:
+        yield f"gives {len(shape.results)} sizes for a tensor of rank {tensor.rank}"
+    for axis, size in enumerate(shape.results):
+        if isinstance(size, ir.AffineConstantExpr) and size.value != tensor.shape[axis]:
+            yield f"gives size {size.value} for dimension {axis} of {tensor}"
+
+
+def _buffer_faults(buffer: BufferAttr, tensor: Tensor) -> Iterator[str]:
+    yield from _shape_faults(buffer.shape.value, tensor)
+    if len(buffer.strides.value.results) != tensor.rank:
+        yield f"expects {tensor.rank} strides"
+
+
+class ViewOp(CheckedOp, name="view", traits=[Pure]):
+    """`result[i] = source[map(i)]`: any transpose, reshape, slice or broadcast. It costs
+    nothing, because it folds into the index maps of the kernels that use it.
+
+    With the unit attribute `padded`, the map may leave the source, and gives zero where it does.
+    Concatenation and padding are selections among such views.
+    """
+
+    source: Operand[Tensor]
+    symbols: Sequence[Operand[ir.IndexType]]
+    map: ir.AffineMapAttr
+    shape: ir.AffineMapAttr
+    view: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.source, self.view)
+        yield from map_faults(self, "map", self.view.type.rank, self.source.type.rank)
+        yield from map_faults(self, "shape", 0)
+        yield from _shape_faults(self.shape.value, self.view.type)
+
+
+class GatherOp(CheckedOp, name="gather", traits=[Pure]):
+    """`result[i] = source[map(i, indices[0][i], indices[1][i], ...)]`: an embedding look-up or
+    any other indexing by tensors. An index outside the source is an error at run time."""
+
+    source: Operand[Tensor]
+    indices: Sequence[Operand[Tensor]]
+    map: ir.AffineMapAttr
+    gathered: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.source, self.gathered)
+        indices, value, result = self.indices, self.map.value, self.gathered.type
+        if not indices or not isinstance(indices[0].type.element_type, ir.IntegerType):
+            yield "expects at least one tensor of integer indices"
+        elif indices[0].type.shape != result.shape:
+            yield "expects indices of the result's shape"
+        if value.n_dims != result.rank + len(indices) or value.n_symbols:
+            yield f"expects 'map' to have {result.rank + len(indices)} dimensions and no symbols"
+        if len(value.results) != self.source.type.rank:
+            yield f"expects 'map' to have {self.source.type.rank} results"
+        if not all(isinstance(index, ir.AffineDimExpr) for index in value.results):
+            yield "expects each result of 'map' to be one dimension"
+
+
+class ImplicitCastOp(CheckedOp, name="implicit_cast", traits=[Pure]):
+    """A cast between a half-precision type and f32 that the compiler added in order to compute
+    in f32. Unlike a cast that the user wrote, a rounding may cancel with the widening after it."""
+
+    source: Operand[Tensor]
+    cast: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        types = {str(self.source.type.element_type), str(self.cast.type.element_type)}
+        if types not in ({"f16", "f32"}, {"bf16", "f32"}):
+            yield "casts only between f32 and f16 or bf16"
+        if self.source.type.shape != self.cast.type.shape:
+            yield "expects one shape"
+
+
+class MaterializeOp(CheckedOp, name="materialize"):
+    """The source's value in a new buffer with the given strides. Results and the operands of
+    library calls must be in memory. The op is not pure, so two of them never share a buffer."""
+
+    source: Operand[Tensor]
+    buffer: BufferAttr
+    stored: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        if self.source.type != self.stored.type:
+            yield "expects its result to have its operand's type"
+        yield from _buffer_faults(self.buffer, self.stored.type)
+
+
+class AliasOp(CheckedOp, name="alias", traits=[Pure]):
+    """The memory of a tensor seen through other sizes and strides, from `offset` elements on,
+    like `torch.as_strided`. This is how a library call gets a transposed weight with no copy."""
+
+    source: Operand[Tensor]
+    buffer: BufferAttr
+    offset: ir.AffineMapAttr
+    alias: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.source, self.alias)
+        yield from _buffer_faults(self.buffer, self.alias.type)
+        if self.offset.value.n_dims or len(self.offset.value.results) != 1:
+            yield "expects 'offset' to have no dimensions and one result"
+
+
+class WriteOp(CheckedOp, name="write"):
+    """Overwrites an argument, or an alias of part of one. It takes effect after every read of
+    that argument, wherever it stands in the function."""
+
+    source: Operand[Tensor]
+    destination: Operand[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        if self.source.type != self.destination.type:
+            yield "expects its operands to have one type"

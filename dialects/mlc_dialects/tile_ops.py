@@ -1,0 +1,130 @@
+"""Ops of a tile program, which is what one block of a kernel runs.
+
+A tile is a static tensor, so `arith`, `math` and `linalg.reduce` work on it. In the maps below,
+the dimensions are the coordinates of an element within the tile.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects.ext import Operand, Pure, Result
+
+from mlc_dialects.dialect import CheckedOp, element_faults, map_faults
+
+Tile = ir.RankedTensorType
+Index = ir.IndexType
+
+
+def _access_faults(op: CheckedOp, tile: Tile) -> Iterator[str]:
+    if op.buffer.type.rank != 1:
+        yield "expects a flat buffer"
+    stored = "i8" if str(tile.element_type) == "i1" else str(tile.element_type)
+    if str(op.buffer.type.element_type) != stored:
+        yield f"expects a buffer of {stored}"
+    if not tile.has_static_shape:
+        yield "expects a tile of static shape"
+    yield from map_faults(op, "offset", tile.rank, 1)
+    yield from map_faults(op, "guards", tile.rank)
+
+
+class BlockIdOp(CheckedOp, name="block_id", traits=[Pure]):
+    """The number of this block, below `count`."""
+
+    symbols: Sequence[Operand[Index]]
+    count: ir.AffineMapAttr
+    id: Result[Index]
+
+    def faults(self) -> Iterator[str]:
+        yield from map_faults(self, "count", 0, 1)
+
+
+class IndexOp(CheckedOp, name="index", traits=[Pure]):
+    """A tile of the values of an index expression."""
+
+    symbols: Sequence[Operand[Index]]
+    map: ir.AffineMapAttr
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        if str(self.tile.type.element_type) != "i64":
+            yield "gives a tile of i64"
+        yield from map_faults(self, "map", self.tile.type.rank, 1)
+
+
+class MaskOp(CheckedOp, name="mask", traits=[Pure]):
+    """A tile that is true where no result of `guards` is negative."""
+
+    symbols: Sequence[Operand[Index]]
+    guards: ir.AffineMapAttr
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        if str(self.tile.type.element_type) != "i1":
+            yield "gives a tile of i1"
+        yield from map_faults(self, "guards", self.tile.type.rank)
+
+
+class BroadcastOp(CheckedOp, name="broadcast", traits=[Pure]):
+    """Repeats a tile along its axes of size one, and along new axes at the end."""
+
+    source: Operand[Tile]
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.source, self.tile)
+        before, after = self.source.type.shape, self.tile.type.shape
+        if len(before) > len(after) or any(
+            old not in (1, new) for old, new in zip(before, after, strict=False)
+        ):
+            yield f"cannot broadcast {self.source.type} to {self.tile.type}"
+
+
+class LoadOp(CheckedOp, name="load"):
+    """Reads `buffer[offset + displacement]` where no result of `guards` is negative, and gives
+    zero elsewhere. The optional `displacement`, a tile of i64, is the part of the address that
+    depends on data. `alignment` is that of the buffer, in bytes. A bool is stored as a byte."""
+
+    buffer: Operand[ir.MemRefType]
+    displacement: Operand[Tile] | None
+    symbols: Sequence[Operand[Index]]
+    offset: ir.AffineMapAttr
+    guards: ir.AffineMapAttr
+    alignment: ir.IntegerAttr
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from _access_faults(self, self.tile.type)
+        if self.displacement is not None:
+            have, want = self.displacement.type, self.tile.type
+            if str(have.element_type) != "i64" or have.rank != want.rank:
+                yield f"expects a displacement of i64 and rank {want.rank}"
+            elif any(a not in (1, b) for a, b in zip(have.shape, want.shape, strict=True)):
+                yield "expects a displacement that broadcasts to the tile"
+
+
+class StoreOp(CheckedOp, name="store"):
+    """Writes a tile to `buffer[offset]` where no result of `guards` is negative."""
+
+    tile: Operand[Tile]
+    buffer: Operand[ir.MemRefType]
+    symbols: Sequence[Operand[Index]]
+    offset: ir.AffineMapAttr
+    guards: ir.AffineMapAttr
+    alignment: ir.IntegerAttr
+
+    def faults(self) -> Iterator[str]:
+        yield from _access_faults(self, self.tile.type)
+
+
+class CheckOp(CheckedOp, name="check"):
+    """Fails the launch if any element of `failed` is true. The `fault` is `"index"` for an index
+    out of range, or `"division"` for an integer divided by zero."""
+
+    failed: Operand[Tile]
+    fault: ir.StringAttr
+
+    def faults(self) -> Iterator[str]:
+        if str(self.failed.type.element_type) != "i1":
+            yield "expects a tile of i1"
+        if self.fault.value not in ("index", "division"):
+            yield f"does not know the fault '{self.fault.value}'"

@@ -1,0 +1,13 @@
+"""The errors that the compiler raises on purpose."""
+
+
+class CompileError(Exception):
+    """A program cannot be compiled. The message names the cause.
+
+    `location` is `file:line:column`, or empty where the fault has no place in a source.
+    """
+
+    def __init__(self, message: str, location: str = "") -> None:
+        super().__init__(f"{location}: {message}" if location else message)
+        self.message = message
+        self.location = location

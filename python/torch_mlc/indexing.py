@@ -1,0 +1,410 @@
+"""Integer expressions for sizes and indices, simplified with the ranges of their variables.
+
+An expression is a polynomial over atoms: variables, floor divisions and remainders. Every
+operation returns a canonical form, so `==` is a sound test of equality. For `x` below 1024:
+
+    (8 * x + lane) // 64   is   x // 8          if lane is below 8
+    x // 32 * 32 + x % 32  is   x               through `linearize`
+
+The first is how wide accesses are found, and the second is how a reshape and its inverse vanish.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+
+# No tensor has more elements, so this bounds every size that is known only at run time.
+LARGEST_SIZE = 1 << 46
+
+
+class Atom:
+    """A factor of a term. Atoms are equal if they print alike."""
+
+    key: str
+    low: int
+    high: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class Variable(Atom):
+    """An integer from zero up to, but not including, `extent`."""
+
+    def __init__(self, name: str, extent: Expr) -> None:
+        self.name, self.extent = name, extent
+        self.key = f"{name}<{extent!r}>"
+        self.low, self.high = 0, max(extent.high - 1, 0)
+
+
+class Symbol(Atom):
+    """The size that is the function's `position`th `index` argument."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self.key = f"s{position}"
+        self.low, self.high = 0, LARGEST_SIZE
+
+
+class FloorDiv(Atom):
+    def __init__(self, dividend: Expr, divisor: Expr) -> None:
+        self.dividend, self.divisor = dividend, divisor
+        self.key = f"({dividend!r})//({divisor!r})"
+        divisors = (max(divisor.low, 1), max(divisor.high, 1))
+        self.low = min(dividend.low // d for d in divisors)
+        self.high = max(dividend.high // d for d in divisors)
+
+
+class Mod(Atom):
+    def __init__(self, dividend: Expr, divisor: Expr) -> None:
+        self.dividend, self.divisor = dividend, divisor
+        self.key = f"({dividend!r})%({divisor!r})"
+        self.low, self.high = 0, max(divisor.high - 1, 0)
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Expr:
+    """A sum of terms, each a coefficient times a product of atoms. Divisors are positive."""
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+
+    @cached_property
+    def _key(self) -> str:
+        parts = (
+            "*".join([str(factor)] * (factor != 1 or not monomial) + [a.key for a in monomial])
+            for monomial, factor in sorted(self.terms.items())
+        )
+        return " + ".join(parts) or "0"
+
+    def __repr__(self) -> str:
+        return self._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int):
+            return self.constant == other
+        return isinstance(other, Expr) and self._key == other._key
+
+    @cached_property
+    def constant(self) -> int | None:
+        """The value, if it depends on nothing."""
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @cached_property
+    def _bounds(self) -> tuple[int, int]:
+        low = high = 0
+        for monomial, factor in self.terms.items():
+            ends = [factor]
+            for atom in monomial:
+                ends = [end * bound for end in ends for bound in (atom.low, atom.high)]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    @property
+    def low(self) -> int:
+        return self._bounds[0]
+
+    @property
+    def high(self) -> int:
+        return self._bounds[1]
+
+    @cached_property
+    def leaves(self) -> frozenset[Atom]:
+        """The variables and symbols that the value depends on."""
+        found: set[Atom] = set()
+        for monomial in self.terms:
+            for atom in monomial:
+                if isinstance(atom, FloorDiv | Mod):
+                    found |= atom.dividend.leaves | atom.divisor.leaves
+                else:
+                    found.add(atom)
+        return frozenset(found)
+
+    def depends_on(self, other: Expr) -> bool:
+        return not self.leaves.isdisjoint(other.leaves)
+
+    def __add__(self, other: Expr | int) -> Expr:
+        terms = dict(self.terms)
+        for monomial, factor in as_expr(other).terms.items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return Expr(terms)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        terms: dict[Monomial, int] = {}
+        for right, scale in as_expr(other).terms.items():
+            for left, factor in self.terms.items():
+                monomial = tuple(sorted(left + right)) if left and right else left or right
+                terms[monomial] = terms.get(monomial, 0) + factor * scale
+        return Expr(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + as_expr(other) * -1
+
+    def __rsub__(self, other: int) -> Expr:
+        return as_expr(other) - self
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return _floor_divide(self, as_expr(other))
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return _remainder(self, as_expr(other))
+
+    def ceil_div(self, other: Expr | int) -> Expr:
+        return (self + other - 1) // other
+
+    def is_nonnegative(self) -> bool:
+        """True only where it can be proved."""
+        return self.low >= 0 or _least(self).low >= 0
+
+    def is_within(self, extent: Expr | int) -> bool:
+        return self.is_nonnegative() and (as_expr(extent) - 1 - self).is_nonnegative()
+
+    def is_multiple_of(self, divisor: int) -> bool:
+        return all(factor % divisor == 0 for factor in self.terms.values())
+
+    def substitute(self, values: Mapping[Atom, Expr]) -> Expr:
+        if self.leaves.isdisjoint(values):
+            return self
+        total = ZERO
+        for monomial, factor in self.terms.items():
+            term = as_expr(factor)
+            for atom in monomial:
+                if isinstance(atom, FloorDiv | Mod):
+                    top, bottom = atom.dividend.substitute(values), atom.divisor.substitute(values)
+                    term *= top // bottom if isinstance(atom, FloorDiv) else top % bottom
+                else:
+                    term *= values[atom] if atom in values else as_expr(atom)
+            total += term
+        return _recombine(total)
+
+    def evaluate(self, sizes: Sequence[int] = ()) -> int:
+        """The value of an expression of symbols alone."""
+        value = self.substitute({Symbol(i): as_expr(size) for i, size in enumerate(sizes)}).constant
+        if value is None:
+            raise ValueError(f"{self} depends on more than {len(sizes)} sizes")
+        return value
+
+
+Index = tuple[Expr, ...]
+Shape = tuple[Expr, ...]
+
+
+@lru_cache(maxsize=4096)
+def _constant(value: int) -> Expr:
+    return Expr({(): value})
+
+
+def as_expr(value: Expr | Atom | int) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    return Expr({(value,): 1}) if isinstance(value, Atom) else _constant(value)
+
+
+ZERO, ONE = as_expr(0), as_expr(1)
+
+
+def variable(name: str, extent: Expr | int) -> Expr:
+    """A variable below `extent`, or zero where that leaves no choice."""
+    extent = as_expr(extent)
+    return ZERO if extent.high <= 1 else as_expr(Variable(name, extent))
+
+
+def symbol(position: int) -> Expr:
+    return as_expr(Symbol(position))
+
+
+@lru_cache(maxsize=4096)
+def identity_index(shape: Shape) -> Index:
+    return tuple(variable(f"d{axis}", size) for axis, size in enumerate(shape))
+
+
+def bind(variables: Iterable[Expr], values: Iterable[Expr]) -> dict[Atom, Expr]:
+    """The argument of `substitute` that replaces each variable by its value."""
+    return {
+        atom: value for old, value in zip(variables, values, strict=True) for atom in old.leaves
+    }
+
+
+def product(sizes: Iterable[Expr | int]) -> Expr:
+    return math.prod(sizes, start=ONE)  # type: ignore[return-value]
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides with no gaps. `order` lists the axes from outermost to innermost."""
+    strides, step = [ZERO] * len(shape), ONE
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def linearize(index: Index, strides: Shape) -> Expr:
+    return _recombine(sum((i * stride for i, stride in zip(index, strides, strict=True)), ZERO))
+
+
+def delinearize(position: Expr, shape: Shape, order: Sequence[int] | None = None) -> Index:
+    """The index of the element at `position` among those of a dense tensor."""
+    index = [ZERO] * len(shape)
+    axes = [a for a in (range(len(shape)) if order is None else order) if shape[a] != 1]
+    for axis in reversed(axes[1:]):
+        index[axis], position = position % shape[axis], position // shape[axis]
+    if axes:
+        index[axes[0]] = position
+    return tuple(index)
+
+
+def _least(expr: Expr) -> Expr:
+    """A lower bound in terms of symbols, which proves that `r < s0` if `s0` is r's extent."""
+    total = ZERO
+    for monomial, factor in expr.terms.items():
+        if any(atom.low < 0 for atom in monomial):
+            total += Expr({monomial: factor}).low
+        elif factor < 0:
+            total += product(map(_greatest, monomial)) * factor
+        else:
+            total += product(as_expr(a) if _is_size(a) else a.low for a in monomial) * factor
+    return total
+
+
+def _greatest(atom: Atom) -> Expr:
+    if _is_size(atom):
+        return as_expr(atom)
+    if isinstance(atom, Variable):
+        return atom.extent - 1
+    if isinstance(atom, Mod):
+        return atom.divisor - 1
+    assert isinstance(atom, FloorDiv)
+    return (_least(atom.dividend * -1) * -1) // atom.divisor
+
+
+def _is_size(atom: Atom) -> bool:
+    return all(isinstance(leaf, Symbol) for leaf in as_expr(atom).leaves)
+
+
+def _split(expr: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """`(quotient, rest)` with `expr == quotient * divisor + rest`, term by term."""
+    if len(divisor.terms) != 1:
+        return (ONE, ZERO) if expr == divisor else (ZERO, expr)
+    ((atoms, scale),) = divisor.terms.items()
+    quotient: dict[Monomial, int] = {}
+    rest: dict[Monomial, int] = {}
+    for monomial, factor in expr.terms.items():
+        left = _without(monomial, atoms)
+        if left is not None and (factor % scale == 0 or not monomial):
+            quotient[left], rest[monomial] = divmod(factor, scale)
+        else:
+            rest[monomial] = factor
+    return Expr(quotient), Expr(rest)
+
+
+def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
+    left = list(monomial)
+    for atom in atoms:
+        if atom not in left:
+            return None
+        left.remove(atom)
+    return tuple(left)
+
+
+def _common_step(expr: Expr, divisor: Expr) -> tuple[int, Expr, Expr] | None:
+    """`(step, coarse, fine)` with `expr == step * coarse + fine`, where `step` divides the
+    divisor and `fine` is below it, so that `fine` cannot change the quotient."""
+    scale = math.gcd(*divisor.terms.values())
+    steps = {math.gcd(factor, scale) for monomial, factor in expr.terms.items() if monomial}
+    for step in sorted(steps - {1}, reverse=True):
+        coarse, fine = _split(expr, as_expr(step))
+        if fine.is_within(step):
+            return step, coarse, fine
+    return None
+
+
+@lru_cache(maxsize=65536)
+def _floor_divide(expr: Expr, divisor: Expr) -> Expr:
+    if divisor == 0:  # Only an empty tensor has this size, and nothing indexes one.
+        return ZERO
+    quotient, rest = _split(expr, divisor)
+    if rest == 0 or rest.is_within(divisor):
+        return quotient
+    if (size := divisor.constant) and rest.low // size == rest.high // size:
+        return quotient + rest.low // size
+    if found := _common_step(rest, divisor):
+        step, coarse, _ = found
+        return quotient + coarse // _split(divisor, as_expr(step))[0]
+    for monomial, factor in rest.terms.items():
+        if factor == 1 and len(monomial) == 1:
+            atom, others = monomial[0], rest - Expr({monomial: 1})
+            if isinstance(atom, FloorDiv):
+                return quotient + (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
+            if isinstance(atom, Mod) and others == 0:
+                times, left = _split(atom.divisor, divisor)
+                if left == 0:
+                    return quotient + (atom.dividend // divisor) % times
+    return quotient + as_expr(FloorDiv(rest, divisor))
+
+
+@lru_cache(maxsize=65536)
+def _remainder(expr: Expr, divisor: Expr) -> Expr:
+    if divisor == 0:
+        return ZERO
+    rest = _split(expr, divisor)[1]
+    if rest == 0 or rest.is_within(divisor):
+        return rest
+    if (size := divisor.constant) and rest.low // size == rest.high // size:
+        return rest - rest.low // size * size
+    if found := _common_step(rest, divisor):
+        step, coarse, fine = found
+        return coarse % _split(divisor, as_expr(step))[0] * step + fine
+    for monomial, factor in rest.terms.items():
+        atom = monomial[0] if len(monomial) == 1 else None
+        if isinstance(atom, Mod) and _split(atom.divisor * factor, divisor)[1] == 0:
+            return (rest + (atom.dividend - as_expr(atom)) * factor) % divisor
+    return as_expr(Mod(rest, divisor))
+
+
+def _contains(expr: Expr, part: Expr) -> bool:
+    return all(expr.terms.get(monomial) == factor for monomial, factor in part.terms.items())
+
+
+def _remainder_terms(expr: Expr) -> list[tuple[Mod, Expr]]:
+    """Each remainder in a sum, with what it is multiplied by."""
+    return [
+        (atom, Expr({monomial[:i] + monomial[i + 1 :]: factor}))
+        for monomial, factor in expr.terms.items()
+        for i, atom in enumerate(monomial)
+        if isinstance(atom, Mod)
+    ]
+
+
+def _recombine(expr: Expr) -> Expr:
+    """Joins `a // m * m + a % m` into `a`, and `a // m % k * m + a % m` into `a % (m * k)`."""
+    remainders = _remainder_terms(expr)
+    for inner, scale in remainders:
+        quotient, step = inner.dividend // inner.divisor, scale * inner.divisor
+        varying = quotient - quotient.terms.get((), 0)
+        others = expr - as_expr(inner) * scale
+        if varying == 0:
+            continue
+        if _contains(others, varying * step):
+            return _recombine(others - quotient * step + inner.dividend * scale)
+        for outer, outer_scale in remainders:
+            if outer_scale == step and outer != inner and _contains(outer.dividend, varying):
+                whole = inner.dividend + (outer.dividend - quotient) * inner.divisor
+                joined = whole % (inner.divisor * outer.divisor)
+                if len(joined.terms) == 1:
+                    return _recombine(others - as_expr(outer) * step + joined * scale)
+    return expr

@@ -1,0 +1,1 @@
+"""Building blocks for passes: the context, the pass base class, safe rewriting."""

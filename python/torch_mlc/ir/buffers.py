@@ -1,0 +1,108 @@
+"""Tensor types, and the `#mlc.buffer` attributes that say how a tensor lies in memory."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from mlc_dialects import BufferAttr
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Shape, Symbol
+from torch_mlc.ir.builder import integer_attr, integer_type
+from torch_mlc.ir.maps import apply_map, map_attr, size_symbols
+from torch_mlc.plan import ITEM_BYTES, TensorSpec
+
+# MLIR's integers have no sign, so uint8 is known only from the buffer attribute.
+_ELEMENTS = {
+    **{"uint8": "i8", "bool": "i1", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"},
+    **{"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"},
+}
+_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
+
+
+def element_of(dtype: str) -> ir.Type:
+    return ir.Type.parse(_ELEMENTS[dtype])
+
+
+def dtype_of(element: ir.Type) -> str:
+    if str(element) not in _DTYPES:
+        known = ", ".join(_DTYPES)
+        raise CompileError(f"the element type {element} is not supported; these are: {known}")
+    return _DTYPES[str(element)]
+
+
+def stored_element(element: ir.Type) -> ir.Type:
+    """The type of an element in memory, where a bool takes a byte."""
+    return integer_type(8) if element == integer_type(1) else element
+
+
+def element_bytes(element: ir.Type) -> int:
+    return ITEM_BYTES[dtype_of(element)]
+
+
+def tensor_type(shape: Shape, element: ir.Type) -> ir.RankedTensorType:
+    unknown = ir.ShapedType.get_dynamic_size()
+    sizes = [unknown if size.constant is None else size.constant for size in shape]
+    return ir.RankedTensorType.get(sizes, element)
+
+
+def buffer_attr(spec: TensorSpec) -> BufferAttr:
+    leaves = [leaf for size in (*spec.shape, *spec.strides) for leaf in size.leaves]
+    count = max((leaf.position + 1 for leaf in leaves if isinstance(leaf, Symbol)), default=0)
+    shape, strides = (map_attr(e, (), size_symbols(count)) for e in (spec.shape, spec.strides))
+    return BufferAttr.get(ir.StringAttr.get(spec.dtype), shape, strides, integer_attr(spec.alignment))
+
+
+def read_buffer(attribute: ir.Attribute, tensor: ir.Type) -> TensorSpec:
+    """The attribute's contents, checked against the type that it describes."""
+    if not isinstance(attribute, BufferAttr) or not isinstance(tensor, ir.RankedTensorType):
+        raise CompileError(f"expected a #mlc.buffer on a tensor, not {attribute} on {tensor}")
+    if attribute.shape.value.n_dims or attribute.strides.value.n_dims:
+        raise CompileError(f"the maps of {attribute} must have no dimensions")
+    shape, strides = apply_map(attribute.shape.value), apply_map(attribute.strides.value)
+    spec = TensorSpec(attribute.dtype.value, shape, strides, attribute.alignment.value)
+    if (
+        spec.dtype not in _ELEMENTS
+        or len(strides) != len(shape)
+        or any(stride.low < 0 for stride in strides)
+        or spec.alignment not in (1, 2, 4, 8, 16)
+        or tensor_type(shape, element_of(spec.dtype)) != tensor
+    ):
+        raise CompileError(f"{attribute} does not describe a {tensor}")
+    return spec
+
+
+def _slot_types(function: ir.Operation, slots: str) -> Sequence[ir.Type]:
+    signature = function.attributes["function_type"].value
+    return list(signature.inputs if slots == "arg_attrs" else signature.results)
+
+
+def _get_specs(function: ir.Operation, slots: str) -> list[TensorSpec | None]:
+    types = _slot_types(function, slots)
+    if slots not in function.attributes:
+        return [None] * len(types)
+    return [
+        read_buffer(entry["mlc.buffer"], type_) if "mlc.buffer" in entry else None
+        for entry, type_ in zip(function.attributes[slots], types, strict=True)
+    ]
+
+
+def _set_specs(function: ir.Operation, slots: str, specs: Sequence[TensorSpec | None]) -> None:
+    entries = [ir.DictAttr.get({"mlc.buffer": buffer_attr(s)} if s else {}) for s in specs]
+    if any(specs):
+        function.attributes[slots] = ir.ArrayAttr.get(entries)
+
+
+def argument_specs(function: ir.Operation) -> list[TensorSpec | None]:
+    return _get_specs(function, "arg_attrs")
+
+
+def result_specs(function: ir.Operation) -> list[TensorSpec | None]:
+    return _get_specs(function, "res_attrs")
+
+
+def set_argument_specs(function: ir.Operation, specs: Sequence[TensorSpec | None]) -> None:
+    _set_specs(function, "arg_attrs", specs)
+
+
+def set_result_specs(function: ir.Operation, specs: Sequence[TensorSpec | None]) -> None:
+    _set_specs(function, "res_attrs", specs)

@@ -1,0 +1,67 @@
+"""Between index expressions and the affine maps that hold them in the IR."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from torch_mlir import ir
+
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Atom, Expr, FloorDiv, Index, Mod, as_expr, symbol
+
+
+def apply_map(
+    affine_map: ir.AffineMap, dims: Sequence[Expr] = (), symbols: Sequence[Expr] | None = None
+) -> Index:
+    """The map's results. Without `symbols`, `sN` is the function's Nth symbolic size."""
+    sizes = [symbol(i) for i in range(affine_map.n_symbols)] if symbols is None else symbols
+
+    def convert(expr: ir.AffineExpr) -> Expr:
+        if isinstance(expr, ir.AffineDimExpr):
+            return dims[expr.position]
+        if isinstance(expr, ir.AffineSymbolExpr):
+            return sizes[expr.position]
+        if isinstance(expr, ir.AffineConstantExpr):
+            return as_expr(expr.value)
+        assert isinstance(expr, ir.AffineBinaryExpr)
+        left, right = convert(expr.lhs), convert(expr.rhs)
+        if isinstance(expr, ir.AffineAddExpr):
+            return left + right
+        if isinstance(expr, ir.AffineMulExpr):
+            return left * right
+        if right.constant is not None and right.constant < 0:
+            raise CompileError(f"the divisor in '{expr}' is negative")
+        if isinstance(expr, ir.AffineModExpr):
+            return left % right
+        return left // right if isinstance(expr, ir.AffineFloorDivExpr) else left.ceil_div(right)
+
+    return tuple(convert(result) for result in affine_map.results)
+
+
+def map_attr(
+    results: Sequence[Expr], dims: Sequence[Expr] = (), symbols: Sequence[Expr] = ()
+) -> ir.AffineMapAttr:
+    """The map from the variables `dims` and `symbols` to `results`."""
+    leaves: dict[Atom, ir.AffineExpr] = {}
+    for variables, make in ((dims, ir.AffineDimExpr.get), (symbols, ir.AffineSymbolExpr.get)):
+        leaves.update((atom, make(i)) for i, item in enumerate(variables) for atom in item.leaves)
+
+    def convert_atom(atom: Atom) -> ir.AffineExpr:
+        if isinstance(atom, FloorDiv):
+            return ir.AffineExpr.get_floor_div(convert(atom.dividend), convert(atom.divisor))
+        if isinstance(atom, Mod):
+            return ir.AffineExpr.get_mod(convert(atom.dividend), convert(atom.divisor))
+        return leaves[atom]
+
+    def convert(expr: Expr) -> ir.AffineExpr:
+        total: ir.AffineExpr = ir.AffineConstantExpr.get(0)
+        for monomial, factor in sorted(expr.terms.items(), key=lambda term: (not term[0], term)):
+            factors = [*map(convert_atom, monomial), ir.AffineConstantExpr.get(factor)]
+            total = total + reduce(lambda left, right: left * right, factors)
+        return total
+
+    converted = [convert(result) for result in results]
+    return ir.AffineMapAttr.get(ir.AffineMap.get(len(dims), len(symbols), converted))
+
+
+def size_symbols(count: int) -> list[Expr]:
+    return [symbol(position) for position in range(count)]

@@ -1,0 +1,102 @@
+"""The compiler's product: what to allocate, launch and call, as plain data with no MLIR in it.
+
+Every value lives in a numbered slot. The arguments fill the first slots, and steps fill the rest.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mlc.indexing import Expr, Shape
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    **dict.fromkeys(("int64", "float64"), 8),
+}
+
+# The widest access that a kernel makes. Torch's allocators align to more than this.
+FULL_ALIGNMENT = 16
+
+# The bits that a CPU kernel sets in its status.
+FAULT_BITS = {"index": 1, "division": 2}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """How a tensor lies in memory. Sizes and strides count elements, and alignment bytes."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape
+    alignment: int = FULL_ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Machine code: a cubin, a host object file, or the `gpu` level as text for the simulator."""
+
+    name: str
+    binary: bytes
+    blocks: Expr
+    threads: int
+    takes_sizes: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Allocates `outputs`, then runs a kernel on the operands, the outputs and the sizes."""
+
+    kernel: Kernel
+    operands: tuple[int, ...]
+    outputs: tuple[tuple[int, TensorSpec], ...]
+    torch_ops: tuple[str, ...]
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Calls a function that we did not generate. In `arguments` and `keywords`, a dictionary of
+    one entry stands for an operand or a torch constant. An output with no spec is opaque."""
+
+    function: str
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    operands: tuple[int, ...]
+    outputs: tuple[tuple[int, TensorSpec | None], ...]
+    reason: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Sees the memory of its one operand through other sizes and strides."""
+
+    operands: tuple[int]
+    outputs: tuple[tuple[int, TensorSpec]]
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A dense tensor that the IR spelled out."""
+
+    outputs: tuple[tuple[int, TensorSpec]]
+    data: bytes
+    operands: tuple[()] = ()
+
+
+Step = Launch | LibraryCall | Alias | Constant
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`arguments` has no entry for the symbolic sizes, which are read from the tensors' shapes.
+    `written` lists the arguments that kernels overwrite."""
+
+    target: str
+    size_count: int
+    arguments: tuple[TensorSpec | None, ...]
+    written: tuple[int, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
