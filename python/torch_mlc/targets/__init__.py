@@ -1,0 +1,1 @@
+"""Hardware descriptions, and the way from LLVM IR to a binary for each."""

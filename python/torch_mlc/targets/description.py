@@ -1,0 +1,88 @@
+"""What the compiler knows about each piece of hardware."""
+
+import functools
+import os
+from dataclasses import dataclass, replace
+
+from torch_mlc.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine to compile for. Passes ask what it can do, never what it is called."""
+
+    name: str
+    is_gpu: bool
+    chip: str
+    """The processor, as LLVM and ptxas spell it."""
+    features: str
+    """LLVM's feature string."""
+    processors: int
+    """Streaming multiprocessors of a typical card, or CPU cores. Affects only speed."""
+    warp_size: int
+    max_threads_per_block: int
+    shared_memory_bytes: int
+    """The most that one block can opt in to. Static allocations are limited to 48 KiB."""
+    vector_bytes: int
+    """The widest load or store of one thread."""
+    simulated: bool = False
+
+
+def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Target:
+    return Target(
+        name=chip.removesuffix("a"),
+        is_gpu=True,
+        chip=chip,
+        features=f"+ptx{ptx}",
+        processors=processors,
+        warp_size=32,
+        max_threads_per_block=1024,
+        shared_memory_bytes=shared_memory_kib * 1024,
+        vector_bytes=16,
+    )
+
+
+# The "a" suffix unlocks instructions, such as wgmma, that only this one architecture has.
+_GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        _gpu("sm_80", ptx=86, processors=108, shared_memory_kib=163),  # A100
+        _gpu("sm_86", ptx=86, processors=82, shared_memory_kib=99),  # RTX 3090
+        _gpu("sm_87", ptx=86, processors=16, shared_memory_kib=163),  # Jetson AGX Orin
+        _gpu("sm_89", ptx=86, processors=128, shared_memory_kib=99),  # RTX 4090
+        _gpu("sm_90a", ptx=86, processors=132, shared_memory_kib=227),  # H100, H200
+        _gpu("sm_100a", ptx=86, processors=148, shared_memory_kib=227),  # B200
+        _gpu("sm_120a", ptx=87, processors=170, shared_memory_kib=99),  # RTX 5090
+    )
+}
+
+TARGET_NAMES = ("cpu", *_GPUS, "sim")
+
+
+def find_target(name: str) -> Target:
+    """Return the description of the target called `name`."""
+    if name == "cpu":
+        return _host()
+    if name == "sim":
+        return replace(_GPUS["sm_90"], name="sim", simulated=True)
+    if name not in _GPUS:
+        raise CompileError(f"unknown target {name!r}; the targets are {', '.join(TARGET_NAMES)}")
+    return _GPUS[name]
+
+
+@functools.cache
+def _host() -> Target:
+    import llvmlite.binding as llvm  # Slow to load, and GPU descriptions do without it.
+
+    features = llvm.get_host_cpu_features()
+    return Target(
+        name="cpu",
+        is_gpu=False,
+        chip=llvm.get_host_cpu_name(),
+        features=features.flatten(),
+        processors=len(os.sched_getaffinity(0)),
+        warp_size=1,
+        max_threads_per_block=1,
+        shared_memory_bytes=0,
+        vector_bytes=64 if features.get("avx512f") else 32 if features.get("avx") else 16,
+    )

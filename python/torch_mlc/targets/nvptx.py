@@ -1,0 +1,50 @@
+"""LLVM IR to PTX, and PTX to a cubin. Both may be called from several threads."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from torch_mlc.errors import CompileError
+from torch_mlc.targets import llvm_module, toolkit
+from torch_mlc.targets.description import Target
+from torch_mlc.targets.libdevice import link_libdevice
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+
+
+def to_ptx(llvm_ir: str, target: Target) -> str:
+    """Optimise the LLVM IR that MLIR printed, and return its PTX.
+
+    A multiply and an add without the `contract` flag become `mul.rn` and `add.rn`, which ptxas
+    never fuses, so they round twice as eager's do.
+    """
+    _require_gpu(target)
+    with (
+        llvm_module.create_machine(_TRIPLE, target) as machine,
+        llvm_module.parse(llvm_ir, machine) as module,
+    ):
+        link_libdevice(module)
+        llvm_module.optimize(module, machine, vectorize=False)
+        return str(machine.emit_assembly(module))
+
+
+def assemble(ptx: str, target: Target) -> bytes:
+    """Return the cubin that ptxas makes of `ptx`."""
+    _require_gpu(target)
+    command = [str(toolkit.ptxas()), f"--gpu-name={target.chip}", "kernel.ptx", "-o", "kernel.cubin"]
+    with tempfile.TemporaryDirectory(prefix="mlc-") as folder:
+        Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
+        try:
+            # Relative names keep the folder's random name out of the cubin and of messages.
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        except OSError as error:
+            raise CompileError(f"cannot run {command[0]}: {error.strerror}") from None
+        if result.returncode != 0:
+            cause = result.stderr.strip() or f"exit status {result.returncode}"
+            raise CompileError(f"ptxas cannot assemble the kernel for {target.chip}: {cause}")
+        return Path(folder, "kernel.cubin").read_bytes()
+
+
+def _require_gpu(target: Target) -> None:
+    if not target.is_gpu:
+        raise CompileError(f"PTX needs a GPU target, such as sm_90, but got {target.name!r}")
