@@ -46,9 +46,11 @@ def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, *, vectorize: 
     with llvm.create_pipeline_tuning_options(speed_level=3) as tuning:
         tuning.loop_unrolling = False
         tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = vectorize
-        with llvm.create_pass_builder(machine, tuning) as builder:
-            with builder.getModulePassManager() as passes:
-                passes.run(module, builder)
+        with (
+            llvm.create_pass_builder(machine, tuning) as builder,
+            builder.getModulePassManager() as passes,
+        ):
+            passes.run(module, builder)
 
 
 @functools.cache

@@ -31,7 +31,13 @@ def to_ptx(llvm_ir: str, target: Target) -> str:
 def assemble(ptx: str, target: Target) -> bytes:
     """Return the cubin that ptxas makes of `ptx`."""
     _require_gpu(target)
-    command = [str(toolkit.ptxas()), f"--gpu-name={target.chip}", "kernel.ptx", "-o", "kernel.cubin"]
+    command = [
+        str(toolkit.ptxas()),
+        f"--gpu-name={target.chip}",
+        "kernel.ptx",
+        "-o",
+        "kernel.cubin",
+    ]
     with tempfile.TemporaryDirectory(prefix="mlc-") as folder:
         Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
         try:

@@ -49,7 +49,9 @@ exit:
 
 
 def test_libm_resolves():
-    out = apply("call float @erff(float %x)", np.float32([0.5]), np.float32, "declare float @erff(float)")
+    out = apply(
+        "call float @erff(float %x)", np.float32([0.5]), np.float32, "declare float @erff(float)"
+    )
     assert out[0] == pytest.approx(math.erf(0.5))
 
 

@@ -1,5 +1,6 @@
 """Every bit of a constant survives MLIR, LLVM 24's printer, the rewrite and LLVM 22's parser."""
 
+import itertools
 import random
 import re
 import struct
@@ -53,7 +54,9 @@ def patterns(width, fraction_bits):
     if width > 16:  # Random wide patterns print in hex; short decimals print as decimals.
         for _ in range(100):
             value = float(f"{generator.randrange(1, 10**6)}e{generator.randrange(-44, 32)}")
-            found.append(int.from_bytes(struct.pack("<f" if width == 32 else "<d", value), "little"))
+            found.append(
+                int.from_bytes(struct.pack("<f" if width == 32 else "<d", value), "little")
+            )
     return list(dict.fromkeys(found))
 
 
@@ -70,7 +73,7 @@ def bits_as_llvm_22_reads_them(literals, llvm_type, width):
 @pytest.mark.parametrize(("mlir_type", "llvm_type", "width", "fraction_bits"), TYPES)
 def test_constants_keep_their_bits(mlir_type, llvm_type, width, fraction_bits, use):
     values = patterns(width, fraction_bits)
-    pairs = list(zip(values, values[1:], strict=False))
+    pairs = list(itertools.pairwise(values))
     source = f"llvm.func @float({mlir_type}, {mlir_type}) -> f64"
     for n, pair in enumerate(pairs):
         spelled = [f"0x{bits:0{width // 4}X}" for bits in pair]

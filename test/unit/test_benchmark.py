@@ -1,0 +1,66 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tools.benchmark import table
+from tools.benchmark.accuracy import Reference
+from tools.benchmark.workloads import WORKLOADS
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "tools.benchmark", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+@torch.no_grad()
+def test_eager_matches_and_a_tenth_more_does_not(name):
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](small=True)
+    reference = Reference(workload.program, workload.make_arguments())
+    workload.program(*workload.make_arguments())  # As timing does, this changes the buffers.
+    assert reference.judge(workload.program).matches
+    assert not reference.judge(lambda *x: workload.program(*x) * 1.1).matches
+    assert not reference.judge(lambda *x: workload.program(*x) * torch.nan).matches
+
+
+@torch.no_grad()
+def test_a_cache_that_is_not_updated_does_not_match():
+    workload = WORKLOADS["llama_1b_decode"](small=True)
+    model, arguments = workload.program, workload.make_arguments()
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    result = model(*arguments)
+    model.load_state_dict(saved)
+    assert not Reference(model, arguments).judge(lambda *_: result).matches
+
+
+def test_saved_rows_rewrite_only_the_table(tmp_path):
+    rows, page = tmp_path / "rows.json", tmp_path / "page.md"
+    page.write_text(f"above\n{table.BEGIN}\nstale\n{table.END}\nbelow\n")
+    options = ["--device", "cpu", "--scale", "small", "--backends", "eager", "mlc", "mlc-direct"]
+    measured = benchmark("softmax", *options, "--json", rows)
+    assert measured.returncode == 0, measured.stdout + measured.stderr
+    assert benchmark("--write", "--page", page, "--from-json", rows).returncode == 0
+
+    text = page.read_text()
+    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
+    assert f"CPU, torch {torch.__version__}" in text
+    assert all(row.speed() in text for row in table.load_rows(rows))
+    assert "kernels: 1, library calls: 0" in text
+
+
+def test_a_wrong_result_gets_no_time():
+    row = table.Row("card", "2", "full", "softmax", "mlc", microseconds=1.0, matches=False)
+    assert row.speed() == "wrong"
+
+
+def test_a_page_without_markers_is_left_alone(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("text")
+    with pytest.raises(ValueError, match="table:begin"):
+        table.write_page([], page)
+    assert page.read_text() == "text"

@@ -1,0 +1,1 @@
+"""Times torch-mlc against eager and Inductor. Run `python -m tools.benchmark --help`."""

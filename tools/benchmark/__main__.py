@@ -1,0 +1,105 @@
+"""Times workloads under eager, Inductor and torch-mlc, after checking each result.
+
+python -m tools.benchmark pointwise softmax --json rows.json
+python -m tools.benchmark --write --from-json rows.json
+"""
+
+import argparse
+import gc
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from . import table
+from .measure import BACKENDS, Bench
+from .workloads import GROUPS, WORKLOADS
+
+_PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.benchmark",
+        description=__doc__,
+        epilog="\n".join(
+            f"{group}: {' '.join(build.__name__ for build in builds)}"
+            for group, builds in GROUPS.items()
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", help="workloads or groups (default: all)")
+    add(
+        "--backends",
+        nargs="+",
+        choices=BACKENDS,
+        default=["eager", "inductor", "mlc", "mlc-direct"],
+    )
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--scale", choices=["full", "small"], default="full")
+    add("--warm", action="store_true", help="use the compilers' usual disk caches, not empty ones")
+    add("--json", type=Path, metavar="FILE", help="save the rows here, after each workload")
+    add("--from-json", type=Path, nargs="+", metavar="FILE", help="read rows; measure nothing")
+    add("--write", action="store_true", help="rewrite the tables in the page")
+    add("--page", type=Path, default=_PAGE, help="default: docs/performance.md")
+    return parser
+
+
+def _select(names: list[str]) -> list[str]:
+    selected = []
+    for name in names or GROUPS:
+        if name not in GROUPS and name not in WORKLOADS:
+            raise ValueError(f"no workload or group is called {name!r}; --help lists them")
+        selected += [build.__name__ for build in GROUPS[name]] if name in GROUPS else [name]
+    return list(dict.fromkeys(selected))
+
+
+def _measure(names: list[str], options: argparse.Namespace) -> list[table.Row]:
+    rows: list[table.Row] = []
+    with tempfile.TemporaryDirectory(prefix="mlc-bench-", ignore_cleanup_errors=True) as caches:
+        if not options.warm:
+            for variable in ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+                os.environ[variable] = os.path.join(caches, variable.lower())
+        bench = Bench(options.device, small=options.scale == "small")
+        rate = bench.copy_bytes_per_second / 1e9
+        print(f"{bench.card}, torch {torch.__version__}, copy {rate:,.0f} GB/s", flush=True)
+        for name in names:
+            measured = bench.measure(name, options.backends)
+            print(*measured, sep="\n", flush=True)
+            rows += measured
+            if options.json:
+                table.save_rows(rows, options.json)
+            gc.collect()
+            torch.cuda.empty_cache()
+    return rows
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    try:  # Find every mistake before minutes are spent on measuring.
+        names = _select(options.names)
+        rows = [row for path in options.from_json or [] for row in table.load_rows(path)]
+        if not options.from_json and options.device == "cuda" and not torch.cuda.is_available():
+            raise ValueError("torch finds no GPU; try --device cpu --scale small")
+        if options.write:
+            table.split_page(options.page)
+        if options.json:
+            table.save_rows(rows, options.json)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    if options.from_json:
+        print(*rows, sep="\n")
+    else:
+        rows = _measure(names, options)
+    if options.write:
+        table.write_page(rows, options.page)
+    return 0 if all(row.matches and not row.failure for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

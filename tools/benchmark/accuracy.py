@@ -1,0 +1,68 @@
+"""Decides whether a backend matches eager.
+
+Against a float64 run, its error may be twice eager's (three times in half precision), plus a floor.
+That must hold for the result, and for each change that the program makes to a module's buffers.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .workloads import Arguments
+
+_FLOOR = 1e-6
+
+# Each buffer, with the value that every judged run starts from.
+_State = list[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    error: float
+    """The result's relative L2 distance from the float64 run's."""
+    matches: bool
+
+
+class Reference:
+    def __init__(self, program: Callable[..., Tensor], arguments: Arguments) -> None:
+        self._arguments = arguments
+        self._state = _save_state(program)
+        wide = copy.deepcopy(program).double() if isinstance(program, nn.Module) else program
+        wide_arguments = tuple(x.double() if x.is_floating_point() else x for x in arguments)
+        self._exact = _effects(wide, wide_arguments, _save_state(wide))
+        eager = _effects(program, arguments, self._state)
+        self._dtype = eager[0].dtype
+        self._limits = [
+            (3 if effect.element_size() == 2 else 2) * _distance(effect, exact) + _FLOOR
+            for effect, exact in zip(eager, self._exact, strict=True)
+        ]
+
+    def judge(self, compiled: Callable[..., Tensor]) -> Accuracy:
+        effects = _effects(compiled, self._arguments, self._state)
+        errors = [_distance(*pair) for pair in zip(effects, self._exact, strict=True)]
+        close = all(error <= limit for error, limit in zip(errors, self._limits, strict=True))
+        return Accuracy(errors[0], close and effects[0].dtype == self._dtype)
+
+
+def _save_state(program: Callable[..., Tensor]) -> _State:
+    buffers = program.buffers() if isinstance(program, nn.Module) else ()
+    return [(buffer, buffer.clone()) for buffer in buffers if buffer.is_floating_point()]
+
+
+def _effects(run: Callable[..., Tensor], arguments: Arguments, state: _State) -> list[Tensor]:
+    """The result, then how much each buffer changed from its saved value."""
+    for buffer, saved in state:
+        buffer.copy_(saved)
+    result = run(*arguments)
+    return [result, *(buffer - saved for buffer, saved in state)]
+
+
+def _distance(value: Tensor, exact: Tensor) -> float:
+    if value.shape != exact.shape:
+        return math.inf
+    exact = exact.double()
+    return float(torch.dist(value.double(), exact) / exact.norm().clamp(min=1e-30))

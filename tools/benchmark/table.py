@@ -1,0 +1,99 @@
+"""Measured rows: as JSON, and as the table in the documentation."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+BEGIN, END = "<!-- table:begin -->", "<!-- table:end -->"
+
+
+@dataclass
+class Row:
+    """One backend on one workload."""
+
+    card: str
+    torch_version: str
+    scale: str
+    workload: str
+    backend: str
+    microseconds: float | None = None
+    percent_of_copy: float | None = None
+    first_call_seconds: float | None = None
+    error: float | None = None
+    matches: bool = False
+    kernels: int | None = None
+    library_calls: int | None = None
+    failure: str = ""
+
+    def speed(self) -> str:
+        if self.failure:
+            return "failed"
+        if not self.matches:
+            return "wrong"
+        share = "" if self.percent_of_copy is None else f" ({self.percent_of_copy:.0f}%)"
+        return f"{self.microseconds:,.1f} µs{share}"
+
+    def __str__(self) -> str:
+        start = f"{self.workload:<20} {self.backend:<16} {self.speed():>20}"
+        if self.failure:
+            return f"{start}  {self.failure}"
+        line = f"{start}  error {self.error:.1e}  first call {self.first_call_seconds:.1f} s"
+        if self.kernels is not None:
+            line += f"  {self.kernels} kernels, {self.library_calls} library calls"
+        return line
+
+
+def save_rows(rows: Iterable[Row], path: Path) -> None:
+    path.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n", encoding="utf-8")
+
+
+def load_rows(path: Path) -> list[Row]:
+    try:
+        return [Row(**fields) for fields in json.loads(path.read_text(encoding="utf-8"))]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} does not hold rows saved by --json: {error}") from None
+
+
+def split_page(page: Path) -> tuple[str, str]:
+    """The text of `page` before its table, and after."""
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} needs the line {BEGIN} and, after it, {END}")
+    return before, after
+
+
+def write_page(rows: list[Row], page: Path) -> None:
+    """Replace the tables in `page`. Rows from different set-ups never share a table."""
+    before, after = split_page(page)
+    setups: dict[str, list[Row]] = {}
+    for row in rows:
+        title = f"{row.card}, torch {row.torch_version}, {row.scale} sizes"
+        setups.setdefault(title, []).append(row)
+    sections = [_section(title, members) for title, members in setups.items()]
+    page.write_text("\n\n".join([before + BEGIN, *sections, END + after]), encoding="utf-8")
+
+
+def _section(title: str, rows: list[Row]) -> str:
+    compiled = [row for row in rows if row.backend != "eager" and not row.failure]
+    parts = [f"**{title}.** Time a call and, in brackets, the share of copy bandwidth:"]
+    parts.append(_table(rows, Row.speed))
+    if compiled:
+        parts.append("The first call, with compilation, and what torch-mlc made of the program:")
+        parts.append(_table(compiled, _compilation))
+    return "\n\n".join(parts)
+
+
+def _compilation(row: Row) -> str:
+    counts = f"; kernels: {row.kernels}, library calls: {row.library_calls}"
+    return f"{row.first_call_seconds:.1f} s{'' if row.kernels is None else counts}"
+
+
+def _table(rows: list[Row], describe: Callable[[Row], str]) -> str:
+    cells = {(row.workload, row.backend): describe(row) for row in rows}  # The latest row wins.
+    backends = list(dict.fromkeys(row.backend for row in rows))
+    lines = [["workload", *backends], ["---", *("---:" for _ in backends)]]
+    for workload in dict.fromkeys(row.workload for row in rows):
+        lines.append([f"`{workload}`", *(cells.get((workload, each), "") for each in backends)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

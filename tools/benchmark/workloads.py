@@ -1,0 +1,161 @@
+"""The programs that are timed. Full sizes fill an H100; small ones only exercise the harness."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .decoder import Decoder, DecoderSizes
+
+Arguments = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    program: Callable[..., Tensor]
+    make_arguments: Callable[[], Arguments]
+    memory_bound: bool = True
+    """Whether reading each input and writing the result, once each, is the least time possible."""
+    weight_bytes: int = 0
+
+
+def _normal(
+    *shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16
+) -> Callable[[], Arguments]:
+    return lambda: tuple(torch.randn(shape, dtype=dtype) for shape in shapes)
+
+
+def _matrix(small: bool) -> tuple[int, int]:
+    return (48, 256) if small else (16384, 4096)
+
+
+def sin_cos_chain(small: bool) -> Workload:
+    shape = (5000 if small else 20 << 20,)
+    arguments = _normal(shape, shape, dtype=torch.float32)
+    return Workload(lambda x, y: ((x.sin() * y.cos() + x) * y).relu(), arguments)
+
+
+def relu_scale_shift(small: bool) -> Workload:
+    shape = (64, 64) if small else (4096, 4096)
+    return Workload(lambda x: x.relu() * 0.5 + 1.0, _normal(shape, dtype=torch.float32))
+
+
+def bias_gelu_residual(small: bool) -> Workload:
+    shape = _matrix(small)
+    arguments = _normal(shape, shape[1:], shape)
+    return Workload(lambda x, bias, residual: functional.gelu(x + bias) + residual, arguments)
+
+
+def swiglu(small: bool) -> Workload:
+    rows, width = _matrix(small)
+    arguments = _normal((rows, 2 * width))
+    return Workload(lambda x: functional.silu(x[:, :width]) * x[:, width:], arguments)
+
+
+def transpose_add(small: bool) -> Workload:
+    shape = _matrix(small)
+    return Workload(lambda x, y: x + y.T, _normal(shape, shape[::-1]))
+
+
+def softmax(small: bool) -> Workload:
+    return Workload(lambda x: torch.softmax(x, -1), _normal(_matrix(small)))
+
+
+def softmax_wide(small: bool) -> Workload:
+    return Workload(lambda x: torch.softmax(x, -1), _normal((4, 8192) if small else (2048, 131072)))
+
+
+def residual_layer_norm(small: bool) -> Workload:
+    def program(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.layer_norm(x + residual, weight.shape, weight, bias)
+
+    shape = _matrix(small)
+    return Workload(program, _normal(shape, shape, shape[1:], shape[1:]))
+
+
+def cross_entropy(small: bool) -> Workload:
+    def program(logits: Tensor, labels: Tensor) -> Tensor:
+        # Not `.float()`, which would narrow the float64 reference.
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        return functional.cross_entropy(logits.to(wide), labels)
+
+    rows, classes = (16, 1001) if small else (8192, 50257)
+    logits = _normal((rows, classes))
+    return Workload(program, lambda: (*logits(), torch.randint(classes, (rows,))))
+
+
+def column_sum(small: bool) -> Workload:
+    return Workload(lambda x, y: torch.sum(x * y, 0), _normal(_matrix(small), _matrix(small)))
+
+
+def _for_inference(model: nn.Module) -> nn.Module:
+    # New biases and norms are all zeros or ones, so a kernel that ignored them would pass.
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor += torch.empty_like(tensor).uniform_(-0.15, 0.15)
+    return model.to(torch.bfloat16).eval()
+
+
+class _Transformers(nn.Module):
+    """A model of the transformers package, with random weights, that returns one tensor."""
+
+    def __init__(self, architecture: str, **settings: Any) -> None:
+        import transformers  # Only these workloads need it.
+
+        super().__init__()
+        model_class = getattr(transformers, architecture)
+        self.model = model_class(model_class.config_class(**settings))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)[0]
+
+
+def _language_model(architecture: str, small: bool, **settings: Any) -> Workload:
+    if small:
+        settings |= {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = _for_inference(_Transformers(architecture, **settings))
+    shape = (1, 8 if small else 128)
+    return Workload(model, lambda: (torch.randint(30000, shape),), memory_bound=False)
+
+
+def gpt2_b1(small: bool) -> Workload:
+    return _language_model("GPT2LMHeadModel", small, use_cache=False)
+
+
+def bert_b1(small: bool) -> Workload:
+    return _language_model("BertModel", small)
+
+
+def resnet50_b1(small: bool) -> Workload:
+    sizes = {"depths": [1, 1], "hidden_sizes": [16, 32], "embedding_size": 8} if small else {}
+    model = _for_inference(_Transformers("ResNetForImageClassification", num_labels=1000, **sizes))
+    side = 32 if small else 224
+    return Workload(model, _normal((1, 3, side, side)), memory_bound=False)
+
+
+def llama_1b_decode(small: bool) -> Workload:
+    sizes = (
+        DecoderSizes(1, 64, 4, 2, hidden=128, vocabulary=256, context=32)
+        if small
+        else DecoderSizes(16, 2048, 32, 8, hidden=8192, vocabulary=128256, context=1024)
+    )
+
+    def make_arguments() -> Arguments:
+        position = torch.randint(sizes.context - 16, sizes.context, (1,))
+        return torch.randint(sizes.vocabulary, (1, 1)), position
+
+    model = _for_inference(Decoder(sizes))
+    # A step reads one row of the embedding, and all of everything else.
+    read = [tensor for name, tensor in model.state_dict().items() if name != "embedding.weight"]
+    return Workload(model, make_arguments, weight_bytes=sum(tensor.nbytes for tensor in read))
+
+
+GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
+    "pointwise": [sin_cos_chain, relu_scale_shift, bias_gelu_residual, swiglu, transpose_add],
+    "reduction": [softmax, softmax_wide, residual_layer_norm, cross_entropy, column_sum],
+    "model": [gpt2_b1, bert_b1, resnet50_b1, llama_1b_decode],
+}
+WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
