@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_mlir import ir
+from torch_mlir._mlir_libs import _torchMlir
+from torch_mlir.passmanager import PassManager
 
 from mlc_dialects import MlcDialect
 
@@ -15,14 +17,23 @@ _DIALECTS = (
 
 
 @contextmanager
-def mlir_context() -> Iterator[ir.Context]:
+def mlir_context(*, torch_dialects: bool = True) -> Iterator[ir.Context]:
     """Enters a fresh context, so that a compile's types and attributes are freed after it."""
     context = ir.Context(load_on_create_dialects=_DIALECTS)  # type: ignore[call-arg]
     # A second thread would wait for the GIL in our Python verifiers, and hang.
     context.enable_multithreading(False)
     with context, ir.Location.unknown():
         MlcDialect.load()
+        if torch_dialects:
+            _load_torch_dialects(context)
         yield context
+
+
+def _load_torch_dialects(context: ir.Context) -> None:
+    _torchMlir.register_dialect(context)
+    # `torch_c` cannot be loaded by name, but a pass that depends on it brings it in.
+    manager = PassManager.parse("builtin.module(func.func(convert-torch-to-linalg))")
+    manager.run(ir.Module.create().operation)
 
 
 def print_module(module: ir.Module, *, locations: bool = False) -> str:
