@@ -1,0 +1,123 @@
+"""Turns a plan's library calls into Python callables."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_mlc.errors import CompileError
+from torch_mlc.plan import LibraryCall
+
+Function = Callable[..., Any]
+
+_OPERATOR_NAMES = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "neg", "getitem"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "not_"),
+)
+# A plan may come from a file, so it can name only these and `torch.ops`. `operator.call` reaches
+# any other callable, but only one that the caller passes in as an argument.
+OPERATORS: dict[str, Function] = {
+    f"operator.{name}": getattr(operator, name) for name in (*_OPERATOR_NAMES, "call")
+}
+
+_CONSTANT_TYPES = {
+    "dtype": torch.dtype,
+    "layout": torch.layout,
+    "memory_format": torch.memory_format,
+}
+
+
+def bind_library_call(call: LibraryCall, device: torch.device) -> Callable[..., Sequence[Any]]:
+    """A function from the operands' values to one value for each output.
+
+    Tuples and lists in the result are flattened, except that a lone opaque output is the whole.
+    """
+    invoke = _bind_arguments(_resolve(call.function), call, device)
+    if not call.outputs:
+
+        def for_effect(*operands: Any) -> Sequence[Any]:
+            invoke(*operands)
+            return ()
+
+        return for_effect
+    if len(call.outputs) == 1 and call.outputs[0][1] is None:
+        return lambda *operands: (invoke(*operands),)
+
+    def flattened(*operands: Any) -> Sequence[Any]:
+        result = invoke(*operands)
+        return (result,) if type(result) is torch.Tensor else flatten(result)
+
+    return flattened
+
+
+def flatten(result: Any) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for part in result for leaf in flatten(part)]
+    return [result]
+
+
+def _resolve(name: str) -> Function:
+    if name in OPERATORS:
+        return OPERATORS[name]
+    found: Any = torch.ops
+    for part in name.split(".", 2):
+        found = getattr(found, part, None)
+    if not isinstance(found, torch._ops.OpOverload):
+        raise CompileError(f"the library function {name!r} is not an overload in torch.ops")
+    # `_op` skips a Python frame. Subclasses that take script objects need that frame.
+    return found._op if type(found) is torch._ops.OpOverload else found
+
+
+def _bind_arguments(function: Function, call: LibraryCall, device: torch.device) -> Function:
+    count = len(call.operands)
+    leading, rest = call.arguments[:count], call.arguments[count:]
+    in_order = leading == [{"operand": position} for position in range(count)]
+    if in_order and not _has_operand([rest, *call.keywords.values()]):
+        # The usual case, where nothing need be decoded at the call.
+        constants = _decode(rest, (), device)
+        keywords = {name: _decode(item, (), device) for name, item in call.keywords.items()}
+        if not constants and not keywords:
+            return function
+        return lambda *operands: function(*operands, *constants, **keywords)
+
+    def getter(item: Any) -> Callable[[Sequence[Any]], Any]:
+        if isinstance(item, dict) and "operand" in item:
+            return operator.itemgetter(item["operand"])
+        if _has_operand(item):
+            return lambda operands: _decode(item, operands, device)
+        constant = _decode(item, (), device)
+        return lambda operands: constant
+
+    positional = [getter(item) for item in call.arguments]
+    named = [(name, getter(item)) for name, item in call.keywords.items()]
+    return lambda *operands: function(
+        *[get(operands) for get in positional], **{name: get(operands) for name, get in named}
+    )
+
+
+def _has_operand(item: Any) -> bool:
+    if isinstance(item, dict):
+        return "operand" in item or _has_operand(item.get("tuple"))
+    return isinstance(item, list) and any(map(_has_operand, item))
+
+
+def _decode(item: Any, operands: Sequence[Any], device: torch.device) -> Any:
+    if isinstance(item, list):
+        return [_decode(part, operands, device) for part in item]
+    if not isinstance(item, dict):
+        return item
+    ((tag, content),) = item.items()
+    if tag == "operand":
+        return operands[content]
+    if tag == "tuple":
+        return tuple(_decode(content, operands, device))
+    if tag == "device":
+        try:
+            return device if content == "plan" else torch.device(content)
+        except RuntimeError:
+            raise CompileError(f"{content!r} is not a torch device") from None
+    constant = vars(torch).get(content)
+    if not isinstance(constant, _CONSTANT_TYPES[tag]):
+        raise CompileError(f"{content!r} is not a torch {tag}")
+    return constant
