@@ -1,0 +1,46 @@
+"""The functions that `torch_mlc` exports."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch_mlc.frontend.compiled_graph import COUNTERS
+from torch_mlc.frontend.compiled_model import CompiledModel
+from torch_mlc.options import parse_options
+from torch_mlc.report import Report, report_of
+
+
+def compile(
+    model: Callable[..., Any],
+    example_args: Sequence[Any],
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> CompiledModel:
+    """Compiles a module or a function as one graph, for arguments shaped like the examples.
+
+    The result is called like `model`, and reads the weights anew at every call. Options:
+
+    - `target`: "cpu", or a GPU such as "sm_90". By default, the device of the arguments.
+    - `library_calls`: if false, an op that would be left to PyTorch raises `CompileError`.
+    """
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+    if not isinstance(example_args, tuple | list):
+        kind = type(example_args).__name__
+        raise TypeError(f"example_args must be a tuple of arguments, such as (x,), not a {kind}")
+    return CompiledModel(model, example_args, example_kwargs or {}, parse_options(options))
+
+
+def explain(
+    model: Callable[..., Any],
+    example_args: Sequence[Any],
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Report:
+    """Compiles for inference as `compile` does, runs nothing, and reports each kernel with the
+    ops fused into it, and each library call with its reason."""
+    return report_of(compile(model, example_args, example_kwargs, **options).inference.plan)
+
+
+def counters() -> dict[str, int]:
+    """How many graphs and distinct kernels this process has compiled."""
+    return dict(COUNTERS)

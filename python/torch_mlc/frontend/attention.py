@@ -1,0 +1,69 @@
+"""Keeps `scaled_dot_product_attention` in one piece while AOTAutograd traces.
+
+Tracing would otherwise commit to one implementation: at worst the written-out one, with a tensor
+of all the scores. So the graph gets an op of our own, which tracing cannot see into.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+_LIBRARY = torch.library.Library("mlc", "FRAGMENT")
+_LIBRARY.define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0,"
+    " bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
+)
+_LIBRARY.impl("attention", F.scaled_dot_product_attention, "CompositeExplicitAutograd")
+torch.library.register_fake("mlc::attention", F.scaled_dot_product_attention, lib=_LIBRARY)
+
+KEPT_ATTENTION = torch.ops.mlc.attention.default
+
+_SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+
+
+def keep_attention_whole(module: fx.GraphModule) -> None:
+    """Rewrites a graph that AOTAutograd is about to trace."""
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    # Under `sdpa_kernel(...)` the user chooses the implementation, and only tracing sees that.
+    if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
+        return
+    attentions = [node for node in calls if node.target in _SPELLINGS]
+    for node in attentions:
+        with module.graph.inserting_before(node):
+            kept = module.graph.call_function(_attention, node.args, node.kwargs)
+        kept.meta = node.meta
+        node.replace_all_uses_with(kept)
+        module.graph.erase_node(node)
+    if attentions:
+        module.recompile()
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
+    needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    is_transformed = torch._C._are_functorch_transforms_active()
+    is_subclass = any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
+    if needs_gradients or dropout_p or is_transformed or is_subclass:
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    device = query.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        tensors = [
+            t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
+            for t in tensors
+        ]
+    if attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1:
+        tensors[3] = tensors[3].contiguous()  # The fused kernels refuse any other mask.
+    return KEPT_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -1,0 +1,46 @@
+"""The backend behind `torch.compile(model, backend="mlc")`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from torch_mlc.errors import CompileError
+from torch_mlc.frontend.aliasing import SharedStorage
+from torch_mlc.frontend.functionalize import functionalize
+from torch_mlc.options import parse_options
+
+
+def mlc_backend(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Traces now, and generates code at the first call, when sizes and alignments are known."""
+    chosen = parse_options(options, mode)
+    if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
+        from torch._dynamo.utils import flatten_graph_inputs
+
+        return flatten_graph_inputs(gm, example_inputs, partial(mlc_backend, options=options))
+    program = functionalize(gm, example_inputs, chosen)
+    if program.is_bare:
+        forward = program.forward
+        return lambda *arguments: forward(list(arguments))
+    if not program.mutated:
+        return program.run
+    storage = SharedStorage(example_inputs, program.mutated)
+
+    def run(*arguments: Any) -> Any:
+        if storage.is_as_traced(arguments):
+            return program.run(*arguments)
+        if not chosen.library_calls:
+            raise CompileError(
+                "library_calls=False, but a mutated argument overlaps the others differently "
+                "than when the function was traced, so PyTorch would have to run it"
+            )
+        return gm(*arguments)
+
+    return run

@@ -1,0 +1,128 @@
+"""One ATen graph as a callable, compiled for each set of sizes and alignments that it meets."""
+
+import io
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc import compiler
+from torch_mlc.errors import CompileError
+from torch_mlc.frontend.importer import import_graph
+from torch_mlc.frontend.metadata import (
+    Metadata,
+    graph_device,
+    is_plain_tensor,
+    size_readers,
+    traced_value,
+)
+from torch_mlc.ir.context import mlir_context
+from torch_mlc.options import Options
+from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
+from torch_mlc.runtime.executable import Executable
+from torch_mlc.targets.description import Target, find_target
+
+COUNTERS = {"graphs_compiled": 0, "kernels_compiled": 0}
+
+# Autograd compiles backward graphs on its own threads, and the MLIR bindings keep global state.
+_COMPILING = threading.RLock()
+
+_address = torch.Tensor.data_ptr
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """A graph compiled for fixed sizes. `source` is its `torch` level, as bytecode."""
+
+    source: bytes
+    extras: list[Any]
+    plan: Plan
+    target: Target
+    device: torch.device
+
+    def ir(self, level: str) -> str:
+        with _COMPILING:
+            return compiler.ir_at(self.source, self.target, level)
+
+    @cached_property
+    def executable(self) -> Callable[[list[Any]], list[Any]]:
+        if self.target.is_gpu and not self.target.simulated and self.device.type != "cuda":
+            advice = "move them to the GPU"
+            if not torch.cuda.is_available():
+                advice = "torch finds no CUDA driver or no GPU on this machine"
+            raise RuntimeError(
+                f"code compiled for {self.target.name} cannot run on CPU tensors: {advice}"
+            )
+        return Executable(self.plan, self.device)
+
+
+class CompiledGraph:
+    _boxed_call = True  # Tells AOTAutograd to pass one list, which we may empty.
+
+    def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        self._module, self._options = module, options
+        self._device = graph_device(module.graph)
+        self._size_readers = size_readers(module.graph)
+        traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
+        self._is_buffer = [is_plain_tensor(t) and t.device == self._device for t in traced]
+        self._specializations: dict[Any, Specialization] = {}
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        chosen = self.specialize(arguments)
+        values = arguments + chosen.extras
+        arguments.clear()
+        return chosen.executable(values)
+
+    def specialize(self, arguments: Sequence[Any]) -> Specialization:
+        sizes: tuple[int, ...] = ()
+        misaligned: tuple[int, ...] = ()
+        if self._size_readers:
+            sizes = tuple([read(arguments) for read in self._size_readers.values()])
+        if math.gcd(*map(_address, compress(arguments, self._is_buffer))) % FULL_ALIGNMENT:
+            buffers = compress(enumerate(arguments), self._is_buffer)
+            misaligned = tuple(i for i, tensor in buffers if _address(tensor) % FULL_ALIGNMENT)
+        key = sizes, misaligned
+        if (found := self._specializations.get(key)) is not None:
+            return found
+        with _COMPILING:
+            if key not in self._specializations:
+                self._specializations[key] = self._compile(sizes, misaligned)
+        return self._specializations[key]
+
+    def _compile(self, sizes: Sequence[int], misaligned: Sequence[int]) -> Specialization:
+        target = _choose_target(self._options.target, self._device)
+        metadata = Metadata(self._device, dict(zip(self._size_readers, sizes, strict=True)))
+        with mlir_context():
+            imported = import_graph(self._module, metadata, misaligned)
+            source = io.BytesIO()
+            imported.module.operation.write_bytecode(source)
+        plan = compiler.compile_plan(source.getvalue(), target)
+        if not self._options.library_calls:
+            _forbid_library_calls(plan)
+        COUNTERS["graphs_compiled"] += 1
+        launches = [step for step in plan.steps if isinstance(step, Launch)]
+        COUNTERS["kernels_compiled"] += len({launch.kernel.name for launch in launches})
+        return Specialization(source.getvalue(), imported.extras, plan, target, self._device)
+
+
+def _choose_target(name: str | None, device: torch.device) -> Target:
+    if device.type != "cuda":
+        return find_target(name or "cpu")
+    major, minor = torch.cuda.get_device_capability(device)
+    target = find_target(name or f"sm_{major}{minor}")
+    if not target.is_gpu or target.simulated:
+        raise CompileError(f"the target {name!r} runs on CPU tensors, but these are on {device}")
+    return target
+
+
+def _forbid_library_calls(plan: Plan) -> None:
+    for step in plan.steps:
+        if isinstance(step, LibraryCall):
+            message = f"library_calls=False, but {step.function} needs one: {step.reason}"
+            raise CompileError(message, step.sources[0] if step.sources else "")

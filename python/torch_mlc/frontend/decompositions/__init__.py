@@ -1,0 +1,23 @@
+"""ATen ops, written in terms of the few operations that `Tensor` has.
+
+A decomposition runs on the IR, not on fake tensors: it costs microseconds, and can say exactly
+which casts are the user's. Importing a module here registers its ops.
+"""
+
+from torch_mlc.frontend.decompositions import (  # noqa: F401
+    activations,
+    arithmetic,
+    concatenation,
+    factories,
+    gathers,
+    gradients,
+    losses,
+    normalization,
+    predicates,
+    reductions,
+    transcendental,
+    views,
+)
+from torch_mlc.frontend.decompositions.registry import Declined, decompose, has_decomposition
+
+__all__ = ["Declined", "decompose", "has_decomposition"]

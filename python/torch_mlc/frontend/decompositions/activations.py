@@ -1,0 +1,69 @@
+"""Activation functions, by the formulas of eager's kernels."""
+
+import math
+
+import torch
+
+from torch_mlc.frontend.decompositions.arithmetic import clamp
+from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes, pointwise
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Operand, Tensor, aten, minimum, where
+
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+pointwise("relu")(lambda x: where(x < 0, 0, x))
+pointwise("leaky_relu _prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
+pointwise("silu")(lambda x: x / (1 + (-x).exp()))
+pointwise("mish")(lambda x: x * aten("log1p", x.exp()).tanh())
+pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise("threshold", exact=True)(lambda x, limit, value: where(x <= limit, value, x))
+pointwise("hardshrink", exact=True)(lambda x, limit: where(abs(x) <= limit, 0, x))
+pointwise("softshrink")(lambda x, limit: x - clamp(x, -limit, limit))
+
+
+@pointwise("sigmoid")
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + (-x).exp())
+
+
+@pointwise("gelu")
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + (GELU_SCALE * (x + GELU_CUBIC * (x * x * x))).tanh())
+    return 0.5 * x * (1 + aten("erf", x * math.sqrt(0.5)))
+
+
+@pointwise("elu")
+def elu(x: Tensor, alpha: Tensor, scale: Operand, input_scale: Operand) -> Tensor:
+    return where(x > 0, x * scale, aten("expm1", x * input_scale) * (alpha * scale))
+
+
+pointwise("celu")(lambda x, alpha: elu(x, alpha, 1, 1 / alpha))
+
+
+@pointwise("softplus")
+def softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
+    scaled = x * beta
+    return where(scaled > threshold, x, aten("log1p", scaled.exp()) / beta)
+
+
+@pointwise("log_sigmoid_forward")
+def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    decay = (-abs(x)).exp()
+    return minimum(x, 0) - aten("log1p", decay), decay
+
+
+@decomposes("glu")
+def glu(out: Layout, x: Tensor, dim: int) -> Tensor:
+    axis = axis_of(dim, x.rank)
+    half = out.shape[axis]
+    return x.narrow(axis, 0, half).widened() * sigmoid(x.narrow(axis, half, half).widened())
+
+
+@decomposes("native_dropout")
+def dropout(out: Layout, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is not False:
+        raise Declined("random numbers come from PyTorch's generator")
+    return x, Tensor((), torch.bool, True)

@@ -1,0 +1,122 @@
+"""Indexing by tensors. `mlc.gather` checks every index against its bounds."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch_mlir import ir
+
+from torch_mlc.frontend.decompositions.predicates import choose
+from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import (
+    Tensor,
+    broadcast_shape,
+    builtin_type,
+    iota,
+    maximum,
+    minimum,
+    where,
+)
+from torch_mlc.ir import builder
+
+
+def gather(source: Tensor, shape: Sequence[int], picks: Sequence[Tensor | int]) -> Tensor:
+    """For each axis of the source, `picks` has indices, or the axis of the result to follow."""
+    indices: list[ir.Value] = []
+    dims = []
+    for pick in picks:
+        dims.append(len(shape) + len(indices) if isinstance(pick, Tensor) else pick)
+        if isinstance(pick, Tensor):
+            indices.append(pick.to(torch.int64).expand(shape).builtin)
+    results = [ir.AffineDimExpr.get(dim) for dim in dims]
+    affine_map = ir.AffineMapAttr.get(ir.AffineMap.get(len(shape) + len(indices), 0, results))
+    type_ = builtin_type(shape, source.dtype)
+    op = builder.segmented("mlc.gather", [[source.builtin], indices], [type_], {"map": affine_map})
+    return Tensor(shape, source.dtype, op.result)
+
+
+def index_axes(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """NumPy's advanced indexing: the indices' shape stands in for their axes if those are
+    neighbours, and otherwise comes first."""
+    block = broadcast_shape(list(indices.values()))
+    others = [axis for axis in range(x.rank) if axis not in indices]
+    first = min(indices) if max(indices) - min(indices) + 1 == len(indices) else 0
+    sizes = [x.shape[axis] for axis in others]
+    shape = (*sizes[:first], *block, *sizes[first:])
+    picks: dict[int, Tensor | int] = {
+        axis: place if place < first else place + len(block) for place, axis in enumerate(others)
+    }
+    for axis, index in indices.items():
+        picks[axis] = index.reshape((*index.shape, *[1] * (len(others) - first)))
+    return gather(x, shape, [picks[axis] for axis in range(x.rank)])
+
+
+def _wrapped(index: Tensor, size: int) -> Tensor:
+    index = index.to(torch.int64)
+    return where(index < 0, index + size, index)
+
+
+@decomposes("embedding")
+def embedding(out: Layout, weight: Tensor, indices: Tensor, *for_gradients: object) -> Tensor:
+    return index_axes(weight, {0: indices})
+
+
+@decomposes("index_select.default")
+def index_select(out: Layout, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    source = x.reshape(x.shape or [1])
+    return index_axes(source, {axis_of(dim, x.rank): indices}).reshape(out.shape)
+
+
+@decomposes("index.Tensor _unsafe_index.Tensor")
+def index(out: Layout, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    given = {axis: item for axis, item in enumerate(indices) if item is not None}
+    if any(item.dtype in (torch.bool, torch.uint8) for item in given.values()):
+        raise Declined("it indexes by a mask")
+    return index_axes(x, {axis: _wrapped(item, x.shape[axis]) for axis, item in given.items()})
+
+
+@decomposes("take")
+def take(out: Layout, x: Tensor, indices: Tensor) -> Tensor:
+    return index(out, x.reshape([x.numel]), [indices])
+
+
+@decomposes("gather.default")
+def gather_axis(out: Layout, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool) -> Tensor:
+    x, indices = x.reshape(x.shape or [1]), indices.reshape(indices.shape or [1])
+    axis = axis_of(dim, x.rank)
+    used = [x.shape[a] if a == axis else size for a, size in enumerate(indices.shape)]
+    picks = [indices if a == axis else a for a in range(x.rank)]
+    return gather(x.view(used, lambda i: i), indices.shape, picks).reshape(out.shape)
+
+
+@decomposes("index_put.default")
+def index_put(
+    out: Layout, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    """Only `x[mask] = number`, which is pointwise."""
+    mask = indices[0]
+    is_masked = len(indices) == 1 and mask is not None and mask.dtype == torch.bool
+    if mask is None or not is_masked or values.numel != 1 or accumulate:
+        raise Declined("it scatters")
+    mask = mask.reshape((*mask.shape, *[1] * (x.rank - mask.rank)))
+    return choose(out, mask, values.reshape([]), x)
+
+
+def _border_positions(out: Layout, x: Tensor, pad: Sequence[int]) -> dict[int, Tensor]:
+    """For each padded axis, the index into `x` that an element would have, were `x` endless."""
+    axes = range(x.rank - len(pad) // 2, x.rank)
+    sizes = out.shape[axes[0] :]
+    return {a: iota(sizes, a - axes[0]) - pad[2 * (x.rank - 1 - a)] for a in axes}
+
+
+@decomposes("reflection_pad1d reflection_pad2d reflection_pad3d")
+def reflection_pad(out: Layout, x: Tensor, pad: Sequence[int]) -> Tensor:
+    positions = _border_positions(out, x, pad)
+    last = [size - 1 for size in x.shape]
+    return index_axes(x, {a: last[a] - abs(last[a] - abs(i)) for a, i in positions.items()})
+
+
+@decomposes("replication_pad1d replication_pad2d replication_pad3d")
+def replication_pad(out: Layout, x: Tensor, pad: Sequence[int]) -> Tensor:
+    positions = _border_positions(out, x, pad)
+    return index_axes(x, {a: minimum(maximum(i, 0), x.shape[a] - 1) for a, i in positions.items()})

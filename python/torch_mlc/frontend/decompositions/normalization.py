@@ -1,0 +1,165 @@
+"""Softmax and the normalisation layers. Whatever is the same along a row is computed once for it,
+so that each element costs a multiplication rather than a division."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_mlc.frontend.decompositions.reductions import (
+    average,
+    axes_of,
+    count,
+    greatest,
+    moments,
+    total,
+)
+from torch_mlc.frontend.decompositions.registry import Declined, decomposes
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Tensor, where
+
+
+@decomposes("_softmax")
+def softmax(out: Layout, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x, axes = x.widened(), axes_of(x, dim)
+    weights = (x - greatest(x, axes)).exp()
+    return weights * (1 / total(weights, axes))
+
+
+@decomposes("_safe_softmax")
+def safe_softmax(out: Layout, x: Tensor, dim: int, dtype: object) -> Tensor:
+    """Gives zeros for a row that is all masked."""
+    x, axes = x.to(out.dtype).widened(), axes_of(x, dim)
+    peak = greatest(x, axes)
+    is_masked = peak.eq(-math.inf)
+    weights = (x - where(is_masked, 0, peak)).exp()
+    return weights * where(is_masked, 0, 1 / total(weights, axes))
+
+
+@decomposes("_log_softmax")
+def log_softmax(out: Layout, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    x, axes = x.widened(), axes_of(x, dim)
+    shifted = x - greatest(x, axes)
+    return shifted - total(shifted.exp(), axes).log()
+
+
+def last_axes(x: Tensor, shape: Sequence[int]) -> range:
+    return range(x.rank - len(shape), x.rank)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight.widened().to(x.dtype)
+    return x if bias is None else x + bias.widened().to(x.dtype)
+
+
+@decomposes("native_layer_norm")
+def layer_norm(
+    out: Layout,
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    mean, deviation, variance = moments(x.widened(), last_axes(x, shape))
+    scale = (variance + eps).rsqrt()
+    return _affine(deviation * scale, weight, bias), mean, scale
+
+
+@decomposes("_fused_rms_norm")
+def rms_norm(
+    out: Layout, x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    x = x.widened()
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    scale = (average(x * x, last_axes(x, shape)) + eps).rsqrt()
+    return _affine(x * scale, weight, None), scale
+
+
+def _per_channel(vector: Tensor | None, x: Tensor) -> Tensor | None:
+    return None if vector is None else vector.reshape([x.shape[1], *[1] * (x.rank - 2)])
+
+
+@decomposes("native_group_norm")
+def group_norm(
+    out: Layout,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = x.widened().reshape([batch, groups, channels // groups * area])
+    mean, deviation, variance = moments(grouped, [2])
+    scale = (variance + eps).rsqrt()
+    normal = (deviation * scale).reshape(x.shape)
+    result = _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
+    return result, mean.reshape([batch, groups]), scale.reshape([batch, groups])
+
+
+@decomposes("_native_batch_norm_legit_no_training _batch_norm_no_update")
+def batch_norm_inference(
+    out: Layout,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    x = x.widened()
+    mean, scale = mean.widened().to(x.dtype), (variance.widened().to(x.dtype) + eps).rsqrt()
+    gain = _affine(scale, weight, None)
+    centred = x - mean.reshape([x.shape[1], *[1] * (x.rank - 2)])
+    return _affine(centred, _per_channel(gain, x), _per_channel(bias, x)), mean, scale
+
+
+@decomposes("_native_batch_norm_legit_functional")
+def batch_norm(
+    out: Layout,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """The result, the statistics that were used, and any new running statistics."""
+    if not training:
+        assert running_mean is not None and running_variance is not None
+        running = running_mean, running_variance
+        return *batch_norm_inference(out, x, weight, bias, *running, momentum, eps), *running
+    axes = [0, *range(2, x.rank)]
+    mean, deviation, variance = moments(x.widened(), axes)
+    scale = (variance + eps).rsqrt()
+    result = _affine(deviation * scale, _per_channel(weight, x), _per_channel(bias, x))
+    mean, variance, scale = (item.reshape([x.shape[1]]) for item in (mean, variance, scale))
+    unbiased = variance * count(x, axes) / (count(x, axes) - 1)
+    updated = [
+        old.widened().to(new.dtype) * (1 - momentum) + new * momentum
+        for old, new in ((running_mean, mean), (running_variance, unbiased))
+        if old is not None
+    ]
+    return result, mean, scale, *updated
+
+
+@decomposes("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(
+    out: Layout, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any
+) -> tuple[Tensor, ...]:
+    return batch_norm(out, x, weight, bias, None, None, *settings)
+
+
+@decomposes("native_batch_norm cudnn_batch_norm")
+def batch_norm_in_place(out: Layout, *arguments: Any) -> tuple[Tensor, ...]:
+    """In training these write to the running statistics, though their schemas do not say so."""
+    if arguments[5]:
+        raise Declined("it updates the running statistics in place")
+    return batch_norm(out, *arguments)

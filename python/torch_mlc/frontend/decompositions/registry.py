@@ -1,0 +1,132 @@
+"""The table of decompositions, and the conventions for calling one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from torch_mlc.frontend.dtypes import compute_dtype, promote
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Operand, Tensor
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_RULES: dict[str, Callable[..., Any]] = {}
+_TAKES_EMPTY: set[Callable[..., Any]] = set()
+
+# The result's layout already says all that these do.
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+class Declined(Exception):
+    """The op is to be a library call, for the reason given."""
+
+
+def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rule]:
+    """Registers `rule(out, *arguments)` for ops such as `"add sub.Tensor prims.rev"`. A name with
+    no overload stands for all that are not registered by themselves.
+
+    `out` is the layout of the first result, and the arguments are the schema's, with defaults
+    filled in. Results are rounded and broadcast to their layouts afterwards.
+    """
+
+    def register(rule: Rule) -> Rule:
+        for name in names.split():
+            qualified = name if name.startswith("prims.") else f"aten.{name}"
+            assert qualified not in _RULES, qualified
+            _RULES[qualified] = rule
+        if takes_empty:
+            _TAKES_EMPTY.add(rule)
+        return rule
+
+    return register
+
+
+def pointwise(names: str, *, exact: bool = False, compares: bool = False) -> Callable[[Rule], Rule]:
+    """Registers `rule(*arguments)`, whose positional tensors and numbers all arrive as tensors of
+    the dtype to compute in.
+
+    An `exact` op is discontinuous, so it must see half-precision operands as eager rounds them.
+    One that `compares` is exact too, and its operands' dtype is not that of its result.
+    """
+
+    def register(rule: Rule) -> Rule:
+        def promoted(out: Layout, *arguments: Any, **keywords: Any) -> Any:
+            dtype = common_dtype(arguments) if compares else out.dtype
+            operands = [
+                operand(item, dtype, exact=exact or compares) if isinstance(item, Operand) else item
+                for item in arguments
+            ]
+            return rule(*operands, **keywords)
+
+        decomposes(names)(promoted)
+        return rule
+
+    return register
+
+
+def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
+    tensors = [item for item in arguments if isinstance(item, Tensor)]
+    return promote(
+        (tensor.dtype for tensor in tensors if tensor.shape),
+        (tensor.dtype for tensor in tensors if not tensor.shape),
+        (item for item in arguments if isinstance(item, bool | int | float)),
+    )
+
+
+def operand(item: Operand, dtype: torch.dtype, *, exact: bool = False) -> Tensor:
+    """An operand of an op on `dtype`, in the precision that the op computes in."""
+    wide = compute_dtype(dtype)
+    if not isinstance(item, Tensor):
+        return Tensor((), dtype if exact else wide, item).to(wide)
+    if exact:
+        return item.to(dtype).to(wide)
+    if not item.shape:  # Like a Python number, it is not rounded to half precision first.
+        return item.widened().to(wide)
+    return item.to(dtype).widened()
+
+
+def axis_of(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def _rule(target: Any) -> Callable[..., Any] | None:
+    if not isinstance(target, OpOverload) or target._schema.is_mutable:
+        return None
+    return _RULES.get(str(target)) or _RULES.get(str(target.overloadpacket))
+
+
+def has_decomposition(target: Any) -> bool:
+    return _rule(target) is not None
+
+
+def decompose(
+    target: Any, outs: Sequence[Layout], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> list[Tensor]:
+    """The results of an op that `has_decomposition`. Raises `Declined` if it has to be called."""
+    rule = _rule(target)
+    assert rule is not None
+    if not any(out.numel for out in outs):
+        return [Tensor(out.shape, out.dtype, 0) for out in outs]
+    positional, named = [], {}
+    for position, parameter in enumerate(target._schema.arguments):
+        given = keywords.get(parameter.name, parameter.default_value)
+        item = arguments[position] if position < len(arguments) else given
+        if isinstance(item, Tensor) and not item.numel and rule not in _TAKES_EMPTY:
+            raise Declined("an operand is empty")
+        if not parameter.kwarg_only:
+            positional.append(item)
+        elif parameter.name not in _PLACEMENT:
+            named[parameter.name] = item
+    if keywords.get("pin_memory"):
+        raise Declined("its result is in pinned memory")
+
+    results = rule(outs[0], *positional, **named)
+    results = [results] if isinstance(results, Tensor) else results
+    return [
+        results[i].rounded(out.dtype).expand(out.shape)
+        if out.numel
+        else Tensor(out.shape, out.dtype, 0)
+        for i, out in enumerate(outs)
+    ]

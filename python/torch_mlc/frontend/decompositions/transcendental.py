@@ -1,0 +1,95 @@
+"""Powers, logarithms and trigonometry. Each `math` op becomes a call to libdevice or libm."""
+
+import math
+from functools import partial
+
+from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand, pointwise
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Operand, Tensor, aten, maximum, minimum, scalar_op, where
+
+for _name in (
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "erf", "atan2"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
+    pointwise(_name)(partial(aten, _name))
+
+pointwise("exp2")(partial(scalar_op, "math.exp2"))
+pointwise("erfc")(partial(scalar_op, "math.erfc"))
+
+
+@decomposes("pow")
+def power(out: Layout, base: Operand, exponent: Operand) -> Tensor:
+    x = operand(base, out.dtype)
+    if not isinstance(exponent, Tensor):
+        if exponent in (0, 1, 2, 3) or (not x.is_float and exponent >= 0):
+            return _multiplied(x, int(exponent))
+        if x.is_float and exponent in (0.5, -0.5):
+            return x.sqrt() if exponent > 0 else x.rsqrt()
+        if x.is_float and exponent in (-1, -2):
+            return 1 / _multiplied(x, int(-exponent))
+    if not x.is_float:
+        raise Declined("it raises integers to powers that are known only at run time")
+    return scalar_op("math.powf", x, operand(exponent, out.dtype, exact=True))
+
+
+def _multiplied(x: Tensor, count: int) -> Tensor:
+    if count <= 1:
+        return x if count else x.like(1)
+    half = _multiplied(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+@pointwise("hypot")
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """Scaled by the longer side, so that the squares neither overflow nor vanish."""
+    x, y = abs(x), abs(y)
+    longer = maximum(x, y)
+    ratio = minimum(x, y) / longer
+    length = where(longer.eq(0), 0, longer * (1 + ratio * ratio).sqrt())
+    return where(x.eq(math.inf) | y.eq(math.inf), math.inf, length)
+
+
+@pointwise("logaddexp")
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    gap = where(x.eq(y), 0, abs(x - y))  # Equal infinities have no difference.
+    return maximum(x, y) + aten("log1p", (-gap).exp())
+
+
+@pointwise("logaddexp2")
+def logaddexp2(x: Tensor, y: Tensor) -> Tensor:
+    gap = where(x.eq(y), 0, abs(x - y))
+    return maximum(x, y) + aten("log1p", scalar_op("math.exp2", -gap)) * (1 / math.log(2))
+
+
+@pointwise("xlogy")
+def xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return where(x.eq(0) & ~y.isnan(), 0, x * y.log())
+
+
+@pointwise("special_xlog1py")
+def xlog1py(x: Tensor, y: Tensor) -> Tensor:
+    return where(x.eq(0) & ~y.isnan(), 0, x * aten("log1p", y))
+
+
+@pointwise("special_entr")
+def entropy(x: Tensor) -> Tensor:
+    return where(x < 0, -math.inf, where(x.eq(0), 0, -x * x.log()))
+
+
+@pointwise("sinc")
+def sinc(x: Tensor) -> Tensor:
+    angle = x * math.pi
+    return where(x.eq(0), 1, aten("sin", angle) / angle)
+
+
+@pointwise("logit")
+def logit(x: Tensor, eps: Tensor | None) -> Tensor:
+    if eps is not None:
+        x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return (x / (1 - x)).log()
+
+
+@pointwise("angle", exact=True)
+def angle(x: Tensor) -> Tensor:
+    return where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)

@@ -1,0 +1,46 @@
+"""Torch's dtypes: which ones kernels can hold, and how they combine."""
+
+from collections.abc import Iterable
+from functools import reduce
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from torch_mlc.plan import ITEM_BYTES
+
+Number = bool | int | float
+
+HALVES = (torch.float16, torch.bfloat16)
+NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in ITEM_BYTES}
+
+_NUMPY_HALVES = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def convert_number(number: Number, dtype: torch.dtype) -> Number:
+    """The number as `dtype` would hold it: rounded, or wrapped around."""
+    if dtype == torch.bool:
+        return bool(number)
+    if dtype == torch.float64:
+        return float(number)
+    if dtype.is_floating_point:
+        with np.errstate(over="ignore"):
+            return float(_NUMPY_HALVES.get(dtype, np.float32)(np.float32(number)))
+    least = torch.iinfo(dtype).min
+    return (int(number) - least) % (1 << 8 * dtype.itemsize) + least
+
+
+def promote(
+    tensors: Iterable[torch.dtype],
+    zero_dimensional: Iterable[torch.dtype],
+    numbers: Iterable[Number],
+) -> torch.dtype:
+    """Torch's type promotion: a later group counts only if it is of a higher kind."""
+    defaults = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    groups = [list(tensors), list(zero_dimensional), [defaults[type(n)] for n in numbers]]
+    candidates = [reduce(torch.promote_types, group) for group in groups if group]
+    return max(candidates, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))

@@ -1,0 +1,72 @@
+"""AOTAutograd turns a captured graph into functional ATen graphs: one for inference, or a forward
+and a backward one. It also restores, around them, the aliasing and mutation that it removed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+
+from torch_mlc.frontend.attention import keep_attention_whole
+from torch_mlc.frontend.compiled_graph import CompiledGraph
+from torch_mlc.options import Options
+
+
+@dataclass(frozen=True)
+class Functionalized:
+    run: Callable[..., Sequence[Any]]
+    """Takes and gives what the captured graph does."""
+    forward: CompiledGraph
+    mutated: tuple[int, ...]
+    """The positions of the arguments that may be written to."""
+    keeps_arguments: bool
+    """Whether `forward` has the captured graph's own arguments: none were merged or added."""
+    is_bare: bool
+    """Whether `run` adds nothing to `forward`, which may then be called directly."""
+
+
+def functionalize(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Functionalized:
+    """Must be called under a `TracingContext`."""
+    forwards: list[tuple[CompiledGraph, int, Any]] = []
+
+    def compile_forward(graph: fx.GraphModule, traced: Sequence[Any]) -> CompiledGraph:
+        compiled = CompiledGraph(graph, options)
+        forwards.append((compiled, len(traced), TracingContext.get().fw_metadata))
+        return compiled
+
+    def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
+        compiled = CompiledGraph(graph, options)
+        # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
+        run = torch.compiler.disable(compiled.__call__)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    keep_attention_whole(module)
+    run = aot_module_simplified(
+        module,
+        inputs,
+        fw_compiler=compile_forward,  # type: ignore[arg-type]
+        bw_compiler=torch.compiler.disable(compile_backward),
+        keep_inference_input_mutations=True,
+    )
+    forward, argument_count, traced = forwards[0]
+    mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
+    if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
+        mutated = list(range(len(inputs)))
+    is_subclass = any(hasattr(item, "__tensor_flatten__") for item in inputs)
+    keeps_arguments = argument_count == len(traced.input_info) == len(inputs) and not is_subclass
+    is_bare = (
+        keeps_arguments
+        and not (torch.is_grad_enabled() and any(info.requires_grad for info in traced.input_info))
+        and not any(info.mutates_data or info.mutates_metadata for info in traced.input_info)
+        and not any(info.requires_grad for info in traced.output_info)
+        and traced.num_outputs_aliased == 0
+        and traced.grad_enabled_mutation is None
+        and not torch._C._is_any_autocast_enabled()
+    )
+    return Functionalized(run, forward, tuple(mutated), keeps_arguments, is_bare)

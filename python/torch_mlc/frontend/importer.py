@@ -1,0 +1,215 @@
+"""Builds the `torch` level from a functional ATen graph.
+
+Each node becomes the IR of its decomposition, or else a library call, so any graph can be built.
+"""
+
+import operator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from torch_mlc.frontend import library_ops
+from torch_mlc.frontend.decompositions import Declined, decompose, has_decomposition
+from torch_mlc.frontend.entry_function import EntryFunction
+from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
+from torch_mlc.frontend.mutations import Mutations
+from torch_mlc.frontend.origins import node_locations
+from torch_mlc.frontend.tensor import Tensor
+from torch_mlc.frontend.values import Value
+from torch_mlc.ir.library import MUTATES
+from torch_mlc.runtime.library import flatten
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Imported:
+    module: ir.Module
+    extras: list[Any]
+    """The arguments of `@main` that follow the graph's own."""
+
+
+def import_graph(
+    graph: fx.GraphModule, metadata: Metadata, misaligned: Collection[int]
+) -> Imported:
+    """`misaligned` has the positions of the arguments that are aligned only to their elements."""
+    return _Importer(graph, metadata).run(misaligned)
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, metadata: Metadata) -> None:
+        self.module, self.metadata = module, metadata
+        self.main = EntryFunction(metadata)
+        self.locations = node_locations(module.graph)
+        self.mutations = Mutations(module.graph)
+        # A node is a `Value`, a number that is known by now, or a list of those.
+        self.values: dict[fx.Node, Any] = {}
+
+    def run(self, misaligned: Collection[int]) -> Imported:
+        graph = self.module.graph
+        for position, node in enumerate(graph.find_nodes(op="placeholder")):
+            argument = self.main.add_argument(traced_value(node), position not in misaligned)
+            self.values[node] = argument
+        with ir.InsertionPoint(self.main.block):
+            for node, location in self.locations.items():
+                with location:
+                    self._visit(node)
+        return Imported(self.main.module, self.main.extras)
+
+    def _visit(self, node: fx.Node) -> None:
+        traced = traced_value(node)
+        if isinstance(traced, SYMBOLIC) and (number := self.metadata.number(traced)) is not None:
+            self.values[node] = number
+        elif node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(self.module)
+            self.values[node] = self.main.add_extra(constant)
+        elif node in self.mutations.copies:
+            self.values[node] = self._look_up(node.args[1])
+        elif node.op == "call_function":
+            self.values[node] = self._call(node)
+        elif node.op == "output":
+            results = [self._result(item) for item in flatten(self._look_up(node.args[0]))]
+            self.mutations.write_back(self.main, self.values, self.locations)
+            self.main.finish(results)
+
+    def _look_up(self, arguments: Any) -> Any:
+        return fx.node.map_arg(arguments, self.values.__getitem__)
+
+    def _result(self, item: Any) -> ir.Value:
+        return (item if isinstance(item, Value) else self.main.add_extra(item)).in_memory()
+
+    def _call(self, node: fx.Node) -> Any:
+        arguments, keywords = self._look_up(node.args), self._look_up(node.kwargs)
+        if node.target is operator.getitem and isinstance(arguments[0], list):
+            return arguments[0][arguments[1]]
+        if in_place := self.mutations.in_place.get(node):
+            reason = "it updates part of an argument in place"
+            return self._call_library(node, in_place, arguments, keywords, reason)
+        try:
+            return self._generate(node, arguments, keywords)
+        except Declined as refusal:
+            result = self._call_library(node, node.target, arguments, keywords, str(refusal))
+        if (known := self._known_scalar(node, arguments)) is not None:
+            result.tensor = known  # Such as `torch.tensor(0.5)` on the CPU, in a graph on the GPU.
+        return result
+
+    def _generate(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
+        if not has_decomposition(node.target) and node.target is not aten.as_strided.default:
+            raise Declined(library_ops.reason_not_generated(node))
+        traced = flatten(traced_value(node))
+        layouts = [self._layout(item) for item in traced]
+        places = [self._place(node, *pair) for pair in zip(traced, layouts, strict=True)]
+        if (known := self._known_scalar(node, arguments)) is not None:
+            tensors = [known]
+        elif node.target is aten.as_strided.default:
+            tensors = [self._strided(node, layouts[0], *places[0])]
+        else:
+            operands = fx.node.map_aggregate((arguments, keywords), self._operand)
+            tensors = decompose(node.target, layouts, *operands)  # type: ignore[misc]
+        values = [
+            Value(item, layout, tensor, base=base, offset=offset, location=ir.Location.current)
+            for item, layout, tensor, (base, offset) in zip(
+                traced, layouts, tensors, places, strict=True
+            )
+        ]
+        return values if isinstance(traced_value(node), list | tuple) else values[0]
+
+    def _layout(self, traced: Any) -> Layout:
+        layout = self.metadata.layout(traced)
+        if layout is None:
+            raise Declined(f"its result is {self._describe(traced)}")
+        return layout
+
+    def _operand(self, item: Any) -> Any:
+        if isinstance(item, complex):
+            raise Declined("an operand is complex")
+        if not isinstance(item, Value):
+            return item
+        if item.tensor is None:
+            raise Declined(f"an operand is {self._describe(item.traced)}")
+        return item.tensor
+
+    def _describe(self, traced: Any) -> str:
+        if not isinstance(traced, torch.Tensor):
+            return "a Python value that is known only at run time"
+        if traced.device != self.metadata.device:
+            return f"on {traced.device}, and the kernels run on {self.metadata.device}"
+        if any(self.metadata.number(size) is None for size in traced.shape):
+            return "of a size that depends on the data"
+        return f"a tensor that kernels cannot read ({traced.dtype}, {traced.layout})"
+
+    def _place(self, node: fx.Node, traced: Any, layout: Layout) -> tuple[Value | None, int]:
+        """The value whose memory a result shares, and where in it the result starts."""
+        if not library_ops.is_view(node):
+            if not layout.is_dense or self.metadata.number(traced.storage_offset()) != 0:
+                raise Declined("its result is part of a larger buffer")
+            return None, 0
+        base = self._look_up(node.args[0]).root
+        if base.layout is None or base.layout.dtype != layout.dtype:
+            raise Declined("it views memory of another dtype")
+        offset = self.metadata.offset(traced, base.traced)
+        if offset is None or offset < 0:
+            raise Declined("where the view starts is known only at run time")
+        return base, offset
+
+    def _strided(self, node: fx.Node, layout: Layout, base: Value | None, offset: int) -> Tensor:
+        """`as_strided` is defined by memory, so its operand has to be there."""
+        if library_ops.viewed_node(node).op == "placeholder":
+            raise Declined("it may reach any part of an argument's storage")
+        assert base is not None
+        return Tensor(layout.shape, layout.dtype, base.alias(layout, offset))
+
+    def _known_scalar(self, node: fx.Node, arguments: Any) -> Tensor | None:
+        if node.target is aten.lift_fresh_copy.default:
+            constant = arguments[0].traced
+            is_real = type(constant) is torch.Tensor and not constant.is_meta
+            number = constant.item() if is_real and constant.ndim == 0 else None
+        else:
+            number = arguments[0] if node.target is aten.scalar_tensor.default else None
+        if isinstance(number, bool | int | float) and is_plain_tensor(traced_value(node)):
+            return Tensor((), traced_value(node).dtype, number)
+        return None
+
+    def _call_library(
+        self, node: fx.Node, target: Any, arguments: Any, keywords: Any, reason: str
+    ) -> Any:
+        name = library_ops.function_name(target)
+        if name is None:
+            name, arguments = "operator.call", (target, *arguments)
+        traced = traced_value(node)
+        results = list(_used_results(node, traced))
+        # The runtime hands over a lone opaque result whole, even if it is a list.
+        is_whole = len(results) == 1 and self.metadata.layout(results[0]) is None
+        marks = library_ops.effect_marks(target)
+        values = self.main.call_library(
+            name,
+            arguments,
+            keywords,
+            results,
+            reason=reason,
+            marks=marks,
+            aligned=not library_ops.is_view(node) and MUTATES not in marks,
+        )
+        return values[0] if is_whole else _nest(traced, iter(values))
+
+
+def _used_results(node: fx.Node, traced: Any) -> Iterator[Any]:
+    """The traced results, flattened. Unused ones are None: what real kernels give for those often
+    differs from what was traced."""
+    if not isinstance(traced, list | tuple):
+        yield traced
+        return
+    picked = {user.args[1] if user.target is operator.getitem else None for user in node.users}
+    for position, part in enumerate(traced):
+        is_used = not picked.isdisjoint((None, position, position - len(traced)))
+        yield from (leaf if is_used else None for leaf in flatten(part))
+
+
+def _nest(traced: Any, leaves: Iterator[Value]) -> Any:
+    if isinstance(traced, list | tuple):
+        return [_nest(part, leaves) for part in traced]
+    return next(leaves)

@@ -1,0 +1,68 @@
+"""What the importer must know about an op that it leaves to PyTorch."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from torch_mlc.frontend.attention import KEPT_ATTENTION
+from torch_mlc.frontend.origins import op_name
+from torch_mlc.ir.library import MUTATES, PURE
+from torch_mlc.runtime.library import OPERATORS
+
+_OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
+
+# Views whose schemas do not say so.
+_UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes")
+
+_MATMULS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.mv", "aten.dot")
+
+
+def function_name(target: Any) -> str | None:
+    """The name under which the runtime finds `target`, if there is one."""
+    if target is KEPT_ATTENTION:
+        return "aten.scaled_dot_product_attention.default"
+    return str(target) if isinstance(target, OpOverload) else _OPERATOR_NAMES.get(target)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the result shares the memory of the first argument."""
+    target = node.target
+    return isinstance(target, OpOverload) and (target.is_view or op_name(node) in _UNDECLARED_VIEWS)
+
+
+def viewed_node(node: fx.Node) -> fx.Node:
+    """The start of the chain of views that ends in `node`."""
+    while is_view(node) or node.target is operator.getitem:
+        assert isinstance(node.args[0], fx.Node)
+        node = node.args[0]
+    return node
+
+
+def effect_marks(target: Any) -> list[str]:
+    if not isinstance(target, OpOverload):
+        return [PURE] if target in _OPERATOR_NAMES else []
+    if target._schema.is_mutable:
+        return [MUTATES]
+    # A random op advances the generator, and an op with no results is there to check something.
+    is_random = torch.Tag.nondeterministic_seeded in target.tags
+    is_known = target.namespace in ("aten", "prims", "mlc")
+    return [PURE] if is_known and target._schema.returns and not is_random else []
+
+
+def reason_not_generated(node: fx.Node) -> str:
+    """For an op that has no decomposition."""
+    name = op_name(node)
+    if not isinstance(node.target, OpOverload):
+        return "it is a Python function, not an ATen op"
+    if name in _MATMULS:
+        return "matrix products are left to the BLAS library"
+    if "convolution" in name:
+        return "convolutions are left to PyTorch's libraries"
+    if "attention" in name:
+        return "attention is left to PyTorch's fused kernels"
+    if torch.Tag.nondeterministic_seeded in node.target.tags:
+        return "random numbers come from PyTorch's generator"
+    return "the op has no decomposition"

@@ -1,0 +1,144 @@
+"""Writing to mutated arguments, in place and only where they change.
+
+AOTAutograd computes an argument's new value as a whole, and ends the graph with
+`copy_(argument, new)`. Taken literally, that copies a whole KV cache to change one row.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from torch_mlc.frontend.entry_function import EntryFunction
+from torch_mlc.frontend.library_ops import is_view, viewed_node
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.values import Value
+from torch_mlc.ir import builder, graph_builder
+from torch_mlc.ir.library import MUTATES
+
+aten = torch.ops.aten
+
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+
+
+@dataclass(frozen=True)
+class _Region:
+    """A strided part of an argument."""
+
+    layout: Layout
+    offset: int = 0
+
+
+class Mutations:
+    """`copies` are the closing `copy_` nodes. `in_place` has the op to call instead, for each node
+    that may as well update the argument itself, since nothing else needs the old value."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.copies: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
+        self.in_place: dict[fx.Node, Any] = {}
+        for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+            argument, new = node.args[:2]
+            if argument.op != "placeholder":
+                continue
+            self.copies[node] = argument, new
+            if (
+                new.target in _IN_PLACE
+                and new.args[0] is argument
+                and set(argument.users) == {node, new}
+                and argument not in torch.utils._pytree.tree_leaves((new.args[1:], new.kwargs))
+            ):
+                self.in_place[new] = _IN_PLACE[new.target]
+
+    def write_back(
+        self,
+        main: EntryFunction,
+        values: Mapping[fx.Node, Any],
+        locations: Mapping[fx.Node, ir.Location],
+    ) -> None:
+        pending = {node: pair for node, pair in self.copies.items() if pair[1] not in self.in_place}
+        written = {argument for argument, _ in pending.values()}
+        # `mlc.write` waits for every read of its argument, but cannot know of reads through a
+        # view that a library call made.
+        hidden_reads = any(
+            is_view(node) and viewed_node(node) in written and _is_library_view(value)
+            for node, value in values.items()
+        )
+        copies = []
+        for node, (argument, new) in pending.items():
+            with locations[node]:
+                target, source = values[argument], values[new]
+                if target.layout is None or source.tensor is None:
+                    copies.append((node, target, source))
+                    continue
+                region, source = _changed_region(target, new, values)
+                stored = _fresh_copy(source, region.layout)
+                if region.layout != target.layout or region.offset:
+                    alias = target.alias(region.layout, region.offset)
+                    target = Value.of_stored(None, region.layout, alias)
+                copies.append((node, target, stored))
+        by_library = hidden_reads or any(t.layout is None or s.layout is None for _, t, s in copies)
+        if by_library:
+            for _, _, source in copies:
+                source.in_memory()  # Before the first write changes what it is computed from.
+        for node, target, source in copies:
+            with locations[node]:
+                if by_library:
+                    reason = "it writes to an argument that library calls can see"
+                    main.call_library(
+                        "aten.copy_.default",
+                        [target, source],
+                        {},
+                        [],
+                        reason=reason,
+                        marks=[MUTATES],
+                    )
+                elif target.layout.numel:
+                    builder.create("mlc.write", [source.in_memory(), target.in_memory()])
+
+
+def _is_library_view(value: Value | list[Value]) -> bool:
+    return any(part.base is None for part in (value if isinstance(value, list) else [value]))
+
+
+def _fresh_copy(source: Value, layout: Layout) -> Value:
+    """The source in a dense buffer of its own, with its axes in the order that `layout` has."""
+    assert source.tensor is not None
+    strides, step = [0] * len(layout.shape), 1
+    for axis in sorted(range(len(strides)), key=lambda axis: (layout.strides[axis], -axis)):
+        strides[axis], step = step, step * max(layout.shape[axis], 1)
+    dense = Layout(layout.dtype, layout.shape, tuple(strides))
+    tensor = source.tensor.to(layout.dtype).expand(layout.shape)
+    return Value.of_stored(None, dense, graph_builder.materialize(tensor.builtin, dense.spec()))
+
+
+def _changed_region(
+    argument: Value, new: fx.Node, values: Mapping[fx.Node, Any]
+) -> tuple[_Region, Value]:
+    """Follows `slice_scatter` and `select_scatter` to the part that changes, and its new value."""
+    assert argument.layout is not None
+    region = _Region(argument.layout)
+    while new.target in (aten.slice_scatter.default, aten.select_scatter.default):
+        old, part, *position = fx.node.map_arg(new.args, values.__getitem__)
+        is_region = old.root is argument and _Region(old.layout, old.offset) == region
+        is_static = not new.kwargs and all(n is None or isinstance(n, int) for n in position)
+        if not is_region or not is_static or part.tensor is None:
+            break
+        whole = torch.empty_strided(region.layout.shape, region.layout.strides, device="meta")
+        select = aten.slice.Tensor if new.target is aten.slice_scatter.default else aten.select.int
+        view = select(whole, *position)
+        layout = Layout(region.layout.dtype, tuple(view.shape), view.stride())
+        region = _Region(layout, region.offset + view.storage_offset())
+        assert isinstance(new.args[1], fx.Node)
+        new = new.args[1]
+    return region, values[new]

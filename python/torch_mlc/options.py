@@ -1,0 +1,35 @@
+"""The options that `torch.compile`, `torch_mlc.compile` and `torch_mlc.explain` share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch_mlc.errors import CompileError
+from torch_mlc.targets.description import TARGET_NAMES
+
+TORCH_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    """What to compile for. By default, the device of the arguments."""
+    library_calls: bool = True
+    """If false, an op that would be left to PyTorch is an error."""
+
+
+def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
+    """Every mode of `torch.compile` is accepted, and they all compile alike."""
+    if mode is not None and mode not in TORCH_MODES:
+        raise CompileError(f"unknown mode {mode!r}; the modes are {', '.join(TORCH_MODES)}")
+    known = [field.name for field in fields(Options)]
+    for name in given or {}:
+        if name not in known:
+            raise CompileError(f"unknown option {name!r}; the options are {', '.join(known)}")
+    options = Options(**(given or {}))
+    if options.target is not None and options.target not in TARGET_NAMES:
+        names = ", ".join(TARGET_NAMES)
+        raise CompileError(f"unknown target {options.target!r}; the targets are {names}")
+    if not isinstance(options.library_calls, bool):
+        raise CompileError(f"library_calls must be True or False, not {options.library_calls!r}")
+    return options

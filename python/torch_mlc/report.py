@@ -1,0 +1,75 @@
+"""What `torch_mlc.explain` returns: the steps of a plan, in the user's terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch_mlc.plan import Launch, LibraryCall, Plan
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch of a generated kernel."""
+
+    name: str
+    torch_ops: tuple[str, ...]
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LibraryCallReport:
+    """One op that is left to PyTorch, and why."""
+
+    op: str
+    reason: str
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    steps: tuple[KernelReport | LibraryCallReport, ...]
+    """In the order in which they run."""
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        return [step for step in self.steps if isinstance(step, KernelReport)]
+
+    @property
+    def library_calls(self) -> list[LibraryCallReport]:
+        return [step for step in self.steps if isinstance(step, LibraryCallReport)]
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        kernels = _counted(len(self.kernels), "kernel")
+        distinct = len({kernel.name for kernel in self.kernels})
+        if distinct < len(self.kernels):
+            kernels += f" ({distinct} distinct)"
+        yield f"{kernels} and {_counted(len(self.library_calls), 'library call')} for {self.target}"
+        for number, step in enumerate(self.steps, 1):
+            if isinstance(step, KernelReport):
+                yield f"{number:4}. kernel {step.name}"
+                yield f"        fuses {', '.join(step.torch_ops) or 'a copy'}"
+            else:
+                yield f"{number:4}. library call {step.op}"
+                yield f"        because {step.reason}"
+            places = sorted(source.rpartition(":")[::2] for source in step.sources)
+            for file, lines in groupby(places, key=lambda place: place[0]):
+                numbers = sorted({line for _, line in lines}, key=lambda line: (len(line), line))
+                yield f"        from {file}:{', '.join(numbers)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def report_of(plan: Plan) -> Report:
+    steps: list[KernelReport | LibraryCallReport] = []
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            steps.append(KernelReport(step.kernel.name, step.torch_ops, step.sources))
+        elif isinstance(step, LibraryCall):
+            steps.append(LibraryCallReport(step.function, step.reason, step.sources))
+    return Report(plan.target, tuple(steps))
