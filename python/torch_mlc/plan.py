@@ -40,7 +40,6 @@ class Kernel:
     binary: bytes
     blocks: Expr
     threads: int
-    takes_sizes: bool
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,14 @@ from torch_mlc.errors import CompileError
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body, operations
 
+BLOCKS = "mlc.blocks"
 KERNEL = "mlc.domain"
 LIBRARY = "mlc.library"
+ORDER = "mlc.order"
 SCHEDULE = "mlc.schedule"
 TARGET = "mlc.target"
+THREADS = "mlc.threads"
+WRITTEN = "mlc.written"
 
 
 def symbol_name(op: ir.Operation) -> str:
@@ -50,6 +54,10 @@ def fused_kernels(module: ir.Module) -> list[ir.Operation]:
 
 def code_name(kernel: str) -> str:
     return f"{kernel}_code"
+
+
+def kernel_name(code: ir.Operation) -> str:
+    return symbol_name(code).removesuffix("_code")
 
 
 def code_modules(module: ir.Module) -> list[ir.Operation]:

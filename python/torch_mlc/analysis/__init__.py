@@ -1,0 +1,1 @@
+"""Read-only questions about the IR: shapes, index maps, memory, and what may fuse."""

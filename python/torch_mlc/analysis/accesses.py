@@ -1,0 +1,145 @@
+"""Which elements of which tensors an op reads in order to compute one element of a result."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.shapes import (
+    INDEX_ARITHMETIC,
+    Shapes,
+    indexing_maps,
+    output_operand,
+    reduced_axes,
+)
+from torch_mlc.indexing import Expr, Index, Shape, as_expr, variable
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.rewriting import body, operations, producer, terminator
+
+Read = tuple[ir.Value, Index]
+
+_data_indices = count()
+
+
+def is_reduction(op: ir.Operation) -> bool:
+    return op.name == "linalg.generic" and bool(reduced_axes(op))
+
+
+def output_axes(result: ir.Value) -> tuple[int, ...]:
+    """The loop that each dimension of a `linalg.generic`'s result follows."""
+    result = ir.OpResult(result)
+    op = result.owner.operation
+    indices = list(indexing_maps(op)[output_operand(result)].results)
+    axes = tuple(index.position for index in indices if isinstance(index, ir.AffineDimExpr))
+    loops = range(len(op.attributes["iterator_types"]))
+    if len(axes) != len(indices) or sorted(axes + reduced_axes(op)) != list(loops):
+        raise error_at(op, "an output map must be a permutation of the parallel loops")
+    return axes
+
+
+def iteration_shape(value: ir.Value, shapes: Shapes) -> Shape:
+    """The value's shape, followed by the sizes that are reduced to compute it."""
+    op = producer(value)
+    if op is None or not is_reduction(op):
+        return shapes.of(value)
+    loops = shapes.loops(op)
+    return shapes.of(value) + tuple(loops[axis] for axis in reduced_axes(op))
+
+
+def loop_index(result: ir.Value, point: Index) -> Index:
+    """A point of the result's `iteration_shape`, in the order of its op's loops."""
+    axes = output_axes(result) + reduced_axes(result.owner.operation)
+    return tuple(index for _, index in sorted(zip(axes, point, strict=True), key=lambda p: p[0]))
+
+
+def view_index(view: ir.Operation, index: Index, shapes: Shapes) -> Index:
+    sizes = [shapes.size(operand) for operand in list(view.operands)[1:]]
+    return apply_map(view.attributes["map"].value, index, sizes)
+
+
+def yielded(result: ir.Value) -> ir.Value:
+    result = ir.OpResult(result)
+    return terminator(body(result.owner.operation)).operands[result.result_number]
+
+
+def payload_slice(
+    generic: ir.Operation, wanted: Sequence[ir.Value]
+) -> tuple[list[ir.Operation], set[ir.Value]]:
+    """The ops of a body that compute `wanted`, in order, and all the values that they use."""
+    needed, kept = set(wanted), []
+    for op in reversed(operations(body(generic))[:-1]):
+        if any(result in needed for result in op.results):
+            kept.append(op)
+            needed.update(op.operands)
+    return kept[::-1], needed
+
+
+def carried_results(result: ir.Value) -> list[ir.Value]:
+    """The results of a generic whose running values `result` depends on, itself included."""
+    op = result.owner.operation
+    running = list(body(op).arguments)[-len(op.results) :]
+    found = [result]
+    while True:
+        needed = payload_slice(op, [yielded(item) for item in found])[1]
+        pairs = zip(op.results, running, strict=True)
+        if not (more := [item for item, arg in pairs if arg in needed and item not in found]):
+            return found
+        found += more
+
+
+def affine_value(value: ir.Value, loops: Index, shapes: Shapes) -> Expr | None:
+    """An `index` in a generic's body as an expression of the loops, or None if it needs data."""
+    op = producer(value)
+    if not isinstance(value.type, ir.IndexType):
+        return None
+    if op is None:
+        is_size = value.owner.owner.operation.name == "func.func"
+        return shapes.size(value) if is_size else None
+    if op.name == "linalg.index":
+        return loops[op.attributes["dim"].value]
+    if op.name == "arith.constant":
+        return as_expr(op.attributes["value"].value)
+    if op.name not in INDEX_ARITHMETIC and op.name != "affine.apply":
+        return None
+    parts = [affine_value(operand, loops, shapes) for operand in op.operands]
+    known = [part for part in parts if part is not None]
+    if len(known) < len(parts):
+        return None
+    if op.name in INDEX_ARITHMETIC:
+        return INDEX_ARITHMETIC[op.name](*known)
+    affine_map = op.attributes["map"].value
+    return apply_map(affine_map, known[: affine_map.n_dims], known[affine_map.n_dims :])[0]
+
+
+def data_index(extent: Expr) -> Expr:
+    """A new variable, for an index that is computed from data."""
+    return variable(f"data{next(_data_indices):09}", extent)
+
+
+def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
+    """The elements that are read at one point of the value's `iteration_shape`."""
+    op = value.owner.operation
+    if op.name == "mlc.view":
+        yield op.operands[0], view_index(op, point, shapes)
+    elif op.name == "mlc.materialize":
+        yield op.operands[0], point
+    elif op.name == "linalg.generic":
+        yield from _generic_reads(value, op, loop_index(value, point), shapes)
+
+
+def _generic_reads(value: ir.Value, op: ir.Operation, loops: Index, shapes: Shapes) -> Iterator[Read]:
+    results = carried_results(value) if is_reduction(op) else [value]
+    payload, needed = payload_slice(op, [yielded(result) for result in results])
+    if is_reduction(op):  # An empty reduction gives its initial value, used or not.
+        needed.update(body(op).arguments[output_operand(ir.OpResult(item))] for item in results)
+    for operand, argument, affine_map in zip(
+        op.operands, body(op).arguments, indexing_maps(op), strict=True
+    ):
+        if argument in needed and isinstance(operand.type, ir.RankedTensorType):
+            yield operand, apply_map(affine_map, loops)
+    for extract in (inner for inner in payload if inner.name == "tensor.extract"):
+        source, *indices = extract.operands
+        known = [affine_value(index, loops, shapes) for index in indices]
+        pairs = zip(known, shapes.of(source), strict=True)
+        yield source, tuple(data_index(size) if index is None else index for index, size in pairs)

@@ -1,0 +1,212 @@
+"""Which anchors share a kernel, and in what order kernels and library calls run.
+
+Anchors are taken in program order. Each joins the kernels that it reads from, and then kernels
+that read the same memory, largest saving first. Every node has a position in the schedule, and
+two merge only if one position lies after all their inputs and before all their users. So a cycle
+cannot form, and no search of the graph is needed.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.anchors import Anchor, find_anchors
+from torch_mlc.analysis.memory import memory_root, memory_specs
+from torch_mlc.analysis.placement import (
+    Link,
+    Order,
+    Placement,
+    Refusal,
+    links_among,
+    memory_order,
+    place,
+)
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.indexing import Shape, dense_strides, product
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.module import callee_name
+from torch_mlc.ir.rewriting import body, operations
+
+# Limits on registers, on kernel parameters and on the time that one kernel takes to compile.
+_MOST_ANCHORS = 48
+_MOST_REDUCTIONS = 12
+_MOST_BUFFERS = 96
+_SIBLINGS_TRIED = 4
+
+
+@dataclass(eq=False)
+class Node:
+    """A kernel, or else one library `call`."""
+
+    position: Fraction
+    call: ir.Operation | None = None
+    anchors: list[Anchor] = field(default_factory=list)
+    writes: list[ir.Operation] = field(default_factory=list)
+    placement: Placement | None = None
+    refusals: list[str] = field(default_factory=list)
+    inputs: set["Node"] = field(default_factory=set)
+    users: set["Node"] = field(default_factory=set)
+
+    def follow(self, earlier: Iterable["Node"]) -> None:
+        for node in set(earlier) - {self}:
+            self.inputs.add(node)
+            node.users.add(self)
+
+
+class FusionGroups:
+    def __init__(self, function: ir.Operation, callees: Mapping[str, ir.Operation]) -> None:
+        self.shapes = Shapes(function)
+        self.specs = memory_specs(function, callees)
+        self.strides: dict[ir.Value, Shape] = {v: s.strides for v, s in self.specs.items()}
+        self.anchors = {anchor.value: anchor for anchor in find_anchors(function, self.shapes)}
+        self._program_order = {anchor: i for i, anchor in enumerate(self.anchors.values())}
+        self._preferred: dict[Anchor, Order] = {}
+        self._nodes: dict[Node, None] = {}
+        self._node_of: dict[ir.Value, Node] = {}
+        self._readers: dict[ir.Value, list[Anchor | Node]] = defaultdict(list)
+        self._fence: list[Node] = []
+        self._clock = 0
+        ops = operations(body(function))
+        for op in ops:
+            if op.name == "func.call":
+                self._add_call(op, "mlc.mutates" in callees[callee_name(op)].attributes)
+            for result in op.results:
+                if result in self.anchors:
+                    self._add_anchor(self.anchors[result])
+        for op in ops:
+            if op.name == "mlc.write":
+                self._add_write(op)
+
+    def schedule(self) -> list[Node]:
+        return sorted(self._nodes, key=lambda node: node.position)
+
+    def _new_node(self, needs: Iterable[ir.Value]) -> Node:
+        self._clock += 1
+        node = Node(Fraction(self._clock))
+        roots = [memory_root(value) for value in needs]
+        node.follow([*self._fence, *(self._node_of[v] for v in roots if v in self._node_of)])
+        self._nodes[node] = None
+        return node
+
+    def _add_call(self, call: ir.Operation, mutates: bool) -> None:
+        node = self._new_node(call.operands)
+        node.call = call
+        self._node_of.update(dict.fromkeys(call.results, node))
+        for operand in call.operands:
+            self._readers[memory_root(operand)].append(node)
+        if mutates:
+            since = self._fence[0].position if self._fence else 0
+            node.follow(other for other in self._nodes if other.position > since)
+            self._fence = [node]
+
+    def _add_anchor(self, anchor: Anchor) -> None:
+        order = self._preferred[anchor] = memory_order(anchor, self.strides)
+        rank = len(anchor.shape)
+        self.strides.setdefault(anchor.value, dense_strides(anchor.shape, order[:rank]))
+        values = list(dict.fromkeys(value for value, _ in anchor.reads))
+        node = self._node_of[anchor.value] = self._new_node(values)
+        node.anchors, node.placement = [anchor], place([anchor], [], self._preferred)
+        values.sort(key=lambda value: -product(self.shapes.of(value)).high)
+        for value in values:
+            if value in self.anchors:
+                self._try_merge(self._node_of[value], self._node_of[anchor.value], note=True)
+        for value in values:
+            readers = self._readers[memory_root(value)]
+            # Sharing a small operand, such as a bias, saves nothing.
+            if product(self.shapes.of(value)) == product(anchor.space):
+                for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
+                    if isinstance(other, Anchor):
+                        self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
+            readers.append(anchor)
+
+    def _add_write(self, write: ir.Operation) -> None:
+        source, destination = write.operands
+        root = memory_root(destination)
+        if source not in self.anchors or source not in self.specs:
+            raise error_at(write, "the source of 'mlc.write' must be an 'mlc.materialize'")
+        if not isinstance(root, ir.BlockArgument):
+            raise error_at(write, "the destination of 'mlc.write' must be part of an argument")
+        node = self._new_node([source])
+        readers = self._readers[root]
+        node.follow(r if isinstance(r, Node) else self._node_of[r.value] for r in readers)
+        node.follow(other for other in self._nodes if _writes_to(other, root))
+        anchor = self.anchors[source]
+        node.writes = [write]
+        node.placement = Placement(product(anchor.shape), product([]), {})
+        self._try_merge(self._node_of[source], node, note=True)
+
+    def _try_merge(self, first: Node, second: Node, *, note: bool = False) -> None:
+        if first is second:
+            return
+        try:
+            position = _common_position(first, second)
+            anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
+            _check_limits(anchors)
+            writes = first.writes + second.writes
+            links = links_among(anchors) + self._write_hazards(anchors, writes)
+            placement = place(anchors, links, self._preferred)
+            _check_single_writer(placement, [self.anchors[write.operands[0]] for write in writes])
+        except Refusal as refusal:
+            if note and str(refusal) not in second.refusals:
+                second.refusals.append(str(refusal))
+            return
+        first.position, first.anchors, first.writes = position, anchors, writes
+        first.placement, first.refusals = placement, first.refusals + second.refusals
+        self._node_of.update((anchor.value, first) for anchor in second.anchors)
+        del self._nodes[second]
+        for node in second.inputs:
+            node.users.discard(second)
+        first.follow(second.inputs)
+        for node in second.users:
+            node.inputs.discard(second)
+            node.follow([first])
+
+    def _write_hazards(self, anchors: list[Anchor], writes: list[ir.Operation]) -> list[Link]:
+        """A kernel may overwrite memory that it reads only if each element is read at the point
+        that writes it: the same rule as for reading the written value itself."""
+        links = []
+        for source, destination in (write.operands for write in writes):
+            for anchor in anchors:
+                for value, index in anchor.reads:
+                    if value == destination:
+                        links.append(Link(anchor, self.anchors[source], index))
+                    elif memory_root(value) == memory_root(destination):
+                        raise Refusal("it overwrites memory that the other reads")
+        if len({memory_root(write.operands[1]) for write in writes}) < len(writes):
+            raise Refusal("both write to one argument")
+        return links
+
+
+def _writes_to(node: Node, root: ir.Value) -> bool:
+    return any(memory_root(write.operands[1]) == root for write in node.writes)
+
+
+def _common_position(first: Node, second: Node) -> Fraction:
+    pair = {first, second}
+    inputs = [node.position for node in (first.inputs | second.inputs) - pair]
+    users = [node.position for node in (first.users | second.users) - pair]
+    earliest, wanted = max(inputs, default=Fraction(0)), max(first.position, second.position)
+    if not users or wanted < min(users):
+        return wanted
+    if earliest >= min(users):
+        raise Refusal("a library call or another kernel must run between them")
+    return (earliest + min(users)) / 2
+
+
+def _check_limits(anchors: list[Anchor]) -> None:
+    buffers = {value for anchor in anchors for value, _ in anchor.reads}
+    if (
+        len(anchors) > _MOST_ANCHORS
+        or len(buffers) > _MOST_BUFFERS
+        or sum(anchor.reduces for anchor in anchors) > _MOST_REDUCTIONS
+    ):
+        raise Refusal("the kernel would be too large")
+
+
+def _check_single_writer(placement: Placement, written: list[Anchor]) -> None:
+    # Every thread of a row reads a row's value, so one could overwrite it before another has.
+    if placement.columns != 1 and any(placement.is_per_row(anchor) for anchor in written):
+        raise Refusal("a value that a whole row of threads reads would be overwritten")

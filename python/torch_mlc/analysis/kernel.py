@@ -1,0 +1,98 @@
+"""A fused kernel, read back from its function."""
+
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from mlc_dialects import DomainAttr
+from torch_mlc.analysis.anchors import Anchor, find_anchors
+from torch_mlc.analysis.placement import Order, Placement, Refusal, links_among
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.indexing import (
+    Expr,
+    Index,
+    bind,
+    delinearize,
+    identity_index,
+    linearize,
+    variable,
+)
+from torch_mlc.ir.buffers import argument_specs, result_specs
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import KERNEL, ORDER
+from torch_mlc.ir.rewriting import body, integers, operations, terminator
+from torch_mlc.plan import TensorSpec
+
+
+class Store(NamedTuple):
+    """An anchor that goes to memory. Buffers are numbered inputs first, then results."""
+
+    anchor: Anchor
+    buffer: int
+
+
+class FusedKernel:
+    """`row` and `column` are the variables in which all of the kernel's indices are written."""
+
+    def __init__(self, function: ir.Operation) -> None:
+        self.function, self.shapes = function, Shapes(function)
+        block, domain = body(function), function.attributes[KERNEL]
+        if not isinstance(domain, DomainAttr) or len(domain.sizes.value.results) != 2:
+            raise error_at(function, f"'{KERNEL}' must be a #mlc.domain of two sizes")
+        self.rows, self.columns = apply_map(domain.sizes.value)
+        self.row, self.column = variable("row", self.rows), variable("column", self.columns)
+        self.inputs = [a for a in block.arguments if not isinstance(a.type, ir.IndexType)]
+        results = list(terminator(block).operands)
+        specs = [*argument_specs(function)[: len(self.inputs)], *result_specs(function)]
+        self.buffers: list[TensorSpec] = [spec for spec in specs if spec]
+        if len(self.buffers) != len(specs):
+            raise error_at(function, "each tensor that a kernel takes or gives needs 'mlc.buffer'")
+        self.elements = [value.type.element_type for value in (*self.inputs, *results)]
+        anchors = find_anchors(function, self.shapes, lambda op: ORDER in op.attributes)
+        self.anchors = {anchor.value: anchor for anchor in anchors}
+        self.placement = Placement(self.rows, self.columns, {a: _order_of(a) for a in anchors})
+        try:
+            self.placement.check(links_among(anchors))
+        except Refusal as refusal:
+            raise error_at(function, f"these ops cannot share a kernel: {refusal}") from None
+        targets = [(value, len(self.inputs) + i) for i, value in enumerate(results)]
+        writes = [op.operands for op in operations(block) if op.name == "mlc.write"]
+        targets += [(source, self.inputs.index(destination)) for source, destination in writes]
+        if any(value not in self.anchors for value, _ in targets):
+            raise error_at(function, "a kernel must compute each value that it stores")
+        self.stores = [Store(self.anchors[value], buffer) for value, buffer in targets]
+
+    def point(self, anchor: Anchor) -> Index:
+        """The point of the anchor's space that lies at `(row, column)`."""
+        order, rank = self.placement.orders[anchor], len(anchor.shape)
+        if not self.placement.is_per_row(anchor):
+            return delinearize(self.row * self.columns + self.column, anchor.shape, order)
+        reduced = delinearize(self.column, anchor.space[rank:], [a - rank for a in order[rank:]])
+        return delinearize(self.row, anchor.shape, order[:rank]) + reduced
+
+    def store_offset(self, store: Store) -> Expr:
+        index = self.point(store.anchor)[: len(store.anchor.shape)]
+        return linearize(index, self.buffers[store.buffer].strides)
+
+    def accesses(self) -> list[tuple[TensorSpec, Expr]]:
+        """The buffer and the offset of every load and store."""
+        found = [(self.buffers[store.buffer], self.store_offset(store)) for store in self.stores]
+        for anchor in self.anchors.values():
+            point = bind(identity_index(anchor.space), self.point(anchor))
+            for value, index in anchor.reads:
+                if value not in self.anchors:
+                    spec = self.buffers[self.inputs.index(value)]
+                    found.append((spec, linearize(index, spec.strides).substitute(point)))
+        return list(dict.fromkeys(found))
+
+
+def _order_of(anchor: Anchor) -> Order:
+    op, number = anchor.op, ir.OpResult(anchor.value).result_number
+    try:
+        order = integers(op.attributes[ORDER][number])
+    except (KeyError, IndexError, TypeError, ValueError):
+        order = None
+    if order is None or sorted(order) != list(range(len(anchor.space))):
+        raise error_at(op, f"expected '{ORDER}' to be an order of {len(anchor.space)} axes")
+    return order

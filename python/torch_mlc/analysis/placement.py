@@ -1,0 +1,169 @@
+"""Laying anchors onto one `(rows, columns)` domain, which is what lets them share a kernel.
+
+An anchor is placed by an order of its axes. Flattened in that order, its elements line up either
+with the domain's points, or with its rows. Anchors fit in one kernel if each reads the others only
+at its own point or its own row, so that no value has to pass between blocks. For a softmax over
+the middle of `[a, b, c]`, the domain is `(a * c, b)` and the order is `(0, 2, 1)`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.anchors import Anchor
+from torch_mlc.analysis.reductions import combiner_of
+from torch_mlc.indexing import (
+    ONE,
+    ZERO,
+    Expr,
+    Index,
+    Shape,
+    Variable,
+    bind,
+    dense_strides,
+    identity_index,
+    linearize,
+    product,
+)
+
+Order = tuple[int, ...]
+
+
+class Refusal(Exception):  # noqa: N818
+    """Why anchors cannot share a kernel."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """`reader` needs the element of `source` at `index`."""
+
+    reader: Anchor
+    source: Anchor
+    index: Index
+
+
+@dataclass(frozen=True)
+class Placement:
+    rows: Expr
+    columns: Expr
+    orders: Mapping[Anchor, Order]
+
+    def is_per_row(self, anchor: Anchor) -> bool:
+        """Whether the anchor's value has one element a row, and not one a point."""
+        return product(anchor.shape) == self.rows
+
+    def check(self, links: Sequence[Link]) -> None:
+        for anchor, order in self.orders.items():
+            sizes = (product(anchor.shape), product(anchor.space[len(anchor.shape) :]))
+            if anchor.reduces and sizes != (self.rows, self.columns):
+                raise Refusal("their reductions are over different sizes")
+            if sizes[0] not in (self.rows, self.rows * self.columns):
+                raise Refusal("they have different numbers of elements")
+            if sorted(order[: len(anchor.shape)]) != list(range(len(anchor.shape))):
+                raise Refusal("a reduced axis would lie across rows")
+        for link in links:
+            own = _position(link.reader.space, self.orders[link.reader])
+            if self.is_per_row(link.source) and product(link.reader.space) != self.rows:
+                own //= self.columns
+            elif product(link.source.shape) != product(link.reader.space):
+                raise Refusal("one reads only a part of the other")
+            if _source_position(link, self.orders[link.source]) != own:
+                raise Refusal("one reads elements of the other that another block computes")
+
+
+def links_among(anchors: Sequence[Anchor]) -> list[Link]:
+    by_value = {anchor.value: anchor for anchor in anchors}
+    return [
+        Link(reader, by_value[value], index)
+        for reader in anchors
+        for value, index in reader.reads
+        if value in by_value
+    ]
+
+
+def place(
+    anchors: Sequence[Anchor], links: Sequence[Link], preferred: Mapping[Anchor, Order]
+) -> Placement:
+    """Starts from a reduction, or else the last anchor, and follows the links from there."""
+    seeds = [anchor for anchor in anchors if anchor.reduces] + list(reversed(anchors))
+    touching: dict[Anchor, list[Link]] = {anchor: [] for anchor in anchors}
+    for link in links:
+        touching[link.reader].append(link)
+        touching[link.source].append(link)
+    orders: dict[Anchor, Order] = {}
+    for seed in seeds:
+        reached = [] if seed in orders else [seed]
+        orders.setdefault(seed, preferred[seed])
+        for anchor in reached:
+            # A link between equals fixes every axis, while one to a row value leaves some free.
+            for link in sorted(touching[anchor], key=_is_broadcast):
+                if link.reader not in orders:
+                    orders[link.reader] = _reader_order(link, orders[anchor], preferred[link.reader])
+                    reached.append(link.reader)
+                elif link.source not in orders:
+                    orders[link.source] = _source_order(link, orders[anchor], preferred[link.source])
+                    reached.append(link.source)
+    first = seeds[0]
+    columns = product(first.space[len(first.shape) :]) if first.reduces else ONE
+    placement = Placement(product(first.shape), columns, {a: orders[a] for a in anchors})
+    placement.check(links)
+    return placement
+
+
+def memory_order(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> Order:
+    """The order that walks memory best: that of the anchor's buffer if it has one, and otherwise
+    that of the first read which depends on the most axes."""
+    axes = identity_index(anchor.space)
+    accesses = [(anchor.value, axes)] if anchor.value in strides else anchor.reads
+    steps = [0] * len(axes)
+    for value, index in reversed(accesses):
+        offset = linearize(index, strides[value])
+        found = [_step(offset, axis) for axis in axes]
+        steps = max(steps, found, key=lambda candidate: sum(map(bool, candidate)))
+    moving = iter(sorted((i for i, step in enumerate(steps) if step), key=lambda i: -steps[i]))
+    return _reduced_last(anchor, [next(moving) if step else i for i, step in enumerate(steps)])
+
+
+def _step(offset: Expr, axis: Expr) -> int:
+    """How far an offset moves with the first step along an axis, for large symbolic sizes."""
+    others = [leaf for leaf in offset.leaves if isinstance(leaf, Variable)]
+    origin = dict.fromkeys(others, ZERO)
+    moved = offset.substitute(origin | bind([axis], [ONE])) - offset.substitute(origin)
+    return max(-moved.low, moved.high) or int(offset.depends_on(axis))
+
+
+def _is_broadcast(link: Link) -> bool:
+    return product(link.source.shape) != product(link.reader.space)
+
+
+def _position(shape: Shape, order: Order) -> Expr:
+    return linearize(identity_index(shape), dense_strides(shape, order))
+
+
+def _source_position(link: Link, order: Order) -> Expr:
+    shape = link.source.shape
+    return linearize(link.index, dense_strides(shape, order[: len(shape)]))
+
+
+def _reduced_last(anchor: Anchor, order: Sequence[int]) -> Order:
+    rank = len(anchor.shape)
+    if anchor.reduces and combiner_of(anchor.value) is None:
+        return (*(axis for axis in order if axis < rank), *range(rank, len(anchor.space)))
+    return tuple(sorted(order, key=lambda axis: axis >= rank))
+
+
+def _reader_order(link: Link, source_order: Order, preferred: Order) -> Order:
+    position, axes = _source_position(link, source_order), identity_index(link.reader.space)
+    steps = [_step(position, axis) for axis in axes]
+    return _reduced_last(link.reader, sorted(preferred, key=lambda axis: -steps[axis]))
+
+
+def _source_order(link: Link, reader_order: Order, preferred: Order) -> Order:
+    axes, rank = identity_index(link.reader.space), len(link.source.shape)
+
+    def outermost(axis: int) -> int:
+        ranks = (i for i, a in enumerate(reader_order) if link.index[axis].depends_on(axes[a]))
+        return next(ranks, 0)
+
+    return (*sorted(range(rank), key=outermost), *preferred[rank:])

@@ -1,0 +1,115 @@
+"""The size of every tensor in a function, as expressions of the function's symbolic sizes."""
+
+from torch_mlir import ir
+
+from torch_mlc.indexing import Expr, Shape, as_expr, symbol
+from torch_mlc.ir.buffers import argument_specs, read_buffer
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import size_arguments
+from torch_mlc.ir.rewriting import body, producer
+
+INDEX_ARITHMETIC = {"arith.addi": Expr.__add__, "arith.subi": Expr.__sub__, "arith.muli": Expr.__mul__}
+_SIZE_ARITHMETIC = {
+    **INDEX_ARITHMETIC,
+    **dict.fromkeys(("arith.divui", "arith.divsi", "arith.floordivsi"), Expr.__floordiv__),
+}
+
+
+def indexing_maps(generic: ir.Operation) -> list[ir.AffineMap]:
+    return [attribute.value for attribute in generic.attributes["indexing_maps"]]
+
+
+def reduced_axes(generic: ir.Operation) -> tuple[int, ...]:
+    kinds = generic.attributes["iterator_types"]
+    return tuple(axis for axis, kind in enumerate(kinds) if "reduction" in str(kind))
+
+
+def output_operand(result: ir.OpResult) -> int:
+    """The position of the `outs` operand that a result of a linalg op is tied to."""
+    op = result.owner
+    return len(op.operands) - len(op.results) + result.result_number
+
+
+class Shapes:
+    def __init__(self, function: ir.Operation) -> None:
+        arguments = zip(body(function).arguments, argument_specs(function), strict=True)
+        self._shapes: dict[ir.Value, Shape] = {a: spec.shape for a, spec in arguments if spec}
+        self._symbols = {a: symbol(i) for i, a in enumerate(size_arguments(function))}
+
+    def of(self, tensor: ir.Value) -> Shape:
+        type_ = tensor.type
+        if type_.has_static_shape:
+            return tuple(map(as_expr, type_.shape))
+        if tensor not in self._shapes:
+            self._shapes[tensor] = self._infer(tensor)
+        return self._shapes[tensor]
+
+    def forget(self, op: ir.Operation) -> None:
+        """To be called before `op` is erased, since a new value may get its address."""
+        for result in op.results:
+            self._shapes.pop(result, None)
+
+    def size(self, value: ir.Value) -> Expr:
+        """An integer that is computed from sizes alone."""
+        if value in self._symbols:
+            return self._symbols[value]
+        op = producer(value)
+        name = op.name if op is not None else ""
+        if op is not None and name == "arith.constant":
+            return as_expr(op.attributes["value"].value)
+        if op is not None and name == "tensor.dim":
+            return self.of(op.operands[0])[self.size(op.operands[1]).evaluate()]
+        if op is not None and name == "arith.index_cast":
+            return self.size(op.operands[0])
+        if op is not None and name in _SIZE_ARITHMETIC:
+            return _SIZE_ARITHMETIC[name](*map(self.size, op.operands))
+        if op is not None and name == "affine.apply":
+            affine_map, sizes = op.attributes["map"].value, [self.size(v) for v in op.operands]
+            return apply_map(affine_map, sizes[: affine_map.n_dims], sizes[affine_map.n_dims :])[0]
+        holder = op if op is not None else value.owner.owner.operation
+        raise error_at(holder, "a size or offset that depends on data is not supported")
+
+    def mixed(self, static: list[int], dynamic: list[ir.Value]) -> Shape:
+        """Sizes in upstream's usual form: constants, with operands in place of the unknown."""
+        rest, unknown = iter(dynamic), ir.ShapedType.get_dynamic_size()
+        return tuple(self.size(next(rest)) if n == unknown else as_expr(n) for n in static)
+
+    def loops(self, generic: ir.Operation) -> Shape:
+        sizes: dict[int, Expr] = {}
+        for axis, size in self.loop_sizes(generic):
+            if axis not in sizes or size.constant is not None:
+                sizes[axis] = size
+        if len(sizes) != len(generic.attributes["iterator_types"]):
+            raise error_at(generic, "a loop's size cannot be told from any operand")
+        return tuple(sizes[axis] for axis in range(len(sizes)))
+
+    def loop_sizes(self, generic: ir.Operation) -> list[tuple[int, Expr]]:
+        """What each operand says about the size of each loop."""
+        return [
+            (index.position, size)
+            for operand, affine_map in zip(generic.operands, indexing_maps(generic), strict=True)
+            if affine_map.results
+            for index, size in zip(affine_map.results, self.of(operand), strict=True)
+            if isinstance(index, ir.AffineDimExpr)
+        ]
+
+    def _infer(self, tensor: ir.Value) -> Shape:
+        op = producer(tensor)
+        if op is None:
+            raise error_at(tensor.owner.owner.operation, "an argument has no #mlc.buffer")
+        operands = list(op.operands)
+        match op.name:
+            case "tensor.empty":
+                return self.mixed(tensor.type.shape, operands)
+            case "mlc.view":
+                return apply_map(op.attributes["shape"].value, (), [*map(self.size, operands[1:])])
+            case "mlc.materialize" | "mlc.alias":
+                return read_buffer(op.attributes["buffer"], tensor.type).shape
+            case "mlc.implicit_cast" | "tensor.cast":
+                return self.of(operands[0])
+            case "mlc.gather":
+                return self.of(operands[1])
+            case name if name.startswith("linalg."):
+                return self.of(operands[output_operand(ir.OpResult(tensor))])
+        raise error_at(op, f"the symbolic sizes of the result of '{op.name}' cannot be told")

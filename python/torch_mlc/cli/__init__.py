@@ -1,0 +1,1 @@
+"""The command-line tools, `mlc-opt` and `mlc-run`."""

@@ -1,0 +1,101 @@
+"""`mlc-run`: compiles an MLIR file and runs it on `.npy` inputs."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from numpy.typing import NDArray
+
+from torch_mlc.cli.arrays import array_bytes, read_array
+from torch_mlc.cli.diagnostics import ArgumentParser, counted
+from torch_mlc.cli.isolation import Progress, run_isolated
+from torch_mlc.cli.output import write_outputs
+from torch_mlc.cli.parsing import parse_module
+from torch_mlc.cli.source import read_source
+from torch_mlc.errors import CompileError
+from torch_mlc.ir.context import mlir_context
+from torch_mlc.pipeline import recorded_target
+from torch_mlc.plan import Plan
+
+_PROGRAM = "mlc-run"
+
+
+def main() -> int:
+    return run_isolated(_PROGRAM, _run)
+
+
+def _run(progress: Progress) -> int:
+    options = _parse_arguments()
+    source = read_source(options.file)
+    if source.is_llvm:
+        raise CompileError("the input is LLVM IR, and only MLIR can be run", source.name)
+    arrays = [read_array(path) for path in options.input]
+
+    with mlir_context():
+        module = parse_module(source, progress)
+        # These load torch and LLVM, which takes seconds: mistakes above are answered sooner.
+        from torch_mlc.cli.execution import choose_target, execute
+        from torch_mlc.compiler import build_plan
+
+        target = choose_target(options.target or recorded_target(module))
+        with progress.stage("the compiler"):
+            plan = build_plan(module, target)
+
+    _check_counts(plan, options)
+    with progress.stage("the compiled program"):
+        results = execute(plan, target, arrays, options.input)
+    if options.output:
+        write_outputs(dict(zip(options.output, map(array_bytes, results), strict=True)))
+    else:
+        write_outputs({"-": "".join(map(_describe, range(len(results)), results)).encode()})
+    return 0
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = ArgumentParser(
+        prog=_PROGRAM,
+        description="Compiles an MLIR file and runs @main, or its only public function.",
+    )
+    parser.add_argument("file", metavar="FILE", help="text or bytecode; - is standard input")
+    parser.add_argument(
+        *("-i", "--input"),
+        action="append",
+        default=[],
+        metavar="X.npy",
+        help="one for each argument, in order",
+    )
+    parser.add_argument(
+        *("-o", "--output"),
+        action="append",
+        default=[],
+        metavar="Y.npy",
+        help="one for each result, in order (default: print the results)",
+    )
+    parser.add_argument(
+        "--target",
+        metavar="NAME",
+        help="cpu, sm_80, sm_90, ... (default: the GPU if there is one, else cpu)",
+    )
+    options = parser.parse_args()
+    files = [os.path.realpath(path) for path in options.output if path != os.devnull]
+    if len(set(files)) < len(files):
+        raise CompileError("two --output options name the same file")
+    return options
+
+
+def _check_counts(plan: Plan, options: argparse.Namespace) -> None:
+    if len(options.input) != len(plan.arguments):
+        takes = counted(len(plan.arguments), "argument")
+        raise CompileError(f"the function takes {takes}, but got {len(options.input)} --input")
+    if options.output and len(options.output) != len(plan.results):
+        gives = counted(len(plan.results), "result")
+        raise CompileError(f"the function has {gives}, but got {len(options.output)} --output")
+
+
+def _describe(index: int, array: NDArray[Any]) -> str:
+    return f"result {index}: {array.dtype}{list(array.shape)}\n{array}\n"
+
+
+if __name__ == "__main__":
+    sys.exit(main())

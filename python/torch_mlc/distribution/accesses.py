@@ -1,0 +1,215 @@
+"""Loads and stores of one thread, each as wide as contiguity and alignment can be proved to allow.
+
+To try a width, a `lane` variable below that width is put into the access's index map. If the
+offset then simplifies to `start + lane`, the elements are neighbours in memory.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.distribution import vectors
+from torch_mlc.distribution.thread import Thread
+from torch_mlc.indexing import Expr, as_expr, bind, variable
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes, stored_element
+from torch_mlc.ir.rewriting import producer
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Elements of a thread's vector that one instruction accesses. If `repeats`, all are at
+    `start`, and otherwise they follow it. The guards are in terms of `lane`."""
+
+    positions: tuple[int, ...]
+    start: Expr
+    repeats: bool
+    lane: Expr
+    guards: tuple[Expr, ...]
+
+    def guards_at(self, lane: int) -> list[Expr]:
+        return [guard.substitute(bind([self.lane], [as_expr(lane)])) for guard in self.guards]
+
+    @property
+    def is_uniform(self) -> bool:
+        return not any(guard.depends_on(self.lane) for guard in self.guards)
+
+
+class Access:
+    """`widest` is the most bytes that one instruction moves. It must be aligned to its own size,
+    as on a GPU. None stands for a CPU, where any access may be unaligned."""
+
+    def __init__(self, op: ir.Operation, thread: Thread, widest: int | None) -> None:
+        self.op, self.thread, self.widest = op, thread, widest
+        is_load = op.name == "mlc.load"
+        self.tile = (op.result if is_load else op.operands[0]).type
+        self.buffer = thread.values[op.operands[0 if is_load else 1]]
+        self.element = stored_element(self.tile.element_type)
+        self.item = element_bytes(self.element)
+        tiles = [v for v in op.operands if is_load and isinstance(v.type, ir.RankedTensorType)]
+        self.displacement = tiles[0] if tiles else None
+        # Of the threads that hold the same element, only the first stores it.
+        shared = zip(thread.position, self.tile.shape, strict=False)
+        self.owner = () if is_load else tuple(place * -1 for place, size in shared if size == 1)
+
+    def load(self) -> ir.Value:
+        loaded: dict[tuple[object, ...], tuple[int, ir.Value]] = {}
+        where, total = {}, 0
+        for run in self._runs():
+            key = (run.start, run.repeats, run.guards, self._displacement_position(run))
+            if key not in loaded:
+                loaded[key] = total, self._load(run)
+                total += vectors.length_of(loaded[key][1])
+            for lane, position in enumerate(run.positions):
+                where[position] = loaded[key][0] + (0 if run.repeats else lane)
+        parts = vectors.concatenate([part for _, part in loaded.values()])
+        result = vectors.pick(parts, [where[position] for position in sorted(where)])
+        if self.element == self.tile.element_type:
+            return result
+        return builder.compare("ne", result, builder.constant(result.type, 0))
+
+    def store(self) -> None:
+        data = self.thread.values[self.op.operands[0]]
+        if self.element != self.tile.element_type:
+            data = builder.cast("arith.extui", data, self.element)
+        for run in self._runs():
+            self._store(run, vectors.pick(data, run.positions))
+
+    def _runs(self) -> list[_Run]:
+        layout, held = self.thread.layout, self.thread.held(self.tile)
+        widths = [
+            (width, axis)
+            for axis, size in enumerate(held)
+            for width in (1 << n for n in range(1, min(layout.vector[axis], size).bit_length()))
+            if self.displacement is None or self.displacement.type.shape[axis] == 1
+        ]
+        for width, axis in sorted(widths, reverse=True):
+            runs = []
+            for run in self._runs_of(axis, width):
+                if not self._is_possible(run):
+                    break
+                runs.append(run)
+            else:
+                return runs
+        return list(self._runs_of(0, 1))
+
+    def _runs_of(self, axis: int, width: int) -> Iterator[_Run]:
+        thread, lane = self.thread, variable("lane", width)
+        step = math.prod(thread.held(self.tile)[axis + 1 :])
+        for position, element in enumerate(thread.elements(self.tile)):
+            if element[axis] % width:
+                continue
+            coordinates = list(thread.coordinates(self.tile, element))
+            coordinates[axis] += lane
+            (offset,) = thread.apply(self.op, "offset", coordinates)
+            guards = (*thread.apply(self.op, "guards", coordinates), *self.owner)
+            # Dividing keeps a guard's sign, and drops the lane if all lanes agree.
+            guards = tuple(
+                guard if (guard // width).depends_on(lane) else guard // width
+                for guard in guards
+                if not guard.is_nonnegative()
+            )
+            repeats = width > 1 and not offset.depends_on(lane)
+            positions = tuple(range(position, position + width * step, step))
+            yield _Run(positions, offset if repeats else offset - lane, repeats, lane, guards)
+
+    def _is_possible(self, run: _Run) -> bool:
+        width = len(run.positions)
+        if run.repeats:
+            return run.is_uniform and self.op.name == "mlc.load"
+        if run.start.depends_on(run.lane):
+            return False
+        return self.widest is None or (
+            width * self.item <= min(self.widest, self.op.attributes["alignment"].value)
+            and run.start.is_multiple_of(width)
+            and (self.displacement is None or _known_factor(self.displacement) % width == 0)
+        )
+
+    def _displacement_position(self, run: _Run) -> int | None:
+        if self.displacement is None:
+            return None
+        return self.thread.source_positions(self.displacement.type, self.tile)[run.positions[0]]
+
+    def _address(self, run: _Run) -> ir.Value:
+        address, position = self.thread.indices.index(run.start), self._displacement_position(run)
+        if self.displacement is None or position is None:
+            return address
+        moved = vectors.element_at(self.thread.values[self.displacement], position)
+        return builder.value("arith.addi", [address, builder.cast("arith.index_cast", moved, address.type)])
+
+    def _alignment(self, width: int) -> dict[str, ir.Attribute]:
+        return {"alignment": builder.integer_attr(self.item * (1 if self.widest is None else width))}
+
+    def _load(self, run: _Run) -> ir.Value:
+        width = 1 if run.repeats else len(run.positions)
+        place, type_ = [self.buffer, self._address(run)], vectors.vector_type(width, self.element)
+
+        def whole() -> list[ir.Value]:
+            return [builder.value("vector.load", place, type_, **self._alignment(width))]
+
+        def part(mask: ir.Value | None) -> list[ir.Value]:
+            zero = builder.constant(type_, 0)
+            if mask is None:
+                return [zero]
+            return [builder.value("vector.maskedload", [*place, mask, zero], type_, **self._alignment(1))]
+
+        return self._guarded(run, [type_], whole, part)[0]
+
+    def _store(self, run: _Run, data: ir.Value) -> None:
+        place, width = [self.buffer, self._address(run)], len(run.positions)
+
+        def whole() -> list[ir.Value]:
+            builder.create("vector.store", [data, *place], [], self._alignment(width))
+            return []
+
+        def part(mask: ir.Value | None) -> list[ir.Value]:
+            if mask is not None:
+                builder.create("vector.maskedstore", [*place, mask, data], [], self._alignment(1))
+            return []
+
+        self._guarded(run, [], whole, part)
+
+    def _guarded(
+        self,
+        run: _Run,
+        types: Sequence[ir.Type],
+        whole: Callable[[], list[ir.Value]],
+        part: Callable[[ir.Value | None], list[ir.Value]],
+    ) -> list[ir.Value]:
+        """Takes `whole` if every lane's guards hold, and otherwise `part` with the lanes' mask."""
+        if not run.guards:
+            return whole()
+        if any(guard.high < 0 for guard in run.guards):
+            return part(None)
+        indices, lanes = self.thread.indices, range(1 if run.is_uniform else len(run.positions))
+        by_lane = [run.guards_at(lane) for lane in lanes]
+        branch = builder.create("scf.if", [indices.holds(_strongest(by_lane))], types, regions=2)
+        with ir.InsertionPoint(builder.entry_block(branch)):
+            builder.create("scf.yield", whole())
+        with ir.InsertionPoint(builder.entry_block(branch, region=1)), indices.scope():
+            mask = None if run.is_uniform else vectors.from_elements([*map(indices.holds, by_lane)])
+            builder.create("scf.yield", part(mask))
+        return list(branch.results)
+
+
+def _strongest(by_lane: list[list[Expr]]) -> list[Expr]:
+    """Of guards that differ by a constant, the least implies the others."""
+    least: dict[Expr, int] = {}
+    for guard in (guard for guards in by_lane for guard in guards):
+        shift = guard.terms.get((), 0)
+        least[guard - shift] = min(shift, least.get(guard - shift, shift))
+    return [guard + shift for guard, shift in least.items()]
+
+
+def _known_factor(tile: ir.Value) -> int:
+    """A number that divides every element of a tile of integers."""
+    op = producer(tile)
+    if op is None:
+        return 1
+    if op.name == "arith.constant":
+        return int(op.attributes["value"].get_splat_value().value)
+    if op.name in ("arith.muli", "mlc.broadcast"):
+        return math.prod(map(_known_factor, op.operands))
+    return math.gcd(*map(_known_factor, op.operands)) if op.name == "arith.addi" else 1

@@ -1,0 +1,176 @@
+"""Rewrites a tile program op by op into the code of one thread."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from torch_mlir import ir
+
+from torch_mlc.distribution import vectors
+from torch_mlc.distribution.accesses import Access
+from torch_mlc.distribution.thread import Thread
+from torch_mlc.indexing import as_expr, symbol, variable
+from torch_mlc.ir import builder
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import size_arguments
+from torch_mlc.ir.rewriting import attributes_of, body, operations
+
+Combine = Callable[[Sequence[ir.Value], Sequence[ir.Value]], list[ir.Value]]
+"""Applies a reduction's body to two sets of vectors, lane by lane."""
+
+
+class Distributor(ABC):
+    """What GPUs and CPUs share. A subclass says how threads cooperate and how a check fails."""
+
+    widest_access: int | None
+
+    def __init__(self, thread: Thread, block_id: ir.Value) -> None:
+        self.thread, self.values, self.block_id = thread, thread.values, block_id
+        self._loop_depth = 0
+
+    @abstractmethod
+    def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
+        """Reduces over the threads that share a row, and gives each the result."""
+
+    @abstractmethod
+    def fail_if(self, failed: ir.Value, fault: str) -> None: ...
+
+    def lower_program(self, program: ir.Operation, arguments: Sequence[ir.Value]) -> None:
+        self.values.update(zip(body(program).arguments, arguments, strict=True))
+        for position, size in enumerate(size_arguments(program)):
+            self.thread.exprs[size] = symbol(position)
+            self.thread.indices.define(symbol(position), self.values[size])
+        self._lower_block(body(program))
+
+    def _lower_block(self, block: ir.Block) -> list[ir.Value]:
+        *ops, last = operations(block)
+        for op in ops:
+            rule = _RULES.get(op.name, Distributor._elementwise)
+            with op.location:
+                self.values.update(zip(op.results, rule(self, op), strict=False))
+        return [self.values[operand] for operand in last.operands]
+
+    def _elementwise(self, op: ir.Operation) -> list[ir.Value]:
+        is_tile = len(op.results) == 1 and isinstance(op.result.type, ir.RankedTensorType)
+        if not op.name.startswith(("arith.", "math.")) or not is_tile:
+            raise error_at(op, f"the op '{op.name}' is not supported in a tile program")
+        operands = [self.values[operand] for operand in op.operands]
+        type_ = self.thread.local_type(op.result.type)
+        return [builder.value(op.name, operands, type_, **attributes_of(op))]
+
+    def _constant(self, op: ir.Operation) -> list[ir.Value]:
+        number, type_ = op.attributes["value"], op.result.type
+        if isinstance(type_, ir.IndexType):
+            self.thread.exprs[op.result] = as_expr(number.value)
+        elif isinstance(type_, ir.RankedTensorType):
+            number = number.get_splat_value()
+        return [builder.constant(self.thread.local_type(type_), number)]
+
+    def _affine_apply(self, op: ir.Operation) -> list[ir.Value]:
+        affine_map, sizes = op.attributes["map"].value, [*map(self.thread.expr, op.operands)]
+        dims = affine_map.n_dims
+        (self.thread.exprs[op.result],) = apply_map(affine_map, sizes[:dims], sizes[dims:])
+        return []
+
+    def _block_id(self, op: ir.Operation) -> list[ir.Value]:
+        block = self.thread.exprs[op.result] = variable("block", self.thread.apply(op, "count")[0])
+        self.thread.indices.define(block, self.block_id)
+        return []
+
+    def _index_or_mask(self, op: ir.Operation) -> list[ir.Value]:
+        thread, tile = self.thread, op.result.type
+        points = [thread.coordinates(tile, element) for element in thread.elements(tile)]
+        if op.name == "mlc.index":
+            scalars = [thread.indices.integer(thread.apply(op, "map", p)[0], 64) for p in points]
+        else:
+            guards = [thread.apply(op, "guards", point) for point in points]
+            scalars = [thread.indices.holds([g for g in own if not g.is_nonnegative()]) for own in guards]
+        return [vectors.from_elements(scalars)]
+
+    def _broadcast(self, op: ir.Operation) -> list[ir.Value]:
+        positions = self.thread.source_positions(op.operands[0].type, op.result.type)
+        return [vectors.pick(self.values[op.operands[0]], positions)]
+
+    def _load(self, op: ir.Operation) -> list[ir.Value]:
+        return [Access(op, self.thread, self.widest_access).load()]
+
+    def _store(self, op: ir.Operation) -> list[ir.Value]:
+        Access(op, self.thread, self.widest_access).store()
+        return []
+
+    def _check(self, op: ir.Operation) -> list[ir.Value]:
+        failed, kind = self.values[op.operands[0]], ir.Attribute.parse("#vector.kind<or>")
+        any_failed = builder.value("vector.reduction", [failed], failed.type.element_type, kind=kind)
+        self.fail_if(any_failed, op.attributes["fault"].value)
+        return []
+
+    def _for(self, op: ir.Operation) -> list[ir.Value]:
+        thread, operands = self.thread, list(op.operands)
+        start, stop, stride = map(thread.expr, operands[:3])
+        steps = (stop - start).ceil_div(stride)
+        bounds = [thread.indices.index(size) for size in (as_expr(0), steps, as_expr(1))]
+        carried = [self.values[operand] for operand in operands[3:]]
+        loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
+        step = variable(f"step{self._loop_depth}", steps)
+        position, *running = body(op).arguments
+        thread.exprs[position] = start + step * stride
+        thread.indices.define(step, block.arguments[0])
+        self.values.update(zip(running, list(block.arguments)[1:], strict=True))
+        self._loop_depth += 1
+        with ir.InsertionPoint(block), thread.indices.scope():
+            builder.create("scf.yield", self._lower_block(body(op)))
+        self._loop_depth -= 1
+        return list(loop.results)
+
+    def _reduce(self, op: ir.Operation) -> list[ir.Value]:
+        count, tile = len(op.results), op.operands[0].type
+        if list(op.attributes["dimensions"]) != [1] or tile.rank != 2 or self._loop_depth:
+            raise error_at(op, "a reduction must be along the columns, and outside any loop")
+        operands = [self.values[operand] for operand in op.operands]
+        partial, (rows, columns) = operands[:count], self.thread.held(tile)
+
+        def combine(left: Sequence[ir.Value], right: Sequence[ir.Value]) -> list[ir.Value]:
+            return _apply_body(body(op), [*left, *right])
+
+        def part(first: int, stop: int) -> list[ir.Value]:
+            positions = [r * columns + c for r in range(rows) for c in range(first, stop)]
+            return [vectors.pick(vector, positions) for vector in partial]
+
+        # Halving makes a tree, which is both shorter and more accurate than a chain.
+        odd_columns = []
+        while columns > 1:
+            half = columns // 2
+            odd_columns += [part(columns - 1, columns)] if columns % 2 else []
+            partial, columns = combine(part(0, half), part(half, 2 * half)), half
+        for column in odd_columns:
+            partial = combine(partial, column)
+        if tile.shape[1] > 1:
+            partial = self.combine_threads(partial, combine)
+        return combine(partial, operands[count:])
+
+
+def _apply_body(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value]:
+    values = dict(zip(block.arguments, arguments, strict=True))
+    *ops, last = operations(block)
+    for op in ops:
+        if not op.operands or any(operand not in values for operand in op.operands):
+            raise error_at(op, "a reduction's body may use only its arguments")
+        type_ = builder.with_element(arguments[0].type, op.result.type)
+        operands = [values[operand] for operand in op.operands]
+        values[op.result] = builder.value(op.name, operands, type_, **attributes_of(op))
+    return [values[operand] for operand in last.operands]
+
+
+_RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
+    "affine.apply": Distributor._affine_apply,
+    "arith.constant": Distributor._constant,
+    "linalg.reduce": Distributor._reduce,
+    "mlc.block_id": Distributor._block_id,
+    "mlc.broadcast": Distributor._broadcast,
+    "mlc.check": Distributor._check,
+    "mlc.index": Distributor._index_or_mask,
+    "mlc.load": Distributor._load,
+    "mlc.mask": Distributor._index_or_mask,
+    "mlc.store": Distributor._store,
+    "scf.for": Distributor._for,
+}

@@ -1,0 +1,76 @@
+"""One thread's view of a tile program: its position, and the elements that it holds."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from mlc_dialects import LayoutAttr
+from torch_mlc.distribution.indices import Indices
+from torch_mlc.distribution.vectors import vector_type
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import ZERO, Expr, Index, variable
+from torch_mlc.ir import builder
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.rewriting import producer
+from torch_mlc.ir.schedule import Layout, Sizes
+
+
+class Thread:
+    """`values` maps the program's values to this thread's: a tile becomes a flat vector of the
+    elements held, in row-major order. `exprs` gives the meaning of the program's `index` values.
+    """
+
+    def __init__(self, layout: Layout, thread_id: ir.Value | None) -> None:
+        self.layout, self.indices = layout, Indices()
+        self.values: dict[ir.Value, ir.Value] = {}
+        self.exprs: dict[ir.Value, Expr] = {}
+        self.position = tuple(variable(f"thread{a}", n) for a, n in enumerate(layout.threads))
+        for place, count, stride in zip(self.position, layout.threads, layout.strides, strict=True):
+            if thread_id is not None and count > 1:
+                sizes = [builder.constant(thread_id.type, n) for n in (stride, count)]
+                coarse = builder.value("arith.divui", [thread_id, sizes[0]])
+                self.indices.define(place, builder.value("arith.remui", [coarse, sizes[1]]))
+
+    def held(self, tile: ir.Type) -> Sizes:
+        if not isinstance(tile.encoding, LayoutAttr) or Layout.read(tile.encoding) != self.layout:
+            raise CompileError(f"{tile} lacks the schedule's layout: run mlc-assign-layouts first")
+        return self.layout.held(tuple(tile.shape))
+
+    def local_type(self, type_: ir.Type) -> ir.Type:
+        if not isinstance(type_, ir.RankedTensorType):
+            return type_
+        return vector_type(math.prod(self.held(type_)), type_.element_type)
+
+    def elements(self, tile: ir.Type) -> list[Sizes]:
+        """The local coordinates of the elements held, in their vector's order."""
+        return list(itertools.product(*map(range, self.held(tile))))
+
+    def source_positions(self, source: ir.Type, tile: ir.Type) -> list[int]:
+        """For each element held of `tile`, where it lies in a `source` that is broadcast to it."""
+        held = self.held(source)
+        numbers = {element: number for number, element in enumerate(self.elements(source))}
+        return [
+            numbers[tuple(i % n for i, n in zip(element, held, strict=False))]
+            for element in self.elements(tile)
+        ]
+
+    def coordinates(self, tile: ir.Type, element: Sizes) -> Index:
+        return tuple(
+            ZERO if size == 1 else self.layout.coordinate(axis, self.position[axis], element[axis])
+            for axis, size in enumerate(tile.shape)
+        )
+
+    def apply(self, op: ir.Operation, name: str, coordinates: Sequence[Expr] = ()) -> Index:
+        """The results of one of an op's maps, whose symbols are its `index` operands."""
+        symbols = [self.expr(v) for v in op.operands if isinstance(v.type, ir.IndexType)]
+        return apply_map(op.attributes[name].value, coordinates, symbols)
+
+    def expr(self, value: ir.Value) -> Expr:
+        if value not in self.exprs:
+            op = producer(value)
+            holder = value.owner.owner.operation if op is None else op
+            raise error_at(holder, "an index must come from sizes, 'mlc.block_id' or a loop")
+        return self.exprs[value]

@@ -1,0 +1,96 @@
+"""`#mlc.schedule` and `#mlc.layout`, as checked Python values."""
+
+import math
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlc_dialects import LayoutAttr, ScheduleAttr
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Expr
+from torch_mlc.ir.builder import integers_attr
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.module import SCHEDULE
+from torch_mlc.ir.rewriting import integers
+
+Sizes = tuple[int, ...]
+
+_MOST_THREADS = 1024
+# Beyond this a thread's elements cannot stay in registers, and compiling takes minutes.
+_MOST_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which thread holds which element of a tile. With `vector` 2 and `threads` 4 along an axis
+    of 16, the threads hold
+
+        0 0 1 1 2 2 3 3 0 0 1 1 2 2 3 3
+
+    so each makes two accesses of two elements, and together they leave no gaps.
+    """
+
+    vector: Sizes
+    threads: Sizes
+    strides: Sizes
+
+    def held(self, shape: Sizes) -> Sizes:
+        """The shape of the part of a tile that one thread holds."""
+        return tuple(max(size // n, 1) for size, n in zip(shape, self.threads, strict=False))
+
+    def coordinate(self, axis: int, thread: Expr, local: int) -> Expr:
+        """Where along an axis a thread's `local`th element lies."""
+        repeat, lane = divmod(local, self.vector[axis])
+        return (thread + repeat * self.threads[axis]) * self.vector[axis] + lane
+
+    def attribute(self) -> LayoutAttr:
+        return LayoutAttr.get(*map(integers_attr, (self.vector, self.threads, self.strides)))
+
+    @staticmethod
+    def read(attribute: LayoutAttr) -> "Layout":
+        return Layout(*map(integers, (attribute.vector, attribute.threads, attribute.strides)))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    tile: Sizes
+    threads: Sizes
+    vector: Sizes
+
+    def __post_init__(self) -> None:
+        if not len(self.tile) == len(self.threads) == len(self.vector) == 2:
+            raise CompileError("a schedule needs two entries in each list: [rows, columns]")
+        if any(n < 1 or n & (n - 1) for n in (*self.threads, *self.vector)):
+            raise CompileError("a schedule's threads and vector must be powers of two")
+        for size, threads, vector in zip(self.tile, self.threads, self.vector, strict=True):
+            if size < 1 or size % (threads * vector):
+                raise CompileError(f"a tile of {size} is no multiple of {threads} x {vector}")
+        if self.thread_count > _MOST_THREADS:
+            raise CompileError(f"a block has at most {_MOST_THREADS} threads")
+        if math.prod(self.tile) > _MOST_ELEMENTS * self.thread_count:
+            raise CompileError(f"a thread holds at most {_MOST_ELEMENTS} elements of a tile")
+
+    @property
+    def thread_count(self) -> int:
+        return math.prod(self.threads)
+
+    def layout(self) -> Layout:
+        """Neighbouring threads lie along the axis of the wider vector, so accesses coalesce."""
+        rows_first = self.vector[0] > self.vector[1]
+        strides = (1, self.threads[0]) if rows_first else (self.threads[1], 1)
+        return Layout(self.vector, self.threads, strides)
+
+    def attribute(self) -> ScheduleAttr:
+        return ScheduleAttr.get(*map(integers_attr, (self.tile, self.threads, self.vector)))
+
+
+def schedule_of(function: ir.Operation) -> Schedule:
+    found = function.attributes[SCHEDULE] if SCHEDULE in function.attributes else None
+    if not isinstance(found, ScheduleAttr):
+        raise error_at(function, "the kernel has no #mlc.schedule: run mlc-choose-schedule first")
+    try:
+        return Schedule(*map(integers, (found.tile, found.threads, found.vector)))
+    except CompileError as error:
+        raise error_at(function, error.message) from None
+    except ValueError:
+        raise error_at(function, "a schedule's lists must hold integers") from None

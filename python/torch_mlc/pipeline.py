@@ -1,0 +1,124 @@
+"""Every pass, in order, and the level of IR that each stage leaves."""
+
+from torch_mlir import ir
+
+from torch_mlc.conversion.tile_to_gpu import TileToGpu
+from torch_mlc.conversion.tile_to_vector import TileToVector
+from torch_mlc.errors import CompileError
+from torch_mlc.ir.module import KERNEL, TARGET, code_modules, functions, tile_programs
+from torch_mlc.ir.passes import Instrument, Pass, Upstream, run_passes
+from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.targets.description import Target
+from torch_mlc.transforms.assign_layouts import AssignLayouts
+from torch_mlc.transforms.bind_sizes import BindSizes
+from torch_mlc.transforms.check_graph import CheckGraph
+from torch_mlc.transforms.choose_schedule import ChooseSchedule
+from torch_mlc.transforms.expand_graph_ops import ExpandGraphOps
+from torch_mlc.transforms.fuse import Fuse
+from torch_mlc.transforms.materialize_results import MaterializeResults
+from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
+from torch_mlc.transforms.tile import Tile
+
+_TORCH_TO_LINALG = (
+    "func.func(convert-torch-to-linalg, convert-torch-to-arith, "
+    "torch-finalizing-backend-type-conversion)"
+)
+_CLEAN_UP = "canonicalize, cse"
+# Neither LLVM nor the math libraries compute in bf16, and few ops in f16.
+_BEFORE_LLVM = (
+    "math-extend-to-supported-types, arith-emulate-unsupported-floats{source-types=bf16}, "
+    "convert-vector-to-scf, convert-scf-to-cf"
+)
+_AFTER_LLVM = (
+    "convert-arith-to-llvm, convert-cf-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts"
+)
+
+
+def stages(target: Target) -> dict[str, list[Pass]]:
+    """For each level after `torch`, the passes that make it from the one before."""
+    shared: dict[str, list[Pass]] = {
+        "linalg": [Upstream(_TORCH_TO_LINALG), ExpandGraphOps(), Upstream(_CLEAN_UP)],
+        "fused": [
+            Upstream("inline, convert-elementwise-to-linalg, linalg-generalize-named-ops"),
+            BindSizes(),
+            ExpandGraphOps(),
+            TensorOpsToViews(),
+            Upstream("cse"),
+            MaterializeResults(),
+            CheckGraph(),
+            Fuse(),
+            ChooseSchedule(target.name),
+        ],
+        "tiled": [ChooseSchedule(target.name), Tile(), Upstream(f"builtin.module({_CLEAN_UP})")],
+    }
+    if target.is_gpu:
+        return shared | {
+            "gpu": [AssignLayouts(), TileToGpu(), Upstream(f"gpu.module({_CLEAN_UP})")],
+            "nvvm": [
+                Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
+                Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),
+                Upstream(f"gpu.module(convert-vector-to-llvm, {_AFTER_LLVM})"),
+            ],
+        }
+    return shared | {
+        "vector": [AssignLayouts(), TileToVector(), Upstream(f"builtin.module({_CLEAN_UP})")],
+        "llvm-dialect": [
+            Upstream(f"builtin.module({_BEFORE_LLVM}, arith-expand{{include-bf16}})"),
+            Upstream("builtin.module(convert-math-to-llvm{approximate-log1p=false})"),
+            Upstream("builtin.module(convert-math-to-libm, convert-vector-to-llvm)"),
+            Upstream("builtin.module(convert-func-to-llvm{use-bare-ptr-memref-call-conv})"),
+            Upstream(f"builtin.module(finalize-memref-to-llvm, {_AFTER_LLVM})"),
+        ],
+    }
+
+
+def levels(target: Target) -> tuple[str, ...]:
+    """The levels of MLIR, followed by those that are text."""
+    return ("torch", *stages(target), "llvm", *(["ptx"] if target.is_gpu else []))
+
+
+def registered_passes() -> dict[str, type[Pass]]:
+    return {each.name: each for each in Pass.__subclasses__() if hasattr(each, "name")}
+
+
+def recorded_target(module: ir.Module) -> str | None:
+    attributes = module.operation.attributes
+    recorded = attributes[TARGET] if TARGET in attributes else None
+    return recorded.value if isinstance(recorded, ir.StringAttr) else None
+
+
+def level_of(module: ir.Module) -> str:
+    """Told from the ops, so that it is right after any sequence of passes."""
+    if tile_programs(module):
+        return "tiled"
+    for code in code_modules(module):
+        lowered = any(op.name == "llvm.func" for op in operations(body(code)))
+        names = ("gpu", "nvvm") if code.name == "gpu.module" else ("vector", "llvm-dialect")
+        return names[lowered]
+    if any(KERNEL in function.attributes for function in functions(module).values()):
+        return "fused"
+    blocks = [block for function in functions(module).values() for block in function.regions[0]]
+    is_torch = any(op.name.startswith("torch") for block in blocks for op in operations(block))
+    return "torch" if is_torch else "linalg"
+
+
+def lower(
+    module: ir.Module,
+    target: Target,
+    level: str,
+    *,
+    verify_each: bool = False,
+    instrument: Instrument | None = None,
+) -> None:
+    """Runs the passes from the module's level up to `level`, or to the last level of MLIR."""
+    order, start, recorded = levels(target), level_of(module), recorded_target(module)
+    if level not in order:
+        raise CompileError(f"{target.name} has no level '{level}'; it has: {', '.join(order)}")
+    if start not in order or recorded not in (None, target.name):
+        made_for = recorded or "another kind of target"
+        raise CompileError(f"the module was scheduled for {made_for}, not for {target.name}")
+    if order.index(level) < order.index(start) and (level, start) != ("torch", "linalg"):
+        raise CompileError(f"the module is at the '{start}' level, which is past '{level}'")
+    for name, passes in stages(target).items():
+        if order.index(start) < order.index(name) <= order.index(level):
+            run_passes(module, passes, verify_each=verify_each, instrument=instrument)

@@ -1,0 +1,1 @@
+"""Runs plans: allocates with torch, launches kernels and makes library calls."""

@@ -1,0 +1,47 @@
+"""Loads a kernel for a device, as a function of its grid, its tensors and the symbolic sizes."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_mlc.plan import FAULT_BITS, Kernel
+
+Launcher = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]
+
+_MOST_BLOCKS = 2**31 - 1
+
+
+def load_on_gpu(kernel: Kernel, device: torch.device) -> Launcher:
+    from torch_mlc.runtime.cuda_driver import CudaKernel  # A CPU user need not load the bindings.
+
+    index, threads = device.index, kernel.threads
+    start = CudaKernel(kernel.binary, kernel.name, index).launch
+    current_stream = torch._C._cuda_getCurrentRawStream
+
+    def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        if blocks > _MOST_BLOCKS:
+            raise RuntimeError(f"{kernel.name} needs {blocks} blocks, more than a grid can have")
+        start(blocks, threads, current_stream(index), [*map(_address, tensors), *sizes])
+
+    return launch
+
+
+def load_on_cpu(kernel: Kernel, device: torch.device) -> Launcher:
+    from torch_mlc.runtime.host_code import HostCode  # A GPU user need not load the JIT linker.
+
+    code = HostCode(kernel.binary, kernel.name)
+
+    def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        status = ctypes.c_int32()
+        arguments = [*map(_address, tensors), *sizes, ctypes.addressof(status), 0, blocks]
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(code.address)(*arguments)
+        if status.value & FAULT_BITS["index"]:
+            raise IndexError("index out of range")
+        if status.value & FAULT_BITS["division"]:
+            raise RuntimeError("ZeroDivisionError")  # As eager raises it.
+
+    return launch
+
+
+_address = torch.Tensor.data_ptr

@@ -1,0 +1,222 @@
+"""Creates tile ops from index expressions in a kernel's `row` and `column`.
+
+A tile has size one along any axis that its value does not depend on, and is broadcast only where
+it meets a larger one. So work for a whole row is done once, and not for each element.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.accesses import data_index
+from torch_mlc.analysis.kernel import FusedKernel
+from torch_mlc.indexing import ZERO, Atom, Expr, FloorDiv, Mod, as_expr, bind, product, variable
+from torch_mlc.ir import builder
+from torch_mlc.ir.graph_builder import size_value
+from torch_mlc.ir.index_arithmetic import divide
+from torch_mlc.ir.maps import map_attr, size_symbols
+from torch_mlc.ir.rewriting import produced_by
+from torch_mlc.ir.schedule import Sizes
+
+Guards = tuple[Expr, ...]
+"""Conditions, each of which holds where its expression is not negative."""
+
+
+class TileBuilder:
+    def __init__(self, kernel: FusedKernel, tile: Sizes, arguments: Sequence[ir.Value]) -> None:
+        self.kernel, self.tile = kernel, tile
+        self._buffers = arguments[: len(kernel.buffers)]
+        self._sizes = arguments[len(kernel.buffers) :]
+        self._axes = (kernel.row, kernel.column)
+        self._dims = (variable("i", tile[0]), variable("j", tile[1]))
+        self._data: dict[Atom, ir.Value] = {}
+        self.steps = kernel.columns.ceil_div(tile[1])
+        # Without a reduction, nothing ties the tiles of a row to one block.
+        self.loops = self.steps != 1 and any(a.reduces for a in kernel.anchors.values())
+        per_row = product([] if self.loops else [self.steps])
+        self.blocks = kernel.rows.ceil_div(tile[0]) * per_row
+        self.block_count = map_attr([self.blocks], (), size_symbols(len(self._sizes)))
+        attributes = {"count": self.block_count}
+        op = builder.segmented("mlc.block_id", [self._sizes], [ir.IndexType.get()], attributes)
+        block = variable("block", self.blocks)
+        self._symbols = [*zip(size_symbols(len(self._sizes)), self._sizes, strict=True)]
+        self._symbols.append((block, op.result))
+        self._origin = (block // per_row * tile[0], block % per_row * tile[1])
+
+    @contextmanager
+    def column_loop(self, carried: list[ir.Value]) -> Iterator[list[ir.Value]]:
+        """Runs the body for each tile of a row. `carried` is updated in place: it holds the
+        running values inside the body, and the final ones after it."""
+        if not self.loops:
+            yield carried
+            return
+        bounds = [size_value(size, self._sizes) for size in (ZERO, self.steps, as_expr(1))]
+        loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
+        step, outside = variable("step", self.steps), self._origin
+        position, *carried[:] = block.arguments
+        self._symbols.append((step, position))
+        self._origin = (outside[0], step * self.tile[1])
+        with ir.InsertionPoint(block):
+            yield carried
+            builder.create("scf.yield", carried)
+        self._symbols.pop()
+        self._origin, carried[:] = outside, loop.results
+
+    def constant(self, element: ir.Type, number: float | ir.Attribute) -> ir.Value:
+        return builder.constant(ir.RankedTensorType.get([1, 1], element), number)
+
+    def broadcast(self, tile: ir.Value, shape: Sequence[int]) -> ir.Value:
+        if tile.type.shape == list(shape):
+            return tile
+        type_ = ir.RankedTensorType.get(list(shape), tile.type.element_type)
+        if (number := splat_value(tile)) is not None:
+            return builder.constant(type_, number)
+        return builder.value("mlc.broadcast", [tile], type_)
+
+    def apply(
+        self,
+        name: str,
+        operands: Sequence[ir.Value],
+        element: ir.Type | None = None,
+        **attributes: ir.Attribute,
+    ) -> ir.Value:
+        """An elementwise op. Its element type is by default that of its last operand."""
+        tiles = self._broadcast_together(operands)
+        type_ = tiles[-1].type if element is None else builder.with_element(tiles[0].type, element)
+        return builder.value(name, tiles, type_, **attributes)
+
+    def compare(self, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        return builder.compare(predicate, *self._broadcast_together([left, right]))
+
+    def index(self, expr: Expr) -> ir.Value:
+        """A tile of i64."""
+        i64 = builder.integer_type(64)
+        if expr.constant is not None:
+            return self.constant(i64, expr.constant)
+        known, varying = self._split_data(expr)
+        terms = [self._data_term(monomial, factor) for monomial, factor in varying.terms.items()]
+        if known != 0 and terms:
+            terms.append(self.index(known))
+        elif known != 0:
+            attributes = {"map": self._map([self._local(known)])}
+            terms.append(self._create("mlc.index", [], self._type([known], i64), attributes))
+        return reduce(lambda left, right: self.apply("arith.addi", [left, right]), terms)
+
+    def bind_index(self, tile: ir.Value, extent: Expr) -> Expr:
+        """A variable that stands for a tile of indices, all below `extent`."""
+        index = data_index(extent)
+        self._data.update(dict.fromkeys(index.leaves, tile))
+        return index
+
+    def where(self, guards: Guards, tile: ir.Value, other: ir.Value) -> ir.Value:
+        """`tile` where the guards hold, and `other` elsewhere."""
+        for guard in guards:
+            if self._uses_data(guard):
+                holds = self.compare("sge", self.index(guard), self.index(ZERO))
+                tile = self.apply("arith.select", [holds, tile, other])
+        plain = [g for g in guards if not self._uses_data(g)]
+        if not (open_guards := self._open(plain)):
+            return tile
+        type_ = self._type([g for g in plain if self._open([g])], builder.integer_type(1))
+        mask = self._create("mlc.mask", [], type_, {"guards": self._map(open_guards)})
+        return self.apply("arith.select", [mask, tile, other])
+
+    def inside(self, shape: Sequence[int]) -> Guards:
+        """The guards that keep a tile of this shape within the domain."""
+        limits = zip((self.kernel.rows, self.kernel.columns), self._axes, shape, strict=True)
+        return tuple(size - 1 - axis for size, axis, extent in limits if extent > 1)
+
+    def load(self, buffer: int, offset: Expr, guards: Guards) -> ir.Value:
+        known, varying = self._split_data(offset)
+        if late := tuple(filter(self._uses_data, guards)):
+            known, displacement = ZERO, [self.where(late, self.index(offset), self.index(ZERO))]
+        else:
+            displacement = [self.index(varying)] if varying != 0 else []
+        guards = tuple(guard for guard in guards if guard not in late)
+        shapes = [self._shape([offset, *guards]), *(tile.type.shape for tile in displacement)]
+        shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        type_ = ir.RankedTensorType.get(shape, self.kernel.elements[buffer])
+        attributes = self._access(buffer, known, guards + self.inside(shape))
+        return self._create("mlc.load", [[self._buffers[buffer]], displacement], type_, attributes)
+
+    def store(self, buffer: int, offset: Expr, tile: ir.Value, *, per_row: bool) -> None:
+        shape = (self.tile[0], 1) if per_row else self.tile
+        groups = [[self.broadcast(tile, shape)], [self._buffers[buffer]], self._symbol_values()]
+        builder.segmented("mlc.store", groups, [], self._access(buffer, offset, self.inside(shape)))
+
+    def check(self, failed: ir.Value, guards: Guards, fault: str) -> None:
+        shapes = zip(failed.type.shape, self._shape(guards), strict=True)
+        guards += self.inside([max(sizes) for sizes in shapes])
+        failed = self.where(guards, failed, self.constant(builder.integer_type(1), 0))
+        builder.create("mlc.check", [failed], [], {"fault": ir.StringAttr.get(fault)})
+
+    def _broadcast_together(self, tiles: Sequence[ir.Value]) -> list[ir.Value]:
+        shape = [max(sizes) for sizes in zip(*(tile.type.shape for tile in tiles), strict=True)]
+        return [self.broadcast(tile, shape) for tile in tiles]
+
+    def _uses_data(self, expr: Expr) -> bool:
+        return not expr.leaves.isdisjoint(self._data)
+
+    def _split_data(self, expr: Expr) -> tuple[Expr, Expr]:
+        varying = Expr({m: f for m, f in expr.terms.items() if self._uses_data(Expr({m: f}))})
+        return expr - varying, varying
+
+    def _data_term(self, monomial: tuple[Atom, ...], factor: int) -> ir.Value:
+        plain = [atom for atom in monomial if not self._uses_data(as_expr(atom))]
+        scale = Expr({tuple(plain): factor})
+        tiles = [self._data_atom(atom) for atom in monomial if atom not in plain]
+        tiles += [] if scale == 1 else [self.index(scale)]
+        return reduce(lambda left, right: self.apply("arith.muli", [left, right]), tiles)
+
+    def _data_atom(self, atom: Atom) -> ir.Value:
+        if not isinstance(atom, FloorDiv | Mod):
+            return self._data[atom]
+        operands = [self.index(atom.dividend), self.index(atom.divisor)]
+        return divide(atom, *self._broadcast_together(operands))
+
+    def _shape(self, exprs: Sequence[Expr]) -> list[int]:
+        return [
+            size if any(expr.depends_on(axis) for expr in exprs) else 1
+            for axis, size in zip(self._axes, self.tile, strict=True)
+        ]
+
+    def _type(self, exprs: Sequence[Expr], element: ir.Type) -> ir.Type:
+        return ir.RankedTensorType.get(self._shape(exprs), element)
+
+    def _local(self, expr: Expr) -> Expr:
+        """The expression in terms of the block, the loop step and the position in the tile."""
+        places = [origin + dim for origin, dim in zip(self._origin, self._dims, strict=True)]
+        return expr.substitute(bind(self._axes, places))
+
+    def _open(self, guards: Sequence[Expr]) -> list[Expr]:
+        """The guards that can fail."""
+        return [g for g in dict.fromkeys(map(self._local, guards)) if not g.is_nonnegative()]
+
+    def _map(self, results: Sequence[Expr]) -> ir.AffineMapAttr:
+        return map_attr(results, self._dims, [name for name, _ in self._symbols])
+
+    def _symbol_values(self) -> list[ir.Value]:
+        return [value for _, value in self._symbols]
+
+    def _access(self, buffer: int, offset: Expr, guards: Guards) -> dict[str, ir.Attribute]:
+        return {
+            "offset": self._map([self._local(offset)]),
+            "guards": self._map(self._open(guards)),
+            "alignment": builder.integer_attr(self.kernel.buffers[buffer].alignment),
+        }
+
+    def _create(
+        self,
+        name: str,
+        groups: Sequence[Sequence[ir.Value]],
+        type_: ir.Type,
+        attributes: dict[str, ir.Attribute],
+    ) -> ir.Value:
+        return builder.segmented(name, [*groups, self._symbol_values()], [type_], attributes).result
+
+
+def splat_value(tile: ir.Value) -> ir.Attribute | None:
+    op = produced_by(tile, "arith.constant")
+    return None if op is None else op.attributes["value"].get_splat_value()

@@ -1,0 +1,1 @@
+"""Passes that rewrite a module within a level or down to the next, one to a file."""

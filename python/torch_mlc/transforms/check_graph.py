@@ -1,0 +1,77 @@
+"""Refuses, at the op that is to blame, any graph that later passes could not compile."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlc_dialects import OpaqueType
+from torch_mlc.analysis.accesses import output_axes
+from torch_mlc.analysis.memory import is_in_memory
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.errors import CompileError
+from torch_mlc.ir.buffers import dtype_of
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.module import LIBRARY, callee_name, entry_function, functions
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, operations
+
+_GRAPH_OPS = {
+    *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
+    *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write"),
+}
+_PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply"}
+
+
+@dataclass(frozen=True)
+class CheckGraph(Pass):
+    """Reports the first op, type or size that the compiler does not support. It changes nothing."""
+
+    name = "mlc-check-graph"
+
+    def run(self, module: ir.Module) -> None:
+        entry, callees = entry_function(module), functions(module)
+        shapes = Shapes(entry)
+        for op in operations(body(entry)):
+            if op.name not in _GRAPH_OPS and not _is_scalar_arithmetic(op):
+                raise error_at(op, f"the op '{op.name}' is not supported")
+            _check_types(op)
+            if op.name == "linalg.generic":
+                _check_generic(op, shapes)
+            elif op.name == "func.call" and LIBRARY not in callees[callee_name(op)].attributes:
+                raise error_at(op, f"@{callee_name(op)} has no body and is no library function")
+            elif op.name == "mlc.alias" and not is_in_memory(op.operands[0]):
+                raise error_at(op, "the source of 'mlc.alias' must be in memory")
+            elif op.name == "func.return":
+                for value in op.operands:
+                    if not isinstance(value.type, ir.RankedTensorType | OpaqueType):
+                        raise error_at(op, f"a result must be a ranked tensor, not {value.type}")
+
+
+def _is_scalar_arithmetic(op: ir.Operation) -> bool:
+    return (
+        (op.name.startswith(("arith.", "math.")) or op.name == "affine.apply")
+        and len(op.results) == 1
+        and not isinstance(op.result.type, ir.ShapedType)
+    )
+
+
+def _check_types(op: ir.Operation) -> None:
+    for type_ in (result.type for result in op.results):
+        try:
+            if not isinstance(type_, ir.IndexType | OpaqueType):
+                dtype_of(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
+        except CompileError as error:
+            raise error_at(op, error.message) from None
+
+
+def _check_generic(op: ir.Operation, shapes: Shapes) -> None:
+    for result in op.results:
+        output_axes(result)
+    loops = shapes.loops(op)
+    for axis, size in shapes.loop_sizes(op):
+        if size != loops[axis]:
+            raise error_at(op, f"the sizes {size} and {loops[axis]} cannot be proved equal")
+    for inner in operations(body(op)):
+        if inner.name not in _PAYLOAD_OPS and not _is_scalar_arithmetic(inner):
+            raise error_at(inner, f"the op '{inner.name}' is not supported in a kernel")
+        _check_types(inner)

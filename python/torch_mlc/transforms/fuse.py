@@ -1,0 +1,188 @@
+"""Outlines each fusion group as a kernel."""
+
+import hashlib
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from mlc_dialects import DomainAttr
+from torch_mlc.analysis.accesses import is_reduction
+from torch_mlc.analysis.fusion_groups import FusionGroups, Node
+from torch_mlc.analysis.memory import memory_root
+from torch_mlc.analysis.placement import Order
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
+from torch_mlc.ir.casts import keep_rounding
+from torch_mlc.ir.graph_builder import empty_tensor
+from torch_mlc.ir.maps import map_attr, size_symbols
+from torch_mlc.ir.module import KERNEL, ORDER, WRITTEN, entry_function, functions, size_arguments
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import (
+    body,
+    clone,
+    erase,
+    is_unused,
+    nested_operations,
+    operations,
+    producer,
+    used_values,
+)
+from torch_mlc.plan import TensorSpec
+
+
+@dataclass(frozen=True)
+class Fuse(Pass):
+    """Groups ops into kernels, so that the entry function only calls.
+
+        %e = linalg.generic ins(%x) { math.exp }
+        %s = linalg.generic ins(%e) { reduction }     ->   %m = call @reduce_exp_3f2a1c(%x)
+        %m = mlc.materialize(%s)
+
+    A kernel records its domain, and the order in which each anchor is laid onto it. Identical
+    kernels share one function. A call lists, in `mlc.refusals`, why it did not join its producers.
+    """
+
+    name = "mlc-fuse"
+
+    def run(self, module: ir.Module) -> None:
+        entry = entry_function(module)
+        _Outliner(module, entry, FusionGroups(entry, functions(module))).run()
+
+
+class _Outliner:
+    def __init__(self, module: ir.Module, entry: ir.Operation, groups: FusionGroups) -> None:
+        self.module, self.groups = module, groups
+        self.ops = operations(body(entry))
+        self.op_order = {op: position for position, op in enumerate(self.ops)}
+        self.sizes = size_arguments(entry)
+        self.names = set(functions(module))
+        # Values of the old function, and what stands for them in the new.
+        self.current: dict[ir.Value, ir.Value] = {}
+
+    def run(self) -> None:
+        schedule = self.groups.schedule()
+        stored = self._stored_values(schedule)
+        for value in stored:
+            keep_rounding(value)
+        *old, final = self.ops
+        with ir.InsertionPoint(final):
+            for node in schedule:
+                if node.call is not None:
+                    for operand in node.call.operands:
+                        self._resolve(operand)
+                    clone(node.call, self.current)
+                else:
+                    self._call_kernel(node, [a.value for a in node.anchors if a.value in stored])
+            for position, operand in enumerate(final.operands):
+                final.operands[position] = self._resolve(operand)
+        for op in reversed(old):
+            if is_unused(op):
+                erase(op)
+
+    def _stored_values(self, schedule: list[Node]) -> set[ir.Value]:
+        needed = list(self.ops[-1].operands)
+        for node in schedule:
+            own = {anchor.value for anchor in node.anchors}
+            reads = [value for anchor in node.anchors for value, _ in anchor.reads]
+            reads += [write.operands[0] for write in node.writes]
+            needed += [value for value in reads if value not in own]
+            needed += node.call.operands if node.call is not None else []
+        return {memory_root(value) for value in needed} & self.groups.anchors.keys()
+
+    def _resolve(self, value: ir.Value) -> ir.Value:
+        """An operand for a call. Aliases and constants are copied when first needed."""
+        op = producer(value)
+        if op is not None and value not in self.current:
+            for operand in op.operands:
+                self._resolve(operand)
+            clone(op, self.current)
+        return self.current.get(value, value)
+
+    def _spec(self, value: ir.Value) -> TensorSpec:
+        if value in self.groups.specs:
+            return self.groups.specs[value]
+        shape, strides = self.groups.shapes.of(value), self.groups.strides[value]
+        return TensorSpec(dtype_of(value.type.element_type), shape, strides)
+
+    def _call_kernel(self, node: Node, results: list[ir.Value]) -> None:
+        folded = {op for anchor in node.anchors for op in anchor.folded}
+        ops = sorted(folded, key=self.op_order.__getitem__) + node.writes
+        own = {anchor.value for anchor in node.anchors}
+        read = {value for anchor in node.anchors for value, _ in anchor.reads}
+        read.update(value for write in node.writes for value in write.operands)
+        inputs = list(dict.fromkeys(v for op in ops for v in used_values(op) if v in read - own))
+        location = ir.Location.fused([op.location for op in ops if op.name != "arith.constant"])
+        with location:
+            kernel = self._build_kernel(node, ops, inputs, results)
+            operands = [*map(self._resolve, inputs), *self.sizes]
+            call = builder.call(self._keep_one_copy(kernel), operands, [v.type for v in results])
+        if node.refusals:
+            call.attributes["mlc.refusals"] = builder.strings_attr(dict.fromkeys(node.refusals))
+        self.current.update(zip(results, call.results, strict=True))
+
+    def _build_kernel(
+        self, node: Node, ops: list[ir.Operation], inputs: list[ir.Value], results: list[ir.Value]
+    ) -> ir.Operation:
+        assert node.placement is not None
+        specs = [self._spec(value) for value in (*inputs, *results)]
+        arguments = [*inputs, *self.sizes]
+        types = [value.type for value in arguments]
+        with ir.InsertionPoint(self.module.body):
+            kernel = builder.function("kernel", types, [v.type for v in results], private=True)
+        block = builder.entry_block(kernel, types)
+        set_argument_specs(kernel, [*specs[: len(inputs)], *[None] * len(self.sizes)])
+        set_result_specs(kernel, specs[len(inputs) :])
+        domain = (node.placement.rows, node.placement.columns)
+        symbols = size_symbols(len(self.sizes))
+        kernel.attributes[KERNEL] = DomainAttr.get(map_attr(domain, (), symbols))
+        if written := [inputs.index(write.operands[1]) for write in node.writes]:
+            kernel.attributes[WRITTEN] = builder.integers_attr(written)
+        mapping = dict(zip(arguments, block.arguments, strict=True))
+        orders = {anchor.value: order for anchor, order in node.placement.orders.items()}
+        with ir.InsertionPoint(block):
+            for op in ops:
+                self._copy(op, mapping, orders)
+            builder.create("func.return", [mapping[value] for value in results])
+        return kernel
+
+    def _copy(
+        self, op: ir.Operation, mapping: dict[ir.Value, ir.Value], orders: dict[ir.Value, Order]
+    ) -> None:
+        for value in used_values(op):
+            if value not in mapping:
+                self._copy_unread(value, mapping)
+        inputs = {result: mapping[result] for result in op.results if result in mapping}
+        copy = clone(op, mapping)
+        mapping.update(inputs)  # Another kernel computes these results of the same op.
+        if any(result in orders for result in op.results):
+            entries = [orders.get(result) for result in op.results]
+            copy.attributes[ORDER] = ir.ArrayAttr.get(
+                [ir.UnitAttr.get() if o is None else builder.integers_attr(o) for o in entries]
+            )
+
+    def _copy_unread(self, value: ir.Value, mapping: dict[ir.Value, ir.Value]) -> None:
+        """Copies a scalar, or stands in for a tensor of which only the shape is used."""
+        if isinstance(value.type, ir.RankedTensorType):
+            sizes = [mapping[size] for size in self.sizes]
+            mapping[value] = empty_tensor(value.type, self.groups.shapes.of(value), sizes)
+        else:
+            self._copy(value.owner.operation, mapping, {})
+
+    def _keep_one_copy(self, kernel: ir.Operation) -> str:
+        text = kernel.get_asm(use_local_scope=True, assume_verified=True)
+        name = f"{_describe(kernel)}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+        if name in self.names:
+            erase(kernel)
+        else:
+            kernel.attributes["sym_name"] = ir.StringAttr.get(name)
+            self.names.add(name)
+        return name
+
+
+def _describe(kernel: ir.Operation) -> str:
+    """A name for profilers: the kind of kernel, and its most telling ops."""
+    ops = list(nested_operations(kernel))
+    names = [op.name.removeprefix("math.") for op in ops if op.name.startswith("math.")]
+    names += ["gather" for op in ops if op.name == "tensor.extract"]
+    kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
+    return "_".join([kind, *list(dict.fromkeys(names))[:3]])
