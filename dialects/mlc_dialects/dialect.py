@@ -28,9 +28,7 @@ class CheckedOp(MlcDialect.Operation):
         return True
 
 
-def map_faults(
-    op: CheckedOp, name: str, dims: int, results: int | None = None
-) -> Iterator[str]:
+def map_faults(op: CheckedOp, name: str, dims: int, results: int | None = None) -> Iterator[str]:
     """Checks that the map `name` fits the op's ranks and symbol operands."""
     value = op.attributes[name].value
     if value.n_dims != dims:

@@ -349,7 +349,9 @@ def _floor_divide(expr: Expr, divisor: Expr) -> Expr:
         if factor == 1 and len(monomial) == 1:
             atom, others = monomial[0], rest - Expr({monomial: 1})
             if isinstance(atom, FloorDiv):
-                return quotient + (atom.dividend + others * atom.divisor) // (atom.divisor * divisor)
+                return quotient + (atom.dividend + others * atom.divisor) // (
+                    atom.divisor * divisor
+                )
             if isinstance(atom, Mod) and others == 0:
                 times, left = _split(atom.divisor, divisor)
                 if left == 0:

@@ -128,7 +128,9 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
         yield from _generic_reads(value, op, loop_index(value, point), shapes)
 
 
-def _generic_reads(value: ir.Value, op: ir.Operation, loops: Index, shapes: Shapes) -> Iterator[Read]:
+def _generic_reads(
+    value: ir.Value, op: ir.Operation, loops: Index, shapes: Shapes
+) -> Iterator[Read]:
     results = carried_results(value) if is_reduction(op) else [value]
     payload, needed = payload_slice(op, [yielded(result) for result in results])
     if is_reduction(op):  # An empty reduction gives its initial value, used or not.

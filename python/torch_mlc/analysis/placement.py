@@ -30,7 +30,7 @@ from torch_mlc.indexing import (
 Order = tuple[int, ...]
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """Why anchors cannot share a kernel."""
 
 
@@ -99,10 +99,14 @@ def place(
             # A link between equals fixes every axis, while one to a row value leaves some free.
             for link in sorted(touching[anchor], key=_is_broadcast):
                 if link.reader not in orders:
-                    orders[link.reader] = _reader_order(link, orders[anchor], preferred[link.reader])
+                    orders[link.reader] = _reader_order(
+                        link, orders[anchor], preferred[link.reader]
+                    )
                     reached.append(link.reader)
                 elif link.source not in orders:
-                    orders[link.source] = _source_order(link, orders[anchor], preferred[link.source])
+                    orders[link.source] = _source_order(
+                        link, orders[anchor], preferred[link.source]
+                    )
                     reached.append(link.source)
     first = seeds[0]
     columns = product(first.space[len(first.shape) :]) if first.reduces else ONE

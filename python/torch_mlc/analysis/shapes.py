@@ -9,7 +9,11 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import size_arguments
 from torch_mlc.ir.rewriting import body, producer
 
-INDEX_ARITHMETIC = {"arith.addi": Expr.__add__, "arith.subi": Expr.__sub__, "arith.muli": Expr.__mul__}
+INDEX_ARITHMETIC = {
+    "arith.addi": Expr.__add__,
+    "arith.subi": Expr.__sub__,
+    "arith.muli": Expr.__mul__,
+}
 _SIZE_ARITHMETIC = {
     **INDEX_ARITHMETIC,
     **dict.fromkeys(("arith.divui", "arith.divsi", "arith.floordivsi"), Expr.__floordiv__),

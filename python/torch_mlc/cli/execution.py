@@ -48,7 +48,9 @@ def execute(
 
 
 def _device(target: Target) -> torch.device:
-    return torch.device("cuda", 0) if target.is_gpu and not target.simulated else torch.device("cpu")
+    return (
+        torch.device("cuda", 0) if target.is_gpu and not target.simulated else torch.device("cpu")
+    )
 
 
 def _to_tensor(array: NDArray[Any]) -> torch.Tensor:

@@ -24,8 +24,8 @@ _SHARED_MEMORY = 3
 class TileToGpu(Pass):
     """Distributes each tile over the threads of a block, as its layout says.
 
-        mlc.load : tensor<1x1024xbf16>   ->   vector.load {alignment = 16} : vector<8xbf16>
-        linalg.reduce                    ->   gpu.shuffle, then shared memory across warps
+    mlc.load : tensor<1x1024xbf16>   ->   vector.load {alignment = 16} : vector<8xbf16>
+    linalg.reduce                    ->   gpu.shuffle, then shared memory across warps
     """
 
     name = "mlc-tile-to-gpu"
@@ -92,7 +92,9 @@ class _GpuDistributor(Distributor):
             partial = combine(partial, [self._exchange(vector, distance) for vector in partial])
         return partial if lanes == threads else self._combine_warps(partial, combine, lanes)
 
-    def _combine_warps(self, partial: list[ir.Value], combine: Combine, lanes: int) -> list[ir.Value]:
+    def _combine_warps(
+        self, partial: list[ir.Value], combine: Combine, lanes: int
+    ) -> list[ir.Value]:
         thread, rows = self.thread, vectors.length_of(partial[0])
         row_thread, column_thread = thread.position
         warps = thread.layout.threads[1] // lanes
@@ -103,8 +105,13 @@ class _GpuDistributor(Distributor):
         def slot(warp: Expr | int) -> ir.Value:
             return thread.indices.index((row_thread * warps + warp) * rows)
 
-        own, is_first = slot(column_thread // lanes), thread.indices.holds([column_thread % lanes * -1])
-        with ir.InsertionPoint(builder.entry_block(builder.create("scf.if", [is_first], regions=2))):
+        own, is_first = (
+            slot(column_thread // lanes),
+            thread.indices.holds([column_thread % lanes * -1]),
+        )
+        with ir.InsertionPoint(
+            builder.entry_block(builder.create("scf.if", [is_first], regions=2))
+        ):
             for vector, buffer in zip(partial, buffers, strict=True):
                 wide = _resize(vector, buffer.type.element_type)
                 builder.create("vector.store", [wide, buffer, own])
@@ -114,7 +121,9 @@ class _GpuDistributor(Distributor):
         def read(warp: Expr | int) -> list[ir.Value]:
             place = slot(warp)
             loaded = (
-                builder.value("vector.load", [b, place], vectors.vector_type(rows, b.type.element_type))
+                builder.value(
+                    "vector.load", [b, place], vectors.vector_type(rows, b.type.element_type)
+                )
                 for b in buffers
             )
             return [_resize(v, p.type.element_type) for v, p in zip(loaded, partial, strict=True)]
@@ -159,10 +168,14 @@ class _GpuDistributor(Distributor):
         settings = [builder.constant(i32, distance), builder.constant(i32, width)]
         mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode xor>")}
         types = [i32, builder.integer_type(1)]
-        moved = vectors.from_elements([
-            builder.create("gpu.shuffle", [vectors.element_at(words, i), *settings], types, mode).results[0]
-            for i in range(count)
-        ])
+        moved = vectors.from_elements(
+            [
+                builder.create(
+                    "gpu.shuffle", [vectors.element_at(words, i), *settings], types, mode
+                ).results[0]
+                for i in range(count)
+            ]
+        )
         if element.width > 32:
             moved = builder.value("vector.bitcast", [moved], bits.type)
         return builder.cast("arith.bitcast", _resize(moved, bits.type.element_type), element)
@@ -172,4 +185,6 @@ def _resize(vector: ir.Value, element: ir.Type) -> ir.Value:
     have = vector.type.element_type
     if have == element:
         return vector
-    return builder.cast("arith.extui" if have.width < element.width else "arith.trunci", vector, element)
+    return builder.cast(
+        "arith.extui" if have.width < element.width else "arith.trunci", vector, element
+    )

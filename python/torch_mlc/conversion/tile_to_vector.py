@@ -64,6 +64,8 @@ class _CpuDistributor(Distributor):
     def fail_if(self, failed: ir.Value, fault: str) -> None:
         with ir.InsertionPoint(builder.entry_block(builder.create("scf.if", [failed], regions=2))):
             bits = builder.value("memref.load", [self._status], builder.integer_type(32))
-            bits = builder.value("arith.ori", [bits, builder.constant(bits.type, FAULT_BITS[fault])])
+            bits = builder.value(
+                "arith.ori", [bits, builder.constant(bits.type, FAULT_BITS[fault])]
+            )
             builder.create("memref.store", [bits, self._status])
             builder.create("scf.yield")

@@ -137,10 +137,14 @@ class Access:
         if self.displacement is None or position is None:
             return address
         moved = vectors.element_at(self.thread.values[self.displacement], position)
-        return builder.value("arith.addi", [address, builder.cast("arith.index_cast", moved, address.type)])
+        return builder.value(
+            "arith.addi", [address, builder.cast("arith.index_cast", moved, address.type)]
+        )
 
     def _alignment(self, width: int) -> dict[str, ir.Attribute]:
-        return {"alignment": builder.integer_attr(self.item * (1 if self.widest is None else width))}
+        return {
+            "alignment": builder.integer_attr(self.item * (1 if self.widest is None else width))
+        }
 
     def _load(self, run: _Run) -> ir.Value:
         width = 1 if run.repeats else len(run.positions)
@@ -153,7 +157,11 @@ class Access:
             zero = builder.constant(type_, 0)
             if mask is None:
                 return [zero]
-            return [builder.value("vector.maskedload", [*place, mask, zero], type_, **self._alignment(1))]
+            return [
+                builder.value(
+                    "vector.maskedload", [*place, mask, zero], type_, **self._alignment(1)
+                )
+            ]
 
         return self._guarded(run, [type_], whole, part)[0]
 

@@ -84,7 +84,9 @@ class Distributor(ABC):
             scalars = [thread.indices.integer(thread.apply(op, "map", p)[0], 64) for p in points]
         else:
             guards = [thread.apply(op, "guards", point) for point in points]
-            scalars = [thread.indices.holds([g for g in own if not g.is_nonnegative()]) for own in guards]
+            scalars = [
+                thread.indices.holds([g for g in own if not g.is_nonnegative()]) for own in guards
+            ]
         return [vectors.from_elements(scalars)]
 
     def _broadcast(self, op: ir.Operation) -> list[ir.Value]:
@@ -100,7 +102,9 @@ class Distributor(ABC):
 
     def _check(self, op: ir.Operation) -> list[ir.Value]:
         failed, kind = self.values[op.operands[0]], ir.Attribute.parse("#vector.kind<or>")
-        any_failed = builder.value("vector.reduction", [failed], failed.type.element_type, kind=kind)
+        any_failed = builder.value(
+            "vector.reduction", [failed], failed.type.element_type, kind=kind
+        )
         self.fail_if(any_failed, op.attributes["fault"].value)
         return []
 

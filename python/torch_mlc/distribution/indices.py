@@ -40,7 +40,9 @@ class Indices:
             return builder.constant(index, shift)
         rest = expr - shift
         base = builder.cast("arith.index_cast", self.integer(rest, _width(rest)), index)
-        return builder.value("arith.addi", [base, builder.constant(index, shift)]) if shift else base
+        return (
+            builder.value("arith.addi", [base, builder.constant(index, shift)]) if shift else base
+        )
 
     def holds(self, guards: Sequence[Expr]) -> ir.Value:
         """Whether no guard is negative."""
@@ -66,7 +68,9 @@ class Indices:
         if len(expr.terms) > 1:
             return self._combine("arith.addi", expr - last, last, width)
         if factor != 1 or len(monomial) > 1:
-            return self._combine("arith.muli", as_expr(monomial[0]), Expr({monomial[1:]: factor}), width)
+            return self._combine(
+                "arith.muli", as_expr(monomial[0]), Expr({monomial[1:]: factor}), width
+            )
         (atom,) = monomial
         if not isinstance(atom, FloorDiv | Mod):
             return builder.cast("arith.index_cast", self._variables[atom], type_)

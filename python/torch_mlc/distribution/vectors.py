@@ -16,12 +16,16 @@ def length_of(vector: ir.Value) -> int:
 
 
 def from_elements(scalars: Sequence[ir.Value]) -> ir.Value:
-    return builder.value("vector.from_elements", scalars, vector_type(len(scalars), scalars[0].type))
+    return builder.value(
+        "vector.from_elements", scalars, vector_type(len(scalars), scalars[0].type)
+    )
 
 
 def element_at(vector: ir.Value, position: int) -> ir.Value:
     static = ir.DenseI64ArrayAttr.get([position])
-    return builder.value("vector.extract", [vector], vector.type.element_type, static_position=static)
+    return builder.value(
+        "vector.extract", [vector], vector.type.element_type, static_position=static
+    )
 
 
 def _shuffle(first: ir.Value, second: ir.Value, positions: Sequence[int]) -> ir.Value:

@@ -49,7 +49,9 @@ def buffer_attr(spec: TensorSpec) -> BufferAttr:
     leaves = [leaf for size in (*spec.shape, *spec.strides) for leaf in size.leaves]
     count = max((leaf.position + 1 for leaf in leaves if isinstance(leaf, Symbol)), default=0)
     shape, strides = (map_attr(e, (), size_symbols(count)) for e in (spec.shape, spec.strides))
-    return BufferAttr.get(ir.StringAttr.get(spec.dtype), shape, strides, integer_attr(spec.alignment))
+    return BufferAttr.get(
+        ir.StringAttr.get(spec.dtype), shape, strides, integer_attr(spec.alignment)
+    )
 
 
 def read_buffer(attribute: ir.Attribute, tensor: ir.Type) -> TensorSpec:

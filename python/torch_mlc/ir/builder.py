@@ -23,7 +23,9 @@ def value(
     name: str, operands: Sequence[ir.Value], result: ir.Type | None = None, **attributes: Any
 ) -> ir.Value:
     """An op with one result, whose type is by default that of its first operand."""
-    return create(name, operands, [operands[0].type if result is None else result], attributes).result
+    return create(
+        name, operands, [operands[0].type if result is None else result], attributes
+    ).result
 
 
 def segmented(

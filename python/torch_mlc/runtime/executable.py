@@ -90,7 +90,10 @@ class _Program:
         self.plan, self.device, self.loaded, self.sizes = plan, device, loaded, sizes
         # A library call takes a tensor as it comes, so only the others need conforming.
         self.read_directly = {
-            slot for step in plan.steps if not isinstance(step, LibraryCall) for slot in step.operands
+            slot
+            for step in plan.steps
+            if not isinstance(step, LibraryCall)
+            for slot in step.operands
         }
         self.arguments = [
             (slot, TensorLayout.of(spec, sizes).conform, f"argument {slot}")
@@ -147,7 +150,9 @@ class _Program:
     def _library_call(self, step: LibraryCall) -> _Action:
         call, operands = bind_library_call(step, self.device), step.operands
         what, targets = f"the result of {step.function}", [slot for slot, _ in step.outputs]
-        checked = [(i, TensorLayout.of(spec, self.sizes).conform) for i, spec in step.outputs if spec]
+        checked = [
+            (i, TensorLayout.of(spec, self.sizes).conform) for i, spec in step.outputs if spec
+        ]
 
         def action(slots: list[Any]) -> None:
             for slot, value in zip(targets, call(*[slots[i] for i in operands]), strict=True):

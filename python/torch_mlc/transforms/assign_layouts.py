@@ -27,7 +27,9 @@ class AssignLayouts(Pass):
             schedule = schedule_of(program)
             layout = schedule.layout().attribute()
             for op in nested_operations(program):
-                arguments = [a for region in op.regions for block in region for a in block.arguments]
+                arguments = [
+                    a for region in op.regions for block in region for a in block.arguments
+                ]
                 for value in (*op.results, *arguments):
                     type_ = value.type
                     if not isinstance(type_, ir.RankedTensorType):

@@ -99,4 +99,6 @@ class _EqualDims:
             query = produced_by(size, "tensor.dim")
             which = None if query is None else produced_by(query.operands[1], "arith.constant")
             if query is not None and which is not None:
-                self._join((op.result, axis), _dim(query.operands[0], which.attributes["value"].value))
+                self._join(
+                    (op.result, axis), _dim(query.operands[0], which.attributes["value"].value)
+                )

@@ -113,10 +113,16 @@ def _fold_transpose(kernel: FusedKernel, accesses: _Accesses) -> FusedKernel | N
         return None
     strides = dense_strides(anchor.shape, kernel.placement.orders[anchor])
     for spec, offset in accesses:
-        if product(spec.shape).high < kernel.rows.high or _first_step(offset, kernel.row, 1).high < 8:
+        if (
+            product(spec.shape).high < kernel.rows.high
+            or _first_step(offset, kernel.row, 1).high < 8
+        ):
             continue
         for columns in sorted(stride.high for stride in strides):
-            if 8 <= columns <= kernel.rows.high // 8 and _first_step(offset, kernel.row, columns) == 1:
+            if (
+                8 <= columns <= kernel.rows.high // 8
+                and _first_step(offset, kernel.row, columns) == 1
+            ):
                 sizes = map_attr([kernel.rows // columns, product([columns])])
                 kernel.function.attributes[KERNEL] = DomainAttr.get(sizes)
                 return FusedKernel(kernel.function)

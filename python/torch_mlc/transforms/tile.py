@@ -50,7 +50,9 @@ class Tile(Pass):
 
 def _build_code(function: ir.Operation) -> None:
     kernel, tile, name = FusedKernel(function), schedule_of(function).tile, symbol_name(function)
-    if any(size == 1 and n > 1 for size, n in zip((kernel.rows, kernel.columns), tile, strict=True)):
+    if any(
+        size == 1 and n > 1 for size, n in zip((kernel.rows, kernel.columns), tile, strict=True)
+    ):
         raise error_at(function, "along an axis of size one, the tile must have size one")
     types = [*map(_buffer_type, kernel.buffers, kernel.elements)]
     types += [size.type for size in size_arguments(function)]
