@@ -5,7 +5,7 @@ The bindings never call an attribute's verifier, so the pass that reads one chec
 
 from torch_mlir import ir
 
-from mlc_dialects.dialect import MlcDialect
+from mlc_dialects.dialect import MlcDialect, TypedAttr
 
 
 class OpaqueType(MlcDialect.Type, name="opaque"):
@@ -13,7 +13,7 @@ class OpaqueType(MlcDialect.Type, name="opaque"):
     read because it is complex, sparse, on another device or of a data-dependent size."""
 
 
-class BufferAttr(MlcDialect.Attribute, name="buffer"):
+class BufferAttr(TypedAttr, name="buffer"):
     """How a tensor lies in memory: its torch dtype, its sizes and strides in elements, and the
     alignment of its address in bytes. Symbol `sN` is the function's Nth `index` argument.
 
@@ -26,7 +26,7 @@ class BufferAttr(MlcDialect.Attribute, name="buffer"):
     alignment: ir.IntegerAttr
 
 
-class DomainAttr(MlcDialect.Attribute, name="domain"):
+class DomainAttr(TypedAttr, name="domain"):
     """The iteration space of a kernel, as `(rows, columns)`. Reductions run along the columns,
     and a pointwise kernel has one column.
 
@@ -36,7 +36,7 @@ class DomainAttr(MlcDialect.Attribute, name="domain"):
     sizes: ir.AffineMapAttr
 
 
-class ScheduleAttr(MlcDialect.Attribute, name="schedule"):
+class ScheduleAttr(TypedAttr, name="schedule"):
     """How a kernel's domain is cut up, each as `[rows, columns]`: the `tile` that a block holds
     at once, the `threads` that share it, and the `vector` of neighbours that a thread holds.
     All are powers of two, but a tile may be any multiple of threads times vector. A row wider
@@ -50,7 +50,7 @@ class ScheduleAttr(MlcDialect.Attribute, name="schedule"):
     vector: ir.ArrayAttr
 
 
-class LayoutAttr(MlcDialect.Attribute, name="layout"):
+class LayoutAttr(TypedAttr, name="layout"):
     """A tile's encoding: which thread holds which element. Along each axis, thread `t` is number
     `t / stride % threads`, and holds `vector` neighbours out of every `threads * vector`. Along
     an axis of size one, all threads hold the same element.

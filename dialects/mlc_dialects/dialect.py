@@ -15,6 +15,14 @@ class MlcDialect(ext.Dialect, name="mlc"):
     """
 
 
+class TypedAttr(MlcDialect.Attribute):
+    """An attribute whose fields come as their own classes, and not as plain `Attribute`s."""
+
+    @property
+    def params(self) -> list[ir.Attribute]:
+        return [param.maybe_downcast() for param in super().params]
+
+
 class CheckedOp(MlcDialect.Operation):
     """An op whose verifier reports the first of its `faults`."""
 

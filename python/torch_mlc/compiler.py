@@ -40,9 +40,12 @@ def ir_at(source: bytes | str, target: Target, level: str) -> str:
 
 
 def build_plan(module: ir.Module, target: Target, instrument: Instrument | None = None) -> Plan:
-    pipeline.lower(module, target, "llvm", instrument=instrument)
+    pipeline.lower(module, target, "gpu" if target.simulated else "llvm", instrument=instrument)
     codes = code_modules(module)
-    binaries = _in_parallel(lambda text: _machine_code(text, target), map(_llvm_ir, codes))
+    if target.simulated:
+        binaries = [code.get_asm(use_local_scope=True).encode() for code in codes]
+    else:
+        binaries = _in_parallel(lambda text: _machine_code(text, target), map(_llvm_ir, codes))
     kernels = [_kernel(code, binary) for code, binary in zip(codes, binaries, strict=True)]
     return read_plan(module, target.name, {kernel.name: kernel for kernel in kernels})
 

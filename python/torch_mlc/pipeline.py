@@ -20,7 +20,7 @@ from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 
 _TORCH_TO_LINALG = (
-    "func.func(convert-torch-to-linalg, convert-torch-to-arith, "
+    "func.func(convert-torch-to-linalg, convert-torch-to-arith, canonicalize, "
     "torch-finalizing-backend-type-conversion)"
 )
 _CLEAN_UP = "canonicalize, cse"
@@ -29,9 +29,7 @@ _BEFORE_LLVM = (
     "math-extend-to-supported-types, arith-emulate-unsupported-floats{source-types=bf16}, "
     "convert-vector-to-scf, convert-scf-to-cf"
 )
-_AFTER_LLVM = (
-    "convert-arith-to-llvm, convert-cf-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts"
-)
+_AFTER_LLVM = "convert-arith-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts"
 
 
 def stages(target: Target) -> dict[str, list[Pass]]:
@@ -67,7 +65,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             Upstream("builtin.module(convert-math-to-llvm{approximate-log1p=false})"),
             Upstream("builtin.module(convert-math-to-libm, convert-vector-to-llvm)"),
             Upstream("builtin.module(convert-func-to-llvm{use-bare-ptr-memref-call-conv})"),
-            Upstream(f"builtin.module(finalize-memref-to-llvm, {_AFTER_LLVM})"),
+            Upstream(f"builtin.module(finalize-memref-to-llvm, convert-cf-to-llvm, {_AFTER_LLVM})"),
         ],
     }
 
@@ -82,8 +80,7 @@ def registered_passes() -> dict[str, type[Pass]]:
 
 
 def recorded_target(module: ir.Module) -> str | None:
-    attributes = module.operation.attributes
-    recorded = attributes[TARGET] if TARGET in attributes else None
+    recorded = module.operation.attributes.get(TARGET)
     return recorded.value if isinstance(recorded, ir.StringAttr) else None
 
 

@@ -80,7 +80,7 @@ def read_library_call(
     """The step that calls `declaration` on the slots `operands`."""
 
     def field(name: str, kind: Any, default: ir.Attribute | None = None) -> Any:
-        found = declaration.attributes[name] if name in declaration.attributes else default  # noqa: SIM401
+        found = declaration.attributes.get(name, default)
         if not isinstance(found, kind):
             raise error_at(declaration, f"a library function needs '{name}' as {kind.__name__}")
         return found

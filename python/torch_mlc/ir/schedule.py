@@ -85,7 +85,7 @@ class Schedule:
 
 
 def schedule_of(function: ir.Operation) -> Schedule:
-    found = function.attributes[SCHEDULE] if SCHEDULE in function.attributes else None
+    found = function.attributes.get(SCHEDULE)
     if not isinstance(found, ScheduleAttr):
         raise error_at(function, "the kernel has no #mlc.schedule: run mlc-choose-schedule first")
     try:

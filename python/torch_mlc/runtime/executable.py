@@ -67,6 +67,8 @@ def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher
     target = find_target(name)
     if not target.is_gpu:
         load, kind = launchers.load_on_cpu, "cpu"
+    elif target.simulated:
+        load, kind = launchers.load_on_simulator, "cpu"
     elif torch.cuda.is_available():
         load, kind = launchers.load_on_gpu, "cuda"
     else:

@@ -15,7 +15,8 @@ def identity(out: Layout, x: Tensor) -> Tensor:
 
 
 @decomposes(
-    "view.default view_copy.default _unsafe_view _reshape_alias squeeze squeeze_copy unsqueeze unsqueeze_copy"
+    "view.default view_copy.default _unsafe_view _reshape_alias "
+    "squeeze squeeze_copy unsqueeze unsqueeze_copy"
 )
 def reshape(out: Layout, x: Tensor, *arguments: object) -> Tensor:
     return x.reshape(out.shape)
