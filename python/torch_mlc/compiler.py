@@ -16,6 +16,7 @@ from torch_mlc.ir.locations import error_at, error_from_mlir
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import BLOCKS, THREADS, code_modules, kernel_name
 from torch_mlc.ir.passes import Instrument
+from torch_mlc.ir.rewriting import nested_operations
 from torch_mlc.plan import Kernel, Plan
 from torch_mlc.planning import read_plan
 from torch_mlc.targets import host, nvptx
@@ -86,10 +87,21 @@ def _dump_levels(source: bytes | str, target: Target, folder: Path) -> None:
 
 
 def _llvm_ir(code: ir.Operation) -> str:
+    _check_lowered(code)
     try:
         return str(translate_module_to_llvmir(code))
     except (ir.MLIRError, ValueError, RuntimeError) as error:
         raise error_at(code, f"the kernel holds an op that has no lowering: {error}") from None
+
+
+def _check_lowered(code: ir.Operation) -> None:
+    """The translation to LLVM IR segfaults on an op of any other dialect."""
+    left = [op for op in nested_operations(code) if not op.name.startswith(("llvm.", "nvvm."))]
+    if left:
+        # Casts only surround the op that is to blame.
+        op = min(left, key=lambda op: op.name == "builtin.unrealized_conversion_cast")
+        types = ", ".join(dict.fromkeys(str(value.type) for value in (*op.operands, *op.results)))
+        raise error_at(op, f"the op '{op.name}' on ({types}) has no lowering to LLVM")
 
 
 def _machine_code(llvm_ir: str, target: Target) -> bytes:
