@@ -1,0 +1,82 @@
+"""An end-to-end test is written once. Through `target`, it runs on each of cpu, sim and cuda."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import torch_mlc
+from tools.accuracy import compare_runs
+
+
+@dataclass(frozen=True)
+class Target:
+    """Compiles for one target, and makes tensors on its device."""
+
+    name: str
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.name == "cuda" else "cpu")
+
+    @property
+    def options(self):
+        return {"target": "sim"} if self.name == "sim" else {}
+
+    def compile(self, function, *, generated=False, **settings):
+        """Through `torch.compile`, as one graph. If `generated`, a library call is an error."""
+        options = self.options | {"library_calls": not generated}
+        settings = {"fullgraph": True, "dynamic": False} | settings
+        return torch.compile(function, backend="mlc", options=options, **settings)
+
+    def export(self, function, *args, **kwargs):
+        """Through `torch_mlc.compile`."""
+        return torch_mlc.compile(function, args, kwargs, **self.options)
+
+    def explain(self, function, *args, **kwargs):
+        return torch_mlc.explain(function, args, kwargs, **self.options)
+
+    def check(self, function, *args, compiled=None, generated=False, **kwargs):
+        """Asserts that one call matches eager, in its result and in all that it mutates."""
+        __tracebackhide__ = True
+        compiled = compiled or self.compile(function, generated=generated)
+        with torch.no_grad():
+            if problem := compare_runs(compiled, function, args, kwargs):
+                pytest.fail(problem)
+
+    def randn(self, *shape, dtype=torch.float32):
+        """The same numbers on every device."""
+        return torch.randn(shape).to(self.device, dtype)
+
+    def randint(self, low, high, *shape, dtype=torch.int64):
+        return torch.randint(low, high, shape).to(self.device, dtype)
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def module(self, module, dtype=torch.float32) -> nn.Module:
+        return module.to(self.device, dtype).eval()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def target(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch finds no CUDA GPU")
+    return Target(request.param)
+
+
+@pytest.fixture
+def host():
+    """For tests of what comes before code generation, which is the same for every target."""
+    return Target("cpu")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    # Past its limit, Dynamo would run eager without a word, and the test would compare nothing.
+    limits = torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True)
+    with limits, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
