@@ -68,7 +68,9 @@ def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher
     if not target.is_gpu:
         load, kind = launchers.load_on_cpu, "cpu"
     elif target.simulated:
-        load, kind = launchers.load_on_simulator, "cpu"
+        from torch_mlc.runtime.simulated import load_on_simulator
+
+        load, kind = load_on_simulator, "cpu"
     elif torch.cuda.is_available():
         load, kind = launchers.load_on_gpu, "cuda"
     else:

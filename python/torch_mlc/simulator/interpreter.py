@@ -1,0 +1,182 @@
+"""Executes a kernel's instructions for a group of threads, with masks where they diverge."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torch_mlc.errors import CompileError
+from torch_mlc.simulator import float_ops, integer_ops, vector_ops
+from torch_mlc.simulator.memory import Memory, SharedMemory
+from torch_mlc.simulator.numbers import Array, unsigned
+from torch_mlc.simulator.program import Instruction, Program, Region, Rule
+from torch_mlc.simulator.threads import Threads
+
+# These run for inactive threads too, whose results are never looked at.
+_PURE: dict[str, Rule] = integer_ops.RULES | float_ops.RULES | vector_ops.RULES
+
+_ATOMIC_KINDS = (
+    *("addf", "addi", "andi", "assign", "maximumf", "maxnumf", "maxsi", "maxui"),
+    *("minimumf", "minnumf", "minsi", "minui", "mulf", "muli", "ori", "xori"),
+)
+
+
+def check_supported(program: Program) -> None:
+    for op in program.body.walk():
+        if op.name not in _PURE and op.name not in _EFFECTS:
+            raise CompileError(f"the simulator does not know the op '{op.name}' in {program.name}")
+
+
+class Interpreter:
+    def __init__(self, program: Program, threads: Threads, grid: int) -> None:
+        self.program, self.threads, self.grid = program, threads, grid
+        self.shared = {
+            name: SharedMemory(name, buffer, len(threads.blocks))
+            for name, buffer in program.shared.items()
+        }
+        self._values: list[Any] = [None] * len(program.types)
+
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+        values = self._values
+        for number, value in zip(region.arguments, arguments, strict=True):
+            values[number] = value
+        for op in region.instructions:
+            operands = [values[number] for number in op.operands]
+            rule = _PURE.get(op.name)
+            found = rule(op, *operands) if rule else _EFFECTS[op.name](self, op, *operands)
+            results = found if isinstance(found, tuple | list) else (found,)
+            for number, value in zip(op.results, results, strict=False):
+                values[number] = value
+        return [values[number] for number in region.yielded]
+
+    def _if(self, op: Instruction, condition: Array) -> list[Array]:
+        taken = []
+        for region, chosen in zip(op.regions, (condition, ~condition), strict=True):
+            with self.threads.only(chosen) as any_left:
+                if any_left:
+                    taken.append(self.run(region, []))
+        return taken[0] if len(taken) == 1 else _merge(condition, *taken)
+
+    def _for(
+        self, op: Instruction, position: Array, stop: Array, step: Array, *initial: Array
+    ) -> list[Array]:
+        if (stuck := self.threads.active & (step <= 0)).any():
+            raise self.threads.fault(int(stuck.argmax()), "a loop's step is not positive")
+        reading = unsigned if "unsignedCmp" in op.attributes else np.asarray
+        carried, running = list(initial), np.array([True])
+        while True:
+            running = running & (reading(position) < reading(stop))
+            with self.threads.only(running) as any_left:
+                if any_left:
+                    carried = _merge(running, self.run(*op.regions, [position, *carried]), carried)
+            if not any_left:
+                return carried
+            position = position + step
+
+    def _while(self, op: Instruction, *initial: Array) -> list[Array]:
+        before, after = op.regions
+        running, *results = self.run(before, initial)
+        while True:
+            with self.threads.only(running) as any_left:
+                if any_left:
+                    continues, *passed = self.run(before, self.run(after, results))
+                    results, running = _merge(running, passed, results), running & continues
+            if not any_left:
+                return results
+
+    def _assert(self, op: Instruction, holds: Array) -> None:
+        if (failed := self.threads.active & ~holds).any():
+            where = self.threads.describe(int(failed.argmax()))
+            raise IndexError(f"{op.attributes['msg']} ({where})")
+
+    def _start(self, op: Instruction, memory: int, indices: Sequence[Array]) -> Array:
+        """The flat position that `indices` name in the memref that is operand `memory`."""
+        start = np.zeros(1, np.int64)
+        for size, index in zip(self.program.types[op.operands[memory]].shape, indices, strict=True):
+            start = start * size + index
+        return start
+
+    def _load(self, op: Instruction, memory: Memory, *indices: Array) -> Array:
+        start, mask = self._start(op, 0, indices), _whole(op.shape)
+        return memory.load(self.threads, start, mask, _alignment(op, memory)).reshape(*op.shape, -1)
+
+    def _masked_load(self, op: Instruction, memory: Memory, *rest: Array) -> Array:
+        *indices, mask, other = rest
+        values = memory.load(
+            self.threads, self._start(op, 0, indices), mask, _alignment(op, memory)
+        )
+        return np.where(mask, values, other)
+
+    def _store(self, op: Instruction, values: Array, memory: Memory, *indices: Array) -> None:
+        start, mask = self._start(op, 1, indices), _whole(values.shape[:-1])
+        memory.store(self.threads, start, mask, _alignment(op, memory), values)
+
+    def _masked_store(self, op: Instruction, memory: Memory, *rest: Array) -> None:
+        *indices, mask, values = rest
+        memory.store(
+            self.threads, self._start(op, 0, indices), mask, _alignment(op, memory), values
+        )
+
+    def _atomic(self, op: Instruction, operand: Array, memory: Memory, *indices: Array) -> Array:
+        kind, given = _ATOMIC_KINDS[op.attributes["kind"]], self.threads.spread(operand)
+
+        def change(who: Array, old: Array) -> Array:
+            return given[who] if kind == "assign" else _PURE[f"arith.{kind}"](op, old, given[who])
+
+        return memory.update(self.threads, self._start(op, 1, indices), change)
+
+    def _generic_atomic(self, op: Instruction, memory: Memory, *indices: Array) -> Array:
+        def change(who: Array, old: Array) -> Array:
+            current = np.zeros(self.threads.count, old.dtype)
+            current[who] = old
+            return self.threads.spread(*self.run(*op.regions, [current]))[who]
+
+        return memory.update(self.threads, self._start(op, 0, indices), change)
+
+
+def _merge(condition: Array, chosen: Sequence[Array], other: Sequence[Array]) -> list[Array]:
+    if condition.all():
+        return list(chosen)
+    return [np.where(condition, *pair) for pair in zip(chosen, other, strict=True)]
+
+
+def _whole(shape: tuple[int, ...]) -> Array:
+    if len(shape) > 1:
+        raise CompileError("the simulator loads and stores only vectors of one dimension")
+    return np.ones((math.prod(shape), 1), bool)
+
+
+def _alignment(op: Instruction, memory: Memory) -> int:
+    return int(op.attributes.get("alignment", memory.data.itemsize))
+
+
+def _along_x(read: Callable[[Interpreter], Any], otherwise: int) -> Callable[..., Array]:
+    """Grids and blocks have one dimension."""
+    return lambda self, op: np.atleast_1d(
+        read(self) if op.attributes["dimension"] == "x" else otherwise
+    )
+
+
+_EFFECTS: dict[str, Callable[..., Any]] = {
+    "cf.assert": Interpreter._assert,
+    "gpu.barrier": lambda self, op: self.threads.barrier(),
+    "gpu.block_dim": _along_x(lambda self: self.threads.per_block, 1),
+    "gpu.block_id": _along_x(lambda self: self.threads.block_id, 0),
+    "gpu.grid_dim": _along_x(lambda self: self.grid, 1),
+    "gpu.shuffle": lambda self, op, *given: self.threads.shuffle(op.attributes["mode"], *given),
+    "gpu.thread_id": _along_x(lambda self: self.threads.thread_id, 0),
+    "memref.atomic_rmw": Interpreter._atomic,
+    "memref.generic_atomic_rmw": Interpreter._generic_atomic,
+    "memref.get_global": lambda self, op: self.shared[op.attributes["name"]],
+    "memref.load": Interpreter._load,
+    "memref.store": Interpreter._store,
+    "nvvm.griddepcontrol": lambda self, op: None,  # A launch here ends before the next starts.
+    "scf.for": Interpreter._for,
+    "scf.if": Interpreter._if,
+    "scf.while": Interpreter._while,
+    "vector.load": Interpreter._load,
+    "vector.maskedload": Interpreter._masked_load,
+    "vector.maskedstore": Interpreter._masked_store,
+    "vector.store": Interpreter._store,
+}

@@ -1,0 +1,76 @@
+"""A kernel that is loaded on the simulator, and its launches."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from torch_mlc.simulator.interpreter import Interpreter, check_supported
+from torch_mlc.simulator.memory import GlobalMemory
+from torch_mlc.simulator.numbers import Array
+from torch_mlc.simulator.program import read_program
+from torch_mlc.simulator.threads import Threads
+
+# Enough threads run together to hide Python's cost per op, unless their values get too large.
+_MOST_THREADS, _MOST_BYTES = 1 << 14, 1 << 27
+
+_LOADS = ("memref.load", "vector.load", "vector.maskedload")
+
+
+class SimulatedKernel:
+    """Safe to launch from several threads, as a launch keeps its own state."""
+
+    def __init__(self, text: str | bytes) -> None:
+        program = self._program = read_program(text)
+        check_supported(program)
+        self._buffers = [n for n in program.body.arguments if program.types[n].is_memory]
+        self._may_be_written = {
+            operand
+            for op in program.body.walk()
+            if op.name not in _LOADS
+            for operand in op.operands
+        }
+        per_thread = sum(
+            math.prod(type_.shape) * type_.dtype.itemsize
+            for type_ in program.types
+            if not type_.is_memory
+        )
+        self._group_size = min(_MOST_THREADS, _MOST_BYTES // max(per_thread, 1))
+
+    def launch(
+        self, blocks: int, threads: int, tensors: Sequence[Array], sizes: Sequence[int] = ()
+    ) -> None:
+        """Raises `KernelFault` at the first fault, or `IndexError` if an assertion fails.
+
+        Of each array in `tensors`, only the address, shape, strides and element size matter.
+        """
+        program = self._program
+        wanted = len(self._buffers), len(program.body.arguments) - len(self._buffers)
+        if wanted != (len(tensors), len(sizes)):
+            raise TypeError(f"{program.name} takes {wanted[0]} tensors and {wanted[1]} sizes")
+        memories = self._memories(tensors)
+        pairs = itertools.permutations(memories, 2)
+        overlapping = [(one, other) for one, other in pairs if one.history and one.overlaps(other)]
+        for _, other in overlapping:
+            other.watch()
+        arguments = [*memories, *(np.array([size], np.int64) for size in sizes)]
+        together = max(self._group_size // threads, 1)
+        with np.errstate(all="ignore"):
+            for first in range(0, blocks, together):
+                group = Threads(program.name, range(first, min(first + together, blocks)), threads)
+                Interpreter(program, group, blocks).run(program.body, arguments)
+        for one, other in overlapping:
+            one.check_distinct(other, program.name)
+        for memory in memories:
+            memory.check_filled(program.name)
+
+    def _memories(self, tensors: Sequence[Array]) -> list[GlobalMemory]:
+        memories, inputs = [], len(tensors) - self._program.outputs
+        for position, (number, tensor) in enumerate(zip(self._buffers, tensors, strict=True)):
+            dtype = self._program.types[number].dtype
+            memory = GlobalMemory(f"argument {position}", tensor, dtype, fresh=position >= inputs)
+            if number in self._may_be_written:
+                memory.watch()
+            memories.append(memory)
+        return memories
