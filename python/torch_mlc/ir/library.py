@@ -25,6 +25,9 @@ KEYWORDS = "mlc.keywords"
 REASON = "mlc.reason"
 PURE = "mlc.pure"  # The call may be deleted if nothing uses it.
 MUTATES = "mlc.mutates"  # The call writes to an operand, so nothing moves across it.
+# The call keeps no reference to an operand, and its results are new memory. If it also mutates,
+# its result is its first operand.
+BORROWS = "mlc.borrows"
 
 _TAGS = {
     **dict.fromkeys(("dtype", "device", "layout", "memory_format"), str),

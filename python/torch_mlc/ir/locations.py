@@ -34,6 +34,7 @@ def origins(location: ir.Location) -> Iterator[Origin]:
 
 def source_position(location: ir.Location) -> str:
     """`file:line:column` of the first place in a location, or an empty string."""
+    location = ir.Location.from_attr(location.attr)  # A diagnostic's comes as the base class.
     if isinstance(location, ir.FileLineColLoc):
         column = f":{location.start_col}" if location.start_col else ""
         return f"{location.filename}:{location.start_line}{column}"

@@ -11,6 +11,7 @@ from torch_mlc.ir.buffers import stored_element
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import (
     BLOCKS,
+    OUTPUTS,
     SCHEDULE,
     code_name,
     fused_kernels,
@@ -68,6 +69,7 @@ def _build_code(function: ir.Operation) -> None:
             TileProgram(kernel, tiles).build()
         builder.create("func.return")
     code.attributes[BLOCKS] = tiles.block_count
+    code.attributes[OUTPUTS] = builder.integer_attr(len(kernel.buffers) - len(kernel.inputs))
 
 
 def _buffer_type(spec: TensorSpec, element: ir.Type) -> ir.MemRefType:
