@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch_mlc.frontend.compiled_graph import COUNTERS
+from torch_mlc.driver.build import COUNTERS, start_early
 from torch_mlc.frontend.compiled_model import CompiledModel
 from torch_mlc.options import parse_options
 from torch_mlc.report import Report, report_of
@@ -27,7 +27,9 @@ def compile(
     if not isinstance(example_args, tuple | list):
         kind = type(example_args).__name__
         raise TypeError(f"example_args must be a tuple of arguments, such as (x,), not a {kind}")
-    return CompiledModel(model, example_args, example_kwargs or {}, parse_options(options))
+    chosen = parse_options(options)
+    start_early()
+    return CompiledModel(model, example_args, example_kwargs or {}, chosen)
 
 
 def explain(
@@ -42,5 +44,9 @@ def explain(
 
 
 def counters() -> dict[str, int]:
-    """How many graphs and distinct kernels this process has compiled."""
+    """What this process has done so far.
+
+    - `graphs_compiled` and `kernels_compiled` count those that were not in the cache.
+    - `cache_hits` counts the whole graphs, and the kernels of other graphs, that were.
+    """
     return dict(COUNTERS)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from torch_mlc.driver.build import start_early
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.functionalize import functionalize
@@ -21,6 +22,7 @@ def mlc_backend(
 ) -> Callable[..., Any]:
     """Traces now, and generates code at the first call, when sizes and alignments are known."""
     chosen = parse_options(options, mode)
+    start_early()
     if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
         from torch._dynamo.utils import flatten_graph_inputs
 

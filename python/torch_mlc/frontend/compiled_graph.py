@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_mlc import compiler
+from torch_mlc.driver.build import plan_for, text_at
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.importer import import_graph
 from torch_mlc.frontend.metadata import (
@@ -24,14 +25,14 @@ from torch_mlc.frontend.metadata import (
 )
 from torch_mlc.ir.context import mlir_context
 from torch_mlc.options import Options
-from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
+from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.targets.description import Target, find_target
 
-COUNTERS = {"graphs_compiled": 0, "kernels_compiled": 0}
-
 # Autograd compiles backward graphs on its own threads, and the MLIR bindings keep global state.
 _COMPILING = threading.RLock()
+# The thread that holds it does not exist in a forked child.
+os.register_at_fork(after_in_child=_COMPILING._at_fork_reinit)  # type: ignore[attr-defined]
 
 _address = torch.Tensor.data_ptr
 
@@ -47,8 +48,7 @@ class Specialization:
     device: torch.device
 
     def ir(self, level: str) -> str:
-        with _COMPILING:
-            return compiler.ir_at(self.source, self.target, level)
+        return text_at(self.source, self.target, level)
 
     @cached_property
     def executable(self) -> Callable[[list[Any]], list[Any]]:
@@ -102,12 +102,9 @@ class CompiledGraph:
             imported = import_graph(self._module, metadata, misaligned)
             source = io.BytesIO()
             imported.module.operation.write_bytecode(source)
-        plan = compiler.compile_plan(source.getvalue(), target)
+        plan = plan_for(source.getvalue(), target)
         if not self._options.library_calls:
             _forbid_library_calls(plan)
-        COUNTERS["graphs_compiled"] += 1
-        launches = [step for step in plan.steps if isinstance(step, Launch)]
-        COUNTERS["kernels_compiled"] += len({launch.kernel.name for launch in launches})
         return Specialization(source.getvalue(), imported.extras, plan, target, self._device)
 
 

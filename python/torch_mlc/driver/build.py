@@ -1,0 +1,130 @@
+"""From a graph to its plan, unless the cache has that already:
+
+graph --SplitGraph--> each distinct kernel --BuildKernel, in parallel--> binaries
+                 +--> the entry function ------------------------------> LinkPlan --> plan
+"""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch_mlc.driver import jobs
+from torch_mlc.driver.cache import configured_cache
+from torch_mlc.driver.fingerprint import CHANGED, fingerprint
+from torch_mlc.driver.pool import POOL, JobError
+from torch_mlc.driver.progress import Progress
+from torch_mlc.driver.reproducer import report
+from torch_mlc.driver.serialization import serialize
+from torch_mlc.errors import CompileError
+from torch_mlc.plan import Kernel, Plan
+from torch_mlc.targets.description import Target
+
+COUNTERS = {"graphs_compiled": 0, "kernels_compiled": 0, "cache_hits": 0}
+
+# A graph this large takes longer to fuse than a worker takes to start, so one for its kernels
+# costs no time. GPT-2 is about 40 kB.
+_SOURCE_BYTES_PER_WORKER = 10_000
+
+_FINGERPRINT = fingerprint()
+
+
+def start_early() -> None:
+    """Starts a worker, so that it is ready by the time that tracing has made a graph."""
+    POOL.prepare(1)
+
+
+def plan_for(source: bytes, target: Target) -> Plan:
+    """Compiles a module at the `torch` or `linalg` level."""
+    with Progress() as progress:
+        return _Build(source, target, progress).plan()
+
+
+def text_at(source: bytes, target: Target, level: str) -> str:
+    with Progress() as progress:
+        job = jobs.PrintLevel(source, target, level)
+        return _Build(source, target, progress).run_one(job, f"lowering to {level}")
+
+
+class _Build:
+    def __init__(self, source: bytes, target: Target, progress: Progress) -> None:
+        self._source, self._target, self._progress = source, target, progress
+        self._cache = configured_cache()
+        self._is_cacheable = True
+
+    def plan(self) -> Plan:
+        if folder := os.environ.get("MLC_DUMP_DIR"):
+            self._dump_levels(Path(folder))
+        split = jobs.SplitGraph(self._source, self._target)
+        key = _key(split)
+        if (found := self._load(key)) is not None:
+            return found
+        POOL.prepare(1 + len(self._source) // _SOURCE_BYTES_PER_WORKER)
+        parts = self.run_one(split, "fusing")
+        link = jobs.LinkPlan(parts.entry, self._target, self._kernels(parts.kernels))
+        plan = self.run_one(link, "planning")
+        COUNTERS["graphs_compiled"] += 1
+        self._store(key, plan)
+        return plan
+
+    def run_one(self, job: jobs.Job, activity: str) -> Any:
+        results: list[Any] = []
+        self._progress.activity = activity
+        self._run([job], lambda _, result: results.append(result))
+        return results[0]
+
+    def _kernels(self, parts: Sequence[jobs.KernelPart]) -> tuple[Kernel, ...]:
+        keys = {part: _key(jobs.BuildKernel(part.digest.encode(), self._target)) for part in parts}
+        built = {part: found for part in parts if (found := self._load(keys[part])) is not None}
+        # The largest go first, so that no worker starts a long job as the others finish.
+        missing = sorted(keys.keys() - built.keys(), key=lambda part: -len(part.source))
+
+        def show_count() -> None:
+            self._progress.activity = f"compiled {len(built)} of {len(parts)} kernels"
+
+        def keep(number: int, kernels: tuple[Kernel, ...]) -> None:
+            built[missing[number]] = kernels
+            COUNTERS["kernels_compiled"] += 1
+            self._store(keys[missing[number]], kernels)
+            show_count()
+
+        show_count()
+        self._run([jobs.BuildKernel(part.source, self._target) for part in missing], keep)
+        return tuple(kernel for part in parts for kernel in built[part])
+
+    def _dump_levels(self, folder: Path) -> None:
+        digest = hashlib.sha256(self._source).hexdigest()
+        folder = folder.absolute() / f"graph-{digest[:10]}-{self._target.name}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CompileError(f"MLC_DUMP_DIR: cannot make {folder}: {error.strerror}") from None
+        self.run_one(jobs.DumpLevels(self._source, self._target, str(folder)), "dumping the IR")
+
+    def _run(self, batch: Sequence[jobs.Job], keep: Callable[[int, Any], None]) -> None:
+        def on_result(number: int, result: Any, made_by: str) -> None:
+            # A worker that started after an edit or an upgrade is not the compiler that keys name.
+            if made_by != _FINGERPRINT and self._is_cacheable:
+                self._is_cacheable = False
+                warnings.warn(f"{CHANGED}, so nothing is cached until it restarts", stacklevel=1)
+            keep(number, result)
+
+        try:
+            POOL.run(batch, on_result, self._progress.tick)
+        except JobError as error:
+            raise report(error) from None
+
+    def _load(self, key: str) -> Any:
+        found = self._cache.load(key)
+        COUNTERS["cache_hits"] += found is not None
+        return found
+
+    def _store(self, key: str, value: Any) -> None:
+        if self._is_cacheable:
+            self._cache.store(key, value)
+
+
+def _key(job: jobs.Job) -> str:
+    return hashlib.sha256(_FINGERPRINT.encode() + serialize(job)).hexdigest()

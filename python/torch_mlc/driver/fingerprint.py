@@ -1,0 +1,50 @@
+"""One digest of everything that compiles: our own source, and the tools that it drives."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from importlib import metadata, util
+from pathlib import Path
+
+from torch_mlc.errors import CompileError
+from torch_mlc.targets import toolkit
+
+CHANGED = "torch-mlc or one of its tools has changed on disk since this process imported it"
+
+_OWN_PACKAGES = ("torch_mlc", "mlc_dialects")
+_DISTRIBUTIONS = ("torch-mlir", "llvmlite", "triton")
+
+
+def fingerprint() -> str:
+    """Reads the disk, so it changes when a checkout is edited or a tool is upgraded."""
+    parts = [sys.version, *map(_version, _DISTRIBUTIONS), *_toolkit(), *_sources()]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "none"
+
+
+def _toolkit() -> Iterator[object]:
+    """People swap these files inside an installed wheel, which its version does not show."""
+    for find in (toolkit.ptxas, toolkit.libdevice):
+        try:
+            status = find().stat()
+            yield status.st_size, status.st_mtime_ns
+        except (CompileError, OSError):
+            yield None
+
+
+def _sources() -> Iterator[object]:
+    for package in _OWN_PACKAGES:
+        spec = util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        root = Path(spec.origin).parent
+        for path in sorted(root.rglob("*.py")):
+            try:
+                yield path.relative_to(root).parts, hashlib.sha256(path.read_bytes()).digest()
+            except OSError:  # Such as an editor's lock, which is a link to nowhere.
+                continue

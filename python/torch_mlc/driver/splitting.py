@@ -1,0 +1,46 @@
+"""Takes a fused module apart, so that each kernel can be compiled, and cached, by itself.
+
+Every part is a module at the `fused` level, and goes through all the remaining passes. So a pass
+after that level sees either one kernel or the entry function, and must not need both.
+"""
+
+import hashlib
+import io
+
+from torch_mlir import ir
+
+from torch_mlc.driver.jobs import KernelPart, Parts
+from torch_mlc.ir import builder
+from torch_mlc.ir.context import print_module
+from torch_mlc.ir.module import fused_kernels
+from torch_mlc.ir.rewriting import attributes_of, erase
+
+
+def split_module(module: ir.Module) -> Parts:
+    """Leaves only the declarations of the kernels in `module`."""
+    parts = []
+    for kernel in fused_kernels(module):
+        parts.append(_part(kernel, attributes_of(module.operation)))
+        with ir.InsertionPoint(kernel), kernel.location:
+            builder.create("func.func", attributes=attributes_of(kernel), regions=1)
+        erase(kernel)
+    return Parts(_bytecode(module), tuple(parts))
+
+
+def _part(kernel: ir.Operation, module_attributes: dict[str, ir.Attribute]) -> KernelPart:
+    module = ir.Module.create()
+    for name, attribute in module_attributes.items():
+        module.operation.attributes[name] = attribute
+    with ir.InsertionPoint(module.body):
+        kernel.clone()
+        entry = builder.function("main", [], [])
+    with ir.InsertionPoint(builder.entry_block(entry)):
+        builder.create("func.return")
+    digest = hashlib.sha256(print_module(module).encode()).hexdigest()
+    return KernelPart(_bytecode(module), digest)
+
+
+def _bytecode(module: ir.Module) -> bytes:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()

@@ -1,0 +1,80 @@
+"""What a worker does for each kind of job."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch_mlir import ir
+
+from torch_mlc import compiler, pipeline
+from torch_mlc.compiler import Announce
+from torch_mlc.driver import jobs
+from torch_mlc.driver.splitting import split_module
+from torch_mlc.errors import CompileError
+from torch_mlc.ir.context import mlir_context, print_module
+from torch_mlc.ir.passes import Instrument, run_passes
+from torch_mlc.plan import Plan
+from torch_mlc.planning import read_plan
+from torch_mlc.targets.description import Target
+
+
+def load_dialects() -> None:
+    """The first context imports each dialect's Python module, which takes longer than most jobs."""
+    with mlir_context():
+        pass
+
+
+def carry_out(job: jobs.Job, announce: Announce) -> Any:
+    announce("the parser")
+    instrument = _announcing(announce)
+    with mlir_context():
+        module = compiler.parse(job.source)
+        announce(jobs.NO_STAGE)
+        match job:
+            case jobs.SplitGraph():
+                pipeline.lower(module, job.target, "fused", instrument=instrument)
+                announce("the split into kernels")
+                return split_module(module)
+            case jobs.BuildKernel():
+                return tuple(compiler.build_kernels(module, job.target, instrument, announce))
+            case jobs.LinkPlan():
+                return _link(module, job, announce)
+            case jobs.PrintLevel():
+                return _print_level(module, job.target, job.level, announce)
+            case jobs.DumpLevels():
+                return _dump_levels(module, job.target, Path(job.folder), announce)
+            case jobs.PrintSource():
+                announce("the printer")
+                return print_module(module, locations=True)
+    raise TypeError(f"{type(job).__name__} is no job that a worker knows")
+
+
+def _announcing(announce: Announce) -> Instrument:
+    return lambda step, module: nullcontext(announce(f"pass '{step.label}'"))
+
+
+def _link(module: ir.Module, job: jobs.LinkPlan, announce: Announce) -> Plan:
+    # `pipeline.lower` would take a module with no kernels for one that is still to be fused.
+    stages = pipeline.stages(job.target)
+    names = list(stages)
+    for name in names[names.index("fused") + 1 : names.index(compiler.last_level(job.target)) + 1]:
+        run_passes(module, stages[name], instrument=_announcing(announce))
+    announce("the reading of the plan")
+    return read_plan(module, job.target.name, {kernel.name: kernel for kernel in job.kernels})
+
+
+def _print_level(module: ir.Module, target: Target, level: str, announce: Announce) -> str:
+    pipeline.lower(module, target, level, instrument=_announcing(announce))
+    announce(f"the printing of the '{level}' level")
+    return compiler.print_level(module, target, level)
+
+
+def _dump_levels(module: ir.Module, target: Target, folder: Path, announce: Announce) -> None:
+    for number, level in enumerate(pipeline.levels(target)):
+        text = _print_level(module, target, level, announce)
+        suffix = {"llvm": "ll", "ptx": "ptx"}.get(level, "mlir")
+        announce(jobs.NO_STAGE)
+        try:
+            (folder / f"{number}-{level}.{suffix}").write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise CompileError(f"cannot write to {folder}: {error.strerror}") from None
