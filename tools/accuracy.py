@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 _FLOORS = {torch.float64: 1e-14, torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-_WIDE = {dtype: torch.float64 for dtype in _FLOORS} | {torch.complex64: torch.complex128}
+_WIDE = dict.fromkeys(_FLOORS, torch.float64) | {torch.complex64: torch.complex128}
 
 # In a result with fewer elements, eager may be exact by luck where terms cancel.
 _FEW = 64
@@ -48,7 +48,7 @@ def compare_runs(
 def difference(
     ours: Any, eager: Any, exact: Any = None, *, scale: float = 0.0, strides: bool = True
 ) -> str | None:
-    """The first way in which `ours` fails to match, or None. The values may be nested.
+    """A line for each part of `ours` that fails to match, or None. The values may be nested.
 
     Without `exact`, eager's result stands in for it. `scale` is the `typical_size` of the
     arguments, to which the floor of a small result is relative if that is the larger.
@@ -60,10 +60,12 @@ def difference(
     precise = pytree.tree_leaves(exact)
     if exact is None or len(precise) != len(wanted):
         precise = wanted
-    for (path, leaf), *others in zip(found, wanted, precise, strict=True):
-        if problem := _leaf_difference(leaf, others[0], others[1], scale, strides):
-            return f"{pytree.keystr(path)}: {problem}" if path else problem
-    return None
+    problems = [
+        f"{pytree.keystr(path)}: {problem}" if path else problem
+        for (path, leaf), expected, wide in zip(found, wanted, precise, strict=True)
+        if (problem := _leaf_difference(leaf, expected, wide, scale, strides))
+    ]
+    return "\n".join(problems) or None
 
 
 def duplicate(values: Any, *, widen: bool = False) -> Any:

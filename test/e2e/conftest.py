@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from tools.accuracy import compare_runs
 from torch import nn
 
 import torch_mlc
-from tools.accuracy import compare_runs
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Target:
     def check(self, function, *args, compiled=None, generated=False, **kwargs):
         """Asserts that one call matches eager, in its result and in all that it mutates."""
         __tracebackhide__ = True
-        compiled = compiled or self.compile(function, generated=generated)
+        if compiled is None:
+            compiled = self.compile(function, generated=generated)
         with torch.no_grad():
             if problem := compare_runs(compiled, function, args, kwargs):
                 pytest.fail(problem)
@@ -59,7 +60,7 @@ class Target:
         return module.to(self.device, dtype).eval()
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", "sim", "cuda"])
 def target(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("torch finds no CUDA GPU")

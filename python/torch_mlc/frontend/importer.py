@@ -20,7 +20,7 @@ from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations
 from torch_mlc.frontend.tensor import Tensor
 from torch_mlc.frontend.values import Value
-from torch_mlc.ir.library import MUTATES
+from torch_mlc.ir.library import BORROWS, MUTATES
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
@@ -184,7 +184,8 @@ class _Importer:
         results = list(_used_results(node, traced))
         # The runtime hands over a lone opaque result whole, even if it is a list.
         is_whole = len(results) == 1 and self.metadata.layout(results[0]) is None
-        marks = library_ops.effect_marks(target)
+        is_in_place = node in self.mutations.in_place
+        marks = [MUTATES, BORROWS] if is_in_place else library_ops.effect_marks(node)
         values = self.main.call_library(
             name,
             arguments,

@@ -8,14 +8,21 @@ from torch import fx
 from torch._ops import OpOverload
 
 from torch_mlc.frontend.attention import KEPT_ATTENTION
+from torch_mlc.frontend.metadata import is_plain_tensor, traced_value
 from torch_mlc.frontend.origins import op_name
-from torch_mlc.ir.library import MUTATES, PURE
-from torch_mlc.runtime.library import OPERATORS
+from torch_mlc.ir.library import BORROWS, MUTATES, PURE
+from torch_mlc.runtime.library import OPERATORS, flatten
 
 _OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
 
 # Views whose schemas do not say so.
 _UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes")
+
+# Ops that may return an operand as it is, though neither their schemas nor tracing say so.
+_MAY_RETURN_OPERAND = (
+    *("aten.lift", "aten._embedding_bag", "aten._cudnn_rnn", "aten.channel_shuffle"),
+    *("aten.native_channel_shuffle", "aten._flash_attention", "aten._efficient_attention"),
+)
 
 _MATMULS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.mv", "aten.dot")
 
@@ -41,7 +48,31 @@ def viewed_node(node: fx.Node) -> fx.Node:
     return node
 
 
-def effect_marks(target: Any) -> list[str]:
+def effect_marks(node: fx.Node) -> list[str]:
+    return _effects(node.target) + ([BORROWS] if _only_borrows(node) else [])
+
+
+def _only_borrows(node: fx.Node) -> bool:
+    """Whether no result can keep an operand's memory alive, so that the memory may be reused."""
+    target = node.target
+    if not isinstance(target, OpOverload) or target.namespace not in ("aten", "mlc"):
+        return False
+    schema = target._schema
+    if any(item.alias_info for item in (*schema.arguments, *schema.returns)):
+        return False
+    if is_view(node) or op_name(node).startswith(_MAY_RETURN_OPERAND):
+        return False
+    results = [item for item in flatten(traced_value(node)) if isinstance(item, torch.Tensor)]
+    operands = flatten([traced_value(operand) for operand in node.all_input_nodes])
+    return all(map(is_plain_tensor, results)) and not any(
+        torch._C._is_alias_of(result, operand)
+        for result in results
+        for operand in operands
+        if isinstance(operand, torch.Tensor)
+    )
+
+
+def _effects(target: Any) -> list[str]:
     if not isinstance(target, OpOverload):
         return [PURE] if target in _OPERATOR_NAMES else []
     if target._schema.is_mutable:

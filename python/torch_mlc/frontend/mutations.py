@@ -17,7 +17,7 @@ from torch_mlc.frontend.library_ops import is_view, viewed_node
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.values import Value
 from torch_mlc.ir import builder, graph_builder
-from torch_mlc.ir.library import MUTATES
+from torch_mlc.ir.library import BORROWS, MUTATES
 
 aten = torch.ops.aten
 
@@ -101,7 +101,7 @@ class Mutations:
                         {},
                         [],
                         reason=reason,
-                        marks=[MUTATES],
+                        marks=[MUTATES, BORROWS],
                     )
                 elif target.layout.numel:
                     builder.create("mlc.write", [source.in_memory(), target.in_memory()])

@@ -31,7 +31,8 @@ def sigmoid(x: Tensor) -> Tensor:
 @pointwise("gelu")
 def gelu(x: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
-        return 0.5 * x * (1 + (GELU_SCALE * (x + GELU_CUBIC * (x * x * x))).tanh())
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+        return x / (1 + (x * (-2 * GELU_SCALE - 2 * GELU_SCALE * GELU_CUBIC * (x * x))).exp())
     return 0.5 * x * (1 + aten("erf", x * math.sqrt(0.5)))
 
 

@@ -15,6 +15,7 @@ from torch_mlc.frontend.tensor import (
     iota,
     maximum,
     minimum,
+    scalar_op,
     where,
 )
 from torch_mlc.ir import builder
@@ -22,6 +23,8 @@ from torch_mlc.ir import builder
 
 def gather(source: Tensor, shape: Sequence[int], picks: Sequence[Tensor | int]) -> Tensor:
     """For each axis of the source, `picks` has indices, or the axis of the result to follow."""
+    if source.literal is not None:
+        source = _hidden_constant(source)
     indices: list[ir.Value] = []
     dims = []
     for pick in picks:
@@ -33,6 +36,11 @@ def gather(source: Tensor, shape: Sequence[int], picks: Sequence[Tensor | int]) 
     type_ = builtin_type(shape, source.dtype)
     op = builder.segmented("mlc.gather", [[source.builtin], indices], [type_], {"map": affine_map})
     return Tensor(shape, source.dtype, op.result)
+
+
+def _hidden_constant(x: Tensor) -> Tensor:
+    """MLIR would fold a look-up in a constant away, and the check of its index with it."""
+    return scalar_op("arith.maximumf" if x.is_float else "arith.ori", x, x)
 
 
 def index_axes(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:

@@ -1,0 +1,153 @@
+"""How many kernels a function becomes, and what is left to PyTorch's libraries."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+
+def softmax(x, y, w):
+    return (x * 0.125 + y).softmax(-1)
+
+
+def written_out_softmax(x, y, w):
+    weights = (x - x.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def layer_norm(x, y, w):
+    return F.layer_norm(x, w.shape, w, w)
+
+
+def written_out_layer_norm(x, y, w):
+    deviation = x - x.mean(-1, keepdim=True)
+    return deviation / (x.var(-1, keepdim=True, correction=0) + 1e-5).sqrt() * w
+
+
+def residual_layer_norm(x, y, w):
+    total = x + y
+    return total, F.layer_norm(total, w.shape, w)
+
+
+def rms_norm(x, y, w):
+    return F.rms_norm(x, w.shape, w, 1e-6)
+
+
+def written_out_rms_norm(x, y, w):
+    wide = x.float()
+    return w * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def bias_gelu_residual(x, y, w):
+    return F.gelu(x + w) + y
+
+
+def diamond(x, y, w):
+    top = (x * y).tanh()
+    return top.sin() * top.exp() + top
+
+
+def several_results(x, y, w):
+    shared = x * w
+    return shared + y, shared.relu(), shared > y
+
+
+def gated_halves(x, y, w):
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def rotary(x, y, w):
+    first, second = x.chunk(2, -1)
+    return (x * w.cos() + torch.cat([-second, first], -1) * w.sin()).transpose(0, 1).contiguous()
+
+
+ONE_KERNEL = [softmax, written_out_softmax, layer_norm, written_out_layer_norm, residual_layer_norm]
+ONE_KERNEL += [rms_norm, written_out_rms_norm, bias_gelu_residual, diamond, gated_halves, rotary]
+
+
+def steps(target, function, *arguments):
+    """Checks the result, then gives the number of kernels and the names of the library calls."""
+    target.check(function, *arguments)
+    report = target.explain(function, *arguments)
+    return len(report.kernels), [call.op.split(".")[1] for call in report.library_calls]
+
+
+@pytest.mark.parametrize("program", ONE_KERNEL)
+def test_one_kernel(target, program):
+    arguments = [target.randn(*shape, dtype=torch.bfloat16) for shape in [(3, 5, 96)] * 2 + [(96,)]]
+    assert steps(target, program, *arguments) == (1, [])
+
+
+def test_one_kernel_with_several_results(target):
+    arguments = target.randn(15, 96), target.randn(15, 96), target.randn(96)
+    assert steps(target, several_results, *arguments) == (1, [])
+
+
+def test_embeddings_join_their_normalization(target):
+    def function(tokens, words, places):
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        return F.layer_norm(F.embedding(tokens, words) + places[positions], (48,))
+
+    arguments = target.randint(0, 50, 2, 7), target.randn(50, 48), target.randn(16, 48)
+    assert steps(target, function, *arguments) == (1, [])
+
+
+def test_views_cost_no_kernel(target):
+    def function(x, w):
+        return (x.flatten(0, 1)[2:] @ w.t()).view(2, 5, 4).permute(2, 0, 1)
+
+    assert steps(target, function, target.randn(3, 4, 8), target.randn(4, 8)) == (0, ["mm"])
+
+
+def test_library_calls_run_in_order_between_kernels(target):
+    def function(x, w):
+        values, order = ((x * 2) @ w).sort(stable=True)
+        return (values + order).cumsum(0) - 1
+
+    x, w = (target.randint(-4, 5, 8, 8).float() for _ in range(2))
+    assert steps(target, function, x, w) == (3, ["mm", "sort", "cumsum"])
+
+
+def test_attention_stays_whole(target):
+    def function(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.3)
+
+    arguments = [target.randn(2, 3, 9, 16, dtype=torch.bfloat16) for _ in range(3)]
+    assert steps(target, function, *arguments) == (0, ["scaled_dot_product_attention"])
+
+
+@torch.library.custom_op("mlc_test::split_sign", mutates_args=["count"])
+def split_sign(x: torch.Tensor, count: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    count += 1
+    return x.clamp(min=0), x.clamp(max=0)
+
+
+split_sign.register_fake(lambda x, count: (torch.empty_like(x), torch.empty_like(x)))
+
+
+def test_a_custom_op_that_mutates(target):
+    def function(x, count):
+        positive, negative = split_sign(x * count, count)
+        return positive - negative * count
+
+    target.check(function, target.randn(4, 9), target.randn(9))
+
+
+def test_control_flow_ops(target):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 3, (x + 1,)) - 1
+
+    compiled = target.compile(function)
+    for shift in (5, -5):
+        target.check(function, target.randn(9) + shift, compiled=compiled)
+
+
+def test_repeated_layers_share_their_kernel(target):
+    def function(x, weights):
+        for w in weights:
+            x = F.gelu(x @ w).softmax(-1)
+        return x
+
+    report = target.explain(function, target.randn(4, 8), [target.randn(8, 8) for _ in range(5)])
+    assert len(report.kernels) == 5
+    assert len({kernel.name for kernel in report.kernels}) == 1

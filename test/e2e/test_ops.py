@@ -1,0 +1,242 @@
+"""Every op that has a decomposition, against eager, and with no library call.
+
+A table is one expression to a line, or several with semicolons. It is compiled as one function.
+"""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_mlc.frontend.decompositions import registry
+
+ARITHMETIC = """
+x + y; x - y; x * y; x.add(y, alpha=3); x.sub(y, alpha=2); 3 - x; x * 5; -x; x.abs(); x ** 2
+x ** 0; x ** 3; x / y; x.addcmul(x, y, value=2); x.square()
+x.maximum(y); x.minimum(y); x.fmax(y); x.fmin(y); x.clamp(1, 3); x.clamp(y); x.clamp_min(2)
+x.clamp_max(y); x.sign(); x.sgn(); x.heaviside(y); x.signbit()
+x.floor(); x.ceil(); x.trunc(); x.round(); x.nan_to_num(); x.copysign(y); x.relu()
+x % y; x % 3; x.fmod(y); x // y; x // 2; x.div(y, rounding_mode="floor")
+x.div(y, rounding_mode="trunc"); aten.div.Scalar_mode(x, 2, rounding_mode=None)
+aten._conj_physical(x)
+"""
+
+COMPARISONS = """
+x == y; x != y; x < y; x <= y; x > y; x >= y; x == 1; x > 0.5; x <= 0; x.isnan(); x.isinf()
+x.isposinf(); x.isneginf(); x.isfinite(); x.logical_and(y); x.logical_or(y); x.logical_xor(y)
+x.logical_not(); x.where(mask, y); torch.where(mask, x, 1); x.masked_fill(mask, 1)
+x.masked_fill(mask, y[0, 0, 0]); x.tril(); x.triu(1); x.tril(-100); x.triu(-2)
+x.index_put((mask,), y[0, 0, 0])
+"""
+
+BITS = """
+x & y; x | y; x ^ y; ~x; x & 5; x.bitwise_and(y); x.bitwise_or(3); x.bitwise_xor(y)
+x << y; x >> y; x << 3; x >> 70
+x.bitwise_left_shift(y); x.bitwise_right_shift(y); x ** 5
+"""
+
+TRANSCENDENTAL = """
+x.exp(); x.exp2(); x.expm1(); x.log(); x.log1p(); x.log2(); x.log10(); x.sqrt(); x.rsqrt()
+x.erf(); x.erfc(); x.sin(); x.cos(); x.tan(); x.asin(); x.acos(); x.atan(); x.atan2(y)
+x.sinh(); x.cosh(); x.tanh(); x.asinh(); x.acosh(); x.atanh(); x.reciprocal(); x.sinc()
+x.logit(); x.logit(0.125); x.angle(); x.xlogy(y); x.deg2rad(); x.rad2deg(); x.sigmoid()
+torch.special.xlog1py(x, y); torch.special.entr(x); x ** 0.5; x ** -0.5; x ** 1.5; 2.0 ** x
+"""
+
+FLOATS = """
+x ** y; x ** -1; x ** -2; x.hypot(y); x.logaddexp(y); x.logaddexp2(y); x.frac(); x.lerp(y, 0.25)
+x.lerp(y, x); x.addcdiv(x, y, value=0.5); x.round(decimals=1); x.nan_to_num(1.0, 2.0, -3.0)
+F.leaky_relu(x, 0.125); F.prelu(x, y[0, :, 0]); F.silu(x); F.mish(x); F.hardsigmoid(x)
+F.hardswish(x); F.hardtanh(x); F.threshold(x, 0.5, -2); F.hardshrink(x); F.softshrink(x)
+F.gelu(x); F.gelu(x, approximate="tanh"); F.elu(x, 0.5); F.selu(x); F.celu(x, 2); F.glu(x)
+F.softplus(x); F.softplus(x, 2, 3); F.logsigmoid(x); aten.native_dropout(x, 0.5, False)
+"""
+
+VIEWS = """
+x.view(6, 20); x.reshape(-1); x.mT.reshape(5, -1); x[:1].squeeze(); x.unsqueeze(2); x[0].t()
+x[:1, :, :1].squeeze((0, 2)); x[:, :1].expand(2, -1, 3, -1); x.permute(2, 0, 1); x.mT
+x[1:, ::2, 1:-1:3]; x[:, -2]; x.narrow_copy(2, 1, 3); x.unbind(1); x.split(3, 2); x.detach()
+x.split([1, 3], 1); x.diagonal(1, 2, 1); x.diagonal(-1); x.unfold(2, 3, 2); x.flip(0, 2)
+x.repeat(2, 1, 2, 1); x.roll(7); x.roll((1, -2), (0, 2)); x.mT.clone(); aten.alias(x)
+F.pixel_shuffle(x.transpose(0, 1), 2); F.pixel_unshuffle(x, 2); F.channel_shuffle(x, 2)
+(x + y).as_strided((3, 3), (5, 2), 1); x.unsafe_split(2); x.unsafe_split_with_sizes([1, 2])
+"""
+
+VIEW_COPIES = """
+aten.alias_copy(x); aten.detach_copy(x); aten.view_copy(x, [-1]); aten.squeeze_copy(x[:1])
+aten.unsqueeze_copy(x, 1); aten.expand_copy(x[:1], [2, 4, 10]); aten.permute_copy(x, [1, 2, 0])
+aten.t_copy(x[0]); aten.transpose_copy(x, 0, 2); aten.slice_copy(x, 2, 1, 7, 2)
+aten.select_copy(x, 1, -1); aten.unbind_copy(x); aten.split_with_sizes_copy(x, [2, 1])
+aten.split_copy(x, 3, 1); aten.diagonal_copy(x, 1); aten.unfold_copy(x, 1, 2, 1)
+aten._reshape_alias(x, [12, 10], [10, 1]); aten.lift_fresh_copy(x); prims.rev(x, [1])
+"""
+
+ASSEMBLY = """
+torch.cat([x, y]); torch.cat([x, y[:, :1], x[:, :0], y], 1)
+torch.cat([x, index.expand(3, 4, 5)], -1); x.index_select(2, index)
+torch.stack([x, y, x], -2); F.pad(x, (1, 2, 0, 1)); F.pad(x, (2, -3, -1, 1), value=1)
+x.slice_scatter(y[:, :, :3], 2, 1, 8, 3); x.select_scatter(y[0], 0, -1); x[0].diag_embed(1)
+x.diagonal_scatter(y[:, 0, :3], -1, 1, 2); F.embedding(index, x.view(12, 10))
+x[:, :, index]; x[index % 3, :, -index]; x[:, index[:, None] % 4, index]; x.take(index - 4)
+x.gather(2, index.expand(2, 3, 5)); aten._unsafe_index(x, [None, None, index])
+"""
+
+BORDERS = """
+F.pad(x, (2, 3), "reflect"); F.pad(x, (2, 0, 1, 3), "reflect"); F.pad(x[None], (1,) * 6, "reflect")
+F.pad(x, (2, 3), "replicate"); F.pad(x, (0, 4, 2, 1), "replicate")
+F.pad(x[None], (1,) * 6, "replicate")
+"""
+
+FACTORIES = """
+x.new_zeros(3); x.new_ones(2, 3); x.new_full((5,), 1); torch.zeros_like(x.mT); torch.ones_like(x)
+torch.full_like(x, 3); torch.zeros(3, **like(x)); torch.ones(4, **like(x)); aten.zero(x)
+torch.full((2, 2), 2, **like(x)); torch.scalar_tensor(1, **like(x)); aten.fill(x, 4)
+torch.eye(3, 5, **like(x)); aten.copy(x, y[0]); x.new_empty(3).zero_()
+torch.empty_like(x).fill_(1)
+torch.empty(2, **like(x)).fill_(1); torch.empty_strided((2, 3), (1, 2), **like(x)).fill_(1)
+torch.empty_permuted((2, 3), (1, 0), **like(x)).zero_()
+x.new_empty_strided((2, 3), (1, 2)).zero_()
+x.bool(); x.long(); x.int(); x.short(); x.to(torch.int8); x.float(); x.half(); x.bfloat16()
+x.double(); prims.convert_element_type(x, torch.int32)
+"""
+
+RANGES = """
+torch.arange(7, **like(x)); torch.arange(9, 1, -2, **like(x)); torch.arange(-1, 2, 0.3, **like(x))
+torch.linspace(-2, 5, 19, **like(x)); torch.linspace(3, 4, 1, **like(x))
+"""
+
+REDUCTIONS = """
+x.sum(); x.sum(1); x.sum((0, 2), keepdim=True); x.nansum(2); x.prod(1); x[0, 0].prod(); x.amax(2)
+x.amin((0, 1)); x.max(); x.min(); tuple(x.aminmax(dim=1)); tuple(x.max(2)); tuple(x.min(0, True))
+x.any(); x.any(1); x.all(2); x.all((0, 1)); x.count_nonzero(2); x.long().argmax()
+x.long().argmin(1); x[0].long().trace()
+"""
+
+STATISTICS = """
+x.mean(); x.mean((0, 2)); x.var(); x.var(1, correction=0); x.std(2); torch.var_mean(x, 2)
+torch.std_mean(x, (0, 1), keepdim=True); x.logsumexp(2); x.argmax(2); x.argmin(); x.norm()
+x.norm(1, 2); x.norm(0, 1); x.norm(math.inf, 2); x.norm(-math.inf, 0); x.norm(3, 2)
+F.adaptive_avg_pool2d(x, (2, 5)); F.adaptive_avg_pool3d(x[None], (3, 2, 2))
+"""
+
+NORMALIZATIONS = """
+x.softmax(2); x.softmax(0); x.log_softmax(1); aten._safe_softmax(x, -1); F.layer_norm(x, (4, 10))
+F.layer_norm(x, (10,), y[0, 0], y[1, 1]); F.rms_norm(x, (10,), y[0, 0], 1e-5)
+F.rms_norm(x, (10,), eps=0.1)
+F.group_norm(x, 2, y[0, :, 0], y[1, :, 0]); F.instance_norm(x)
+F.batch_norm(x, None, None, training=True)
+F.batch_norm(x, y[0, :, 0], y[1, :, 0].abs(), y[2, :, 0], y[2, :, 1])
+aten._native_batch_norm_legit_no_training(x, None, None, y[0, :, 0], y[1, :, 0].abs(), 0.1, 0.1)[0]
+aten._native_batch_norm_legit(x, None, None, True, 0.1, 0.1)[0]
+"""
+
+LOSSES = """
+F.mse_loss(x, y); F.mse_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, beta=0.5)
+F.huber_loss(x, y, reduction="sum", delta=2); F.soft_margin_loss(x, y.sign())
+F.binary_cross_entropy_with_logits(x, mask.to(x.dtype), y.abs(), pos_weight=y[0].abs())
+F.cross_entropy(x.view(12, 10)[:5], index); F.nll_loss(x[0, 0], index[0])
+F.nll_loss(x.view(12, 10)[:5], index, y[0, 0].abs(), ignore_index=3, reduction="none")
+F.nll_loss(x.view(1, 24, 5, 1), index.view(1, 5, 1), reduction="sum")
+"""
+
+GRADIENTS = """
+aten.sigmoid_backward(x, y); aten.tanh_backward(x, y); aten.native_dropout_backward(x, mask, 2.0)
+aten.threshold_backward(x, y, 0); aten.hardsigmoid_backward(x, y); aten.silu_backward(x, y)
+aten.hardtanh_backward(x, y, -1, 1); aten.leaky_relu_backward(x, y, 0.25, False)
+aten.elu_backward(x, 0.5, 2, 1, False, y); aten.elu_backward(x, 0.5, 2, 1, True, y)
+aten.mish_backward(x, y); aten.softplus_backward(x, y, 2, 3); aten.gelu_backward(x, y)
+aten.gelu_backward(x, y, approximate="tanh"); aten._softmax_backward_data(x, y, 2, x.dtype)
+aten._log_softmax_backward_data(x, -y.abs(), 1, x.dtype)
+aten.mse_loss_backward(y[0, 0, 0], x, y, 1)
+aten.slice_backward(x, [3, 4, 25], 2, 2, 22, 2); aten.select_backward(x, [3, 2, 4, 10], 1, -1)
+aten.nll_loss_backward(y[0, 0, 0], x.view(12, 10)[:5], index, None, 1, 3, y[0, 0, 1])
+"""
+
+FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
+INTEGER_TYPES = torch.int64, torch.int32, torch.int8, torch.uint8
+ONE_OF_A_KIND = torch.float32, torch.bfloat16, torch.int64, torch.bool
+
+TABLES = {
+    "arithmetic": (ARITHMETIC, FLOAT_TYPES + INTEGER_TYPES),
+    "comparisons": (COMPARISONS, (*ONE_OF_A_KIND, torch.uint8)),
+    "bits": (BITS, (*INTEGER_TYPES, torch.int16)),
+    "transcendental": (TRANSCENDENTAL, (*FLOAT_TYPES, torch.int64)),
+    "floats": (FLOATS, FLOAT_TYPES),
+    "views": (VIEWS, (torch.float32, torch.bfloat16)),
+    "view_copies": (VIEW_COPIES, (torch.float32,)),
+    "assembly": (ASSEMBLY, ONE_OF_A_KIND),
+    "borders": (BORDERS, (torch.float32,)),
+    "factories": (FACTORIES, ONE_OF_A_KIND),
+    "ranges": (RANGES, FLOAT_TYPES),
+    "reductions": (REDUCTIONS, (*ONE_OF_A_KIND, torch.uint8)),
+    "statistics": (STATISTICS, FLOAT_TYPES),
+    "normalizations": (NORMALIZATIONS, FLOAT_TYPES),
+    "losses": (LOSSES, (torch.float32, torch.bfloat16)),
+    "gradients": (GRADIENTS, (torch.float32, torch.bfloat16)),
+}
+
+# Tracing makes these of other ops. The tests of models and of gradients meet them.
+MADE_BY_TRACING = """
+aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
+aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
+"""
+
+
+def like(x):
+    return {"dtype": x.dtype, "device": x.device}
+
+
+def function_of(table):
+    """The result is a dictionary, so that a failure names the expression."""
+    expressions = [part.strip() for line in table.strip().splitlines() for part in line.split(";")]
+    entries = ", ".join(f"{expression!r}: {expression}" for expression in expressions)
+    names = {"torch": torch, "F": F, "math": math, "like": like}
+    names |= {"aten": torch.ops.aten, "prims": torch.ops.prims}
+    return eval(f"lambda x, y, mask, index: {{{entries}}}", names)
+
+
+def operands(target, dtype):
+    shape = 3, 4, 10
+    if dtype.is_floating_point:
+        x, y = (target.randn(*shape, dtype=dtype) * 2 for _ in range(2))
+    elif dtype == torch.bool:
+        x, y = (target.randint(0, 2, *shape, dtype=dtype) for _ in range(2))
+    else:
+        x, y = (target.randint(-9, 10, *shape).to(dtype) for _ in range(2))
+        y[y == 0] = 4
+    return x, y, target.randint(0, 2, *shape, dtype=torch.bool), target.tensor([7, 0, 3, 3, 9])
+
+
+@pytest.mark.parametrize(
+    "table, dtype",
+    [(name, dtype) for name, (_, dtypes) in TABLES.items() for dtype in dtypes],
+    ids=lambda value: str(value).removeprefix("torch."),
+)
+def test_ops(target, table, dtype):
+    target.check(function_of(TABLES[table][0]), *operands(target, dtype), generated=True)
+
+
+@pytest.mark.parametrize("table", ["arithmetic", "comparisons", "transcendental", "floats"])
+def test_every_pair_of_special_values(target, table):
+    special = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-20, 30.0, -200.0, math.inf, -math.inf, math.nan]
+    values = target.tensor(special)
+    x, y = (
+        column.contiguous().view(3, 4, 12) for column in torch.cartesian_prod(values, values).t()
+    )
+    target.check(function_of(TABLES[table][0]), x, y, x > y, None, generated=True)
+
+
+def test_the_tables_have_every_decomposed_op(host):
+    seen = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.update((str(op), str(op.overloadpacket)))
+            return op(*args, **(kwargs or {}))
+
+    for table, dtypes in TABLES.values():
+        with Recorder():
+            function_of(table)(*operands(host, dtypes[0]))
+    assert sorted(registry._RULES.keys() - seen) == sorted(MADE_BY_TRACING.split())
