@@ -16,6 +16,8 @@ from torch_mlc.transforms.choose_schedule import ChooseSchedule
 from torch_mlc.transforms.expand_graph_ops import ExpandGraphOps
 from torch_mlc.transforms.fuse import Fuse
 from torch_mlc.transforms.materialize_results import MaterializeResults
+from torch_mlc.transforms.overlap_launches import OverlapLaunches
+from torch_mlc.transforms.plan_memory import PlanMemory
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 
@@ -45,13 +47,19 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             MaterializeResults(),
             CheckGraph(),
             Fuse(),
+            PlanMemory(),
             ChooseSchedule(target.name),
         ],
         "tiled": [ChooseSchedule(target.name), Tile(), Upstream(f"builtin.module({_CLEAN_UP})")],
     }
     if target.is_gpu:
         return shared | {
-            "gpu": [AssignLayouts(), TileToGpu(), Upstream(f"gpu.module({_CLEAN_UP})")],
+            "gpu": [
+                AssignLayouts(),
+                TileToGpu(),
+                OverlapLaunches(target.name),
+                Upstream(f"gpu.module({_CLEAN_UP})"),
+            ],
             "nvvm": [
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),

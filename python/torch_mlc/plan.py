@@ -6,7 +6,7 @@ Every value lives in a numbered slot. The arguments fill the first slots, and st
 from dataclasses import dataclass
 from typing import Any
 
-from torch_mlc.indexing import Expr, Shape
+from torch_mlc.indexing import ZERO, Expr, Shape, linearize, product
 
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8"), 1),
@@ -31,15 +31,28 @@ class TensorSpec:
     strides: Shape
     alignment: int = FULL_ALIGNMENT
 
+    @property
+    def span(self) -> Expr:
+        """The elements from the first to the last, with any gaps between them."""
+        if product(self.shape) == 0:
+            return ZERO
+        return linearize(tuple(size - 1 for size in self.shape), self.strides) + 1
+
+    @property
+    def bytes(self) -> Expr:
+        return self.span * ITEM_BYTES[self.dtype]
+
 
 @dataclass(frozen=True)
 class Kernel:
-    """Machine code: a cubin, a host object file, or the `gpu` level as text for the simulator."""
+    """Machine code: a cubin, a host object file, or the `gpu` level as text for the simulator.
+    A kernel that `overlaps` may start early, since it waits for the one before it by itself."""
 
     name: str
     binary: bytes
     blocks: Expr
     threads: int
+    overlaps: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,8 @@ class Launch:
 @dataclass(frozen=True)
 class LibraryCall:
     """Calls a function that we did not generate. In `arguments` and `keywords`, a dictionary of
-    one entry stands for an operand or a torch constant. An output with no spec is opaque."""
+    one entry stands for an operand or a torch constant. An output with no spec is opaque.
+    A call that `borrows` keeps no operand, and gives new memory or, if it `mutates`, its first."""
 
     function: str
     arguments: list[Any]
@@ -65,6 +79,8 @@ class LibraryCall:
     outputs: tuple[tuple[int, TensorSpec | None], ...]
     reason: str
     sources: tuple[str, ...]
+    borrows: bool = False
+    mutates: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +101,16 @@ class Constant:
     operands: tuple[()] = ()
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where an intermediate lives that nothing outside the plan sees: `offset` bytes into the
+    arena, `over` the dead value in another slot, or else in memory of its own."""
+
+    slot: int
+    offset: int | None = None
+    over: int | None = None
+
+
 Step = Launch | LibraryCall | Alias | Constant
 
 
@@ -99,3 +125,5 @@ class Plan:
     written: tuple[int, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    places: tuple[Place, ...] = ()
+    arena_bytes: int = 0

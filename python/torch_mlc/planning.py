@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -12,16 +13,31 @@ from torch_mlc.ir.library import read_library_call
 from torch_mlc.ir.locations import error_at, origins
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
+    BLOCKS,
     LIBRARY,
+    OVERLAPS,
+    THREADS,
     WRITTEN,
     callee_name,
     entry_function,
     functions,
+    kernel_name,
     size_arguments,
 )
 from torch_mlc.ir.passes import Upstream
+from torch_mlc.ir.places import read_places
 from torch_mlc.ir.rewriting import body, integers, operations
-from torch_mlc.plan import Alias, Constant, Kernel, Launch, Plan, Step, TensorSpec
+from torch_mlc.plan import (
+    FULL_ALIGNMENT,
+    Alias,
+    Constant,
+    Kernel,
+    Launch,
+    Place,
+    Plan,
+    Step,
+    TensorSpec,
+)
 
 
 def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> Plan:
@@ -31,12 +47,14 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
     slots = {argument: slot for slot, argument in enumerate(arguments)}
     steps: list[Step] = []
     written: set[int] = set()
+    places: list[Place] = []
     *ops, final = operations(body(entry))
     for op in ops:
         operands = tuple(slots[operand] for operand in op.operands if operand not in sizes)
         slots.update({result: len(slots) + i for i, result in enumerate(op.results)})
         outputs = tuple((slots[result], specs.get(result)) for result in op.results)
         tensors = tuple((slot, spec) for slot, spec in outputs if spec)
+        places += read_places(op, operands, [slot for slot, _ in outputs])
         found = sorted(set(origins(op.location)))
         sources = tuple(dict.fromkeys(origin.source for origin in found if origin.source))
         callee = callees[callee_name(op)] if op.name == "func.call" else None
@@ -57,7 +75,30 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
     signature = tuple(specs.get(argument) for argument in arguments)
     _check_sizes_are_bound(entry, signature, len(sizes))
     results = tuple(slots[operand] for operand in final.operands)
-    return Plan(target, len(sizes), signature, tuple(sorted(written)), tuple(steps), results)
+    plan = Plan(target, len(sizes), signature, tuple(sorted(written)), tuple(steps), results)
+    return replace(plan, places=tuple(places), arena_bytes=_arena_bytes(entry, steps, places))
+
+
+def read_kernel(code: ir.Operation, binary: bytes) -> Kernel:
+    """The kernel whose module is `code`, with what a launch must know."""
+    attributes = code.attributes
+    blocks, threads = attributes.get(BLOCKS), attributes.get(THREADS)
+    if not isinstance(blocks, ir.AffineMapAttr) or not isinstance(threads, ir.IntegerAttr):
+        raise error_at(code, f"a kernel's module needs '{BLOCKS}' and '{THREADS}'")
+    (count,) = apply_map(blocks.value)
+    return Kernel(kernel_name(code), binary, count, threads.value, OVERLAPS in attributes)
+
+
+def _arena_bytes(entry: ir.Operation, steps: list[Step], places: list[Place]) -> int:
+    specs = {slot: spec for step in steps for slot, spec in step.outputs}
+    end = 0
+    for place in places:
+        if place.offset is not None:
+            spec = specs[place.slot]
+            if spec is None or spec.bytes.constant is None:
+                raise error_at(entry, "only a tensor of a fixed size can be placed in the arena")
+            end = max(end, place.offset + spec.bytes.constant)
+    return -(-end // FULL_ALIGNMENT) * FULL_ALIGNMENT
 
 
 def _check_sizes_are_bound(

@@ -76,14 +76,19 @@ class FusedKernel:
         return linearize(index, self.buffers[store.buffer].strides)
 
     def accesses(self) -> list[tuple[TensorSpec, Expr]]:
-        """The buffer and the offset of every load and store."""
-        found = [(self.buffers[store.buffer], self.store_offset(store)) for store in self.stores]
+        """The buffer and the offset of every store and load."""
+        stores = [(store.buffer, self.store_offset(store)) for store in self.stores]
+        return [(self.buffers[buffer], offset) for buffer, offset in stores + self.loads()]
+
+    def loads(self) -> list[tuple[int, Expr]]:
+        found = []
         for anchor in self.anchors.values():
             point = bind(identity_index(anchor.space), self.point(anchor))
             for value, index in anchor.reads:
                 if value not in self.anchors:
-                    spec = self.buffers[self.inputs.index(value)]
-                    found.append((spec, linearize(index, spec.strides).substitute(point)))
+                    buffer = self.inputs.index(value)
+                    offset = linearize(index, self.buffers[buffer].strides)
+                    found.append((buffer, offset.substitute(point)))
         return list(dict.fromkeys(found))
 
 

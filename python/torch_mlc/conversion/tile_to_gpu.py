@@ -43,13 +43,10 @@ def _build_module(program: ir.Operation, attributes: dict[str, ir.Attribute]) ->
     attributes[THREADS] = builder.integer_attr(schedule.thread_count)
     code = builder.entry_block(builder.create("gpu.module", attributes=attributes, regions=1))
     types = [argument.type for argument in body(program).arguments]
-    # Fusion lets a kernel write only to memory that it sees through one argument.
-    distinct = ir.DictAttr.get({"llvm.noalias": ir.UnitAttr.get()})
-    marks = [distinct if isinstance(t, ir.MemRefType) else ir.DictAttr.get({}) for t in types]
+    # No argument is `noalias`, because a result may be written over an input.
     kernel_attributes = {
         "sym_name": program.attributes["sym_name"],
         "function_type": program.attributes["function_type"],
-        "arg_attrs": ir.ArrayAttr.get(marks),
         "kernel": ir.UnitAttr.get(),
         "known_block_size": ir.DenseI32ArrayAttr.get([schedule.thread_count, 1, 1]),
     }

@@ -112,4 +112,6 @@ def read_library_call(
         outputs=outputs,
         reason=field(REASON, ir.StringAttr, ir.StringAttr.get("")).value,
         sources=sources,
+        borrows=BORROWS in declaration.attributes,
+        mutates=MUTATES in declaration.attributes,
     )

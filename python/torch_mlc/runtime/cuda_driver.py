@@ -12,9 +12,11 @@ from typing import Any
 from cuda.bindings import driver
 
 from torch_mlc.errors import CompileError
+from torch_mlc.plan import Kernel
 
 # A kernel's parameters take at most 32764 bytes.
 _MAX_ARGUMENTS = 4095
+_MOST_BLOCKS = 2**31 - 1
 
 
 class CudaError(RuntimeError):
@@ -27,33 +29,56 @@ class CudaKernel:
     The code is unloaded when this object dies, so it must outlive any CUDA graph that captured it.
     """
 
-    def __init__(self, cubin: bytes, symbol: str, device_index: int) -> None:
-        self._symbol = symbol
-        self._context = _primary_context(device_index)
+    def __init__(self, kernel: Kernel, device_index: int) -> None:
+        self._kernel, symbol = kernel, kernel.name
+        self._configure = functools.lru_cache(maxsize=64)(functools.partial(_configure, kernel))
+        self._context = primary_context(device_index)
         with _managing_modules(self._context):
-            module = _check(driver.cuModuleLoadData(cubin), f"loading the kernel {symbol}")
+            module = check(driver.cuModuleLoadData(kernel.binary), f"loading the kernel {symbol}")
             # At exit the driver may be gone already, and it frees everything itself.
             weakref.finalize(self, _unload, module, self._context).atexit = False
-            self._function = _check(
+            self._function = check(
                 driver.cuModuleGetFunction(module, symbol.encode()), f"finding the kernel {symbol}"
             )
 
-    def launch(self, blocks: int, threads: int, stream: int, arguments: Sequence[int]) -> None:
+    def launch(self, blocks: int, stream: int, arguments: Sequence[int]) -> None:
         """Queue the kernel on `stream`. Each argument is one 64-bit pointer or signed integer."""
         values, pointers = _parameters.buffers
         struct.pack_into(_FORMATS[len(arguments)], values, 0, *arguments)
-        result = driver.cuLaunchKernel(
-            self._function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0
+        result = driver.cuLaunchKernelEx(
+            self._configure(blocks, stream), self._function, pointers, 0
         )
         if not result[0] or blocks == 0:  # The driver refuses an empty grid, which has no work.
             return
         # A new thread has no context until its first CUDA runtime call. Asking only after a
         # failure keeps the question out of every other launch.
-        if int(_check(driver.cuCtxGetCurrent(), "reading the context")) != int(self._context):
-            _check(driver.cuCtxSetCurrent(self._context), "setting the context")
-            self.launch(blocks, threads, stream, arguments)
+        if int(check(driver.cuCtxGetCurrent(), "reading the context")) != int(self._context):
+            check(driver.cuCtxSetCurrent(self._context), "setting the context")
+            self.launch(blocks, stream, arguments)
         else:
-            _check(result, f"launching {self._symbol} with {blocks} blocks of {threads} threads")
+            name, threads = self._kernel.name, self._kernel.threads
+            check(result, f"launching {name} with {blocks} blocks of {threads} threads")
+
+
+def _configure(kernel: Kernel, blocks: int, stream: int) -> Any:
+    if blocks > _MOST_BLOCKS:
+        raise CudaError(f"{kernel.name} needs {blocks} blocks, more than a grid can have")
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.hStream = blocks, kernel.threads, stream
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if kernel.overlaps:
+        overlap, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+        overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
+
+
+def create_stream(device_index: int) -> int:
+    """A stream that does not wait for the default one, and is never destroyed."""
+    with _managing_modules(primary_context(device_index)):
+        independent = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        return int(check(driver.cuStreamCreate(int(independent)), "creating a stream"))
 
 
 class _Parameters(threading.local):
@@ -75,7 +100,7 @@ _parameters = _Parameters()
 _FORMATS = [f"{count}q" for count in range(_MAX_ARGUMENTS + 1)]
 
 
-def _check(result: tuple[Any, ...], action: str) -> Any:
+def check(result: tuple[Any, ...], action: str) -> Any:
     """Take a driver call's `(status, value)` or `(status,)`, and return the value or raise."""
     if result[0]:
         _, description = driver.cuGetErrorString(result[0])
@@ -85,33 +110,33 @@ def _check(result: tuple[Any, ...], action: str) -> Any:
 
 
 @functools.cache
-def _primary_context(device_index: int) -> Any:
+def primary_context(device_index: int) -> Any:
     try:
-        _check(driver.cuInit(0), "starting the driver")
+        check(driver.cuInit(0), "starting the driver")
     except (RuntimeError, OSError) as error:  # The bindings raise these if there is no libcuda.
         raise CompileError(
             "running GPU kernels needs an NVIDIA GPU and its driver, and none is usable here; "
             f"use CPU tensors and the target 'cpu' instead ({error})"
         ) from None
-    device = _check(driver.cuDeviceGet(device_index), f"opening GPU {device_index}")
-    return _check(driver.cuDevicePrimaryCtxRetain(device), f"opening GPU {device_index}")
+    device = check(driver.cuDeviceGet(device_index), f"opening GPU {device_index}")
+    return check(driver.cuDevicePrimaryCtxRetain(device), f"opening GPU {device_index}")
 
 
 @contextlib.contextmanager
 def _managing_modules(context: Any) -> Iterator[None]:
     """Make `context` current, and allow calls that would otherwise spoil a graph capture."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    _check(driver.cuCtxPushCurrent(context), "entering the context")
+    check(driver.cuCtxPushCurrent(context), "entering the context")
     try:
-        mode = _check(driver.cuThreadExchangeStreamCaptureMode(relaxed), "setting the capture mode")
+        mode = check(driver.cuThreadExchangeStreamCaptureMode(relaxed), "setting the capture mode")
         try:
             yield
         finally:
-            _check(driver.cuThreadExchangeStreamCaptureMode(mode), "restoring the capture mode")
+            check(driver.cuThreadExchangeStreamCaptureMode(mode), "restoring the capture mode")
     finally:
-        _check(driver.cuCtxPopCurrent(), "leaving the context")
+        check(driver.cuCtxPopCurrent(), "leaving the context")
 
 
 def _unload(module: Any, context: Any) -> None:
     with _managing_modules(context):
-        _check(driver.cuModuleUnload(module), "unloading a kernel")
+        check(driver.cuModuleUnload(module), "unloading a kernel")

@@ -9,22 +9,16 @@ from torch_mlc.plan import FAULT_BITS, Kernel
 
 Launcher = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]
 
-_MOST_BLOCKS = 2**31 - 1
 
+class GpuLauncher:
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        from torch_mlc.runtime.cuda_driver import CudaKernel  # A CPU user need not load this.
 
-def load_on_gpu(kernel: Kernel, device: torch.device) -> Launcher:
-    from torch_mlc.runtime.cuda_driver import CudaKernel  # A CPU user need not load the bindings.
+        self.kernel, self._index = CudaKernel(kernel, device.index), device.index
 
-    index, threads = device.index, kernel.threads
-    start = CudaKernel(kernel.binary, kernel.name, index).launch
-    current_stream = torch._C._cuda_getCurrentRawStream
-
-    def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-        if blocks > _MOST_BLOCKS:
-            raise RuntimeError(f"{kernel.name} needs {blocks} blocks, more than a grid can have")
-        start(blocks, threads, current_stream(index), [*map(_address, tensors), *sizes])
-
-    return launch
+    def __call__(self, blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        self.kernel.launch(blocks, stream, [*map(_address, tensors), *sizes])
 
 
 def load_on_cpu(kernel: Kernel, device: torch.device) -> Launcher:

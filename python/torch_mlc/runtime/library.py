@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torch_mlc.errors import CompileError
+from torch_mlc.library_functions import OUT_VARIANTS
 from torch_mlc.plan import LibraryCall
 
 Function = Callable[..., Any]
@@ -28,11 +30,19 @@ _CONSTANT_TYPES = {
 }
 
 
-def bind_library_call(call: LibraryCall, device: torch.device) -> Callable[..., Sequence[Any]]:
-    """A function from the operands' values to one value for each output.
+def bind_library_call(
+    call: LibraryCall, device: torch.device, *, out: bool = False
+) -> Callable[..., Sequence[Any]]:
+    """A function from the operands' values to one value for each output. With `out`, it takes the
+    tensor to write after the operands.
 
     Tuples and lists in the result are flattened, except that a lone opaque output is the whole.
     """
+    if out:
+        if call.function not in OUT_VARIANTS:
+            raise CompileError(f"{call.function} cannot write its result into the arena")
+        keywords = call.keywords | {"out": {"operand": len(call.operands)}}
+        call = replace(call, function=OUT_VARIANTS[call.function], keywords=keywords)
     invoke = _bind_arguments(_resolve(call.function), call, device)
     if not call.outputs:
 

@@ -22,6 +22,24 @@ class TensorLayout:
         shape, strides = (tuple(e.evaluate(sizes) for e in s) for s in (spec.shape, spec.strides))
         return TensorLayout(getattr(torch, spec.dtype), shape, strides, spec.alignment)
 
+    @property
+    def bytes(self) -> int:
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else (last + 1) * self.dtype.itemsize
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        """Whether kernels can read the tensor as it is."""
+        axes = zip(self.shape, tensor.stride(), self.strides, strict=False)
+        return (
+            (tensor.shape, tensor.dtype) == (self.shape, self.dtype)
+            and all(size == 1 or have == want for size, have, want in axes)
+            and not tensor.data_ptr() % self.alignment
+            and not tensor.is_neg()
+        )
+
     def conform(self, tensor: torch.Tensor, what: str) -> torch.Tensor:
         """The tensor itself if kernels can read it as it is, and otherwise a copy."""
         if tensor.shape != self.shape or tensor.dtype != self.dtype:
@@ -29,13 +47,12 @@ class TensorLayout:
                 f"{what} is a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but was "
                 f"compiled as {self.dtype} of shape {self.shape}"
             )
-        if not tensor.data_ptr() % self.alignment and not tensor.is_neg():
-            if tensor.stride() == self.strides:
-                return tensor
-            axes = zip(self.shape, tensor.stride(), self.strides, strict=True)
-            if all(size == 1 or have == want for size, have, want in axes):
-                return tensor.as_strided(self.shape, self.strides)
-        copy = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=tensor.device)
+        is_aligned = not tensor.data_ptr() % self.alignment
+        if is_aligned and tensor.stride() == self.strides and not tensor.is_neg():
+            return tensor
+        if self.describes(tensor):
+            return tensor.as_strided(self.shape, self.strides)
+        copy = self.empty(tensor.device)
         # Torch refuses to write through a stride of zero.
         once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
         copy[once].copy_(tensor[once])

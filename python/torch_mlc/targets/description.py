@@ -25,6 +25,8 @@ class Target:
     """The most that one block can opt in to. Static allocations are limited to 48 KiB."""
     vector_bytes: int
     """The widest load or store of one thread."""
+    overlaps_launches: bool = False
+    """Whether a kernel can start while the one before it ends: programmatic dependent launch."""
     simulated: bool = False
 
 
@@ -39,6 +41,7 @@ def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Tar
         max_threads_per_block=1024,
         shared_memory_bytes=shared_memory_kib * 1024,
         vector_bytes=16,
+        overlaps_launches=int(chip.strip("sm_a")) >= 90,
     )
 
 

@@ -5,7 +5,7 @@ one pass over the row, and a last pass stores the results. If the row fits in a 
 share their tiles, so memory is read once. Otherwise each is a loop that loads what it needs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch_mlir import ir
 
@@ -14,11 +14,14 @@ from torch_mlc.analysis.anchors import Anchor
 from torch_mlc.analysis.kernel import FusedKernel, Store
 from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
 from torch_mlc.analysis.shapes import output_operand
+from torch_mlc.indexing import Expr, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body
 from torch_mlc.tiling.elements import Elements
 from torch_mlc.tiling.tile_builder import TileBuilder
+
+_LONGEST_CHAIN = 16
 
 
 class TileProgram:
@@ -74,15 +77,26 @@ class TileProgram:
         tiles, names = self.tiles, [combiner.name for combiner in combiners.values()]
         types = [anchor.value.type.element_type for anchor in combiners]
         neutral = [tiles.constant(t, identity_of(n, t)) for n, t in zip(names, types, strict=True)]
-        partial = [tiles.broadcast(tile, tiles.tile) for tile in neutral]
-        with tiles.column_loop(partial), self.elements.scope():
+        start = [tiles.broadcast(tile, tiles.tile) for tile in neutral]
+
+        def contributions() -> Iterator[ir.Value]:
             self._compute(source for anchor in combiners for source in self._sources(anchor))
-            for i, (anchor, combiner) in enumerate(combiners.items()):
+            for (anchor, combiner), other in zip(combiners.items(), neutral, strict=True):
                 with anchor.op.location:
                     loops = loop_index(anchor.value, self.kernel.point(anchor))
                     (tile,) = self.elements.payload(anchor.op, [combiner.contribution], loops)
-                    tile = tiles.where(tiles.inside((1, tiles.tile[1])), tile, neutral[i])
-                    partial[i] = tiles.apply(combiner.name, [partial[i], tile])
+                    tile = tiles.where(tiles.inside((1, tiles.tile[1])), tile, other)
+                yield tile
+
+        def accumulate(nest: list[tuple[Expr, int]]) -> list[ir.Value]:
+            with tiles.column_loop(list(start), *nest[0]) as partial, self.elements.scope():
+                terms = accumulate(nest[1:]) if nest[1:] else list(contributions())
+                partial[:] = map(tiles.apply, names, zip(partial, terms, strict=True))
+            return partial
+
+        # A cascade may run past the end of the row, and only a wider tile is masked.
+        cascades = "arith.addf" in names and tiles.tile[1] > 1
+        partial = accumulate(_cascade(tiles.steps) if cascades else [(tiles.steps, 1)])
         with next(iter(combiners)).op.location:
             totals = self._reduce_tiles(names, partial)
         for (anchor, combiner), total in zip(combiners.items(), totals, strict=True):
@@ -118,3 +132,16 @@ class TileProgram:
             updated = self.elements.payload(op, [*map(yielded, results)], loops, (), so_far)
             running[:] = [tiles.broadcast(tile, tiles.tile) for tile in updated]
         self.elements.anchors[anchor] = running[0]
+
+
+def _cascade(steps: Expr) -> list[tuple[Expr, int]]:
+    """The trips and strides of nested loops that cover `steps`, outermost first. The error of a
+    sum grows with the number of terms that are added in a chain, so each loop is short."""
+    nest, stride = [], 1
+    while steps.high > _LONGEST_CHAIN and (steps.constant is not None or not nest):
+        # Steps past the end are masked off, so the length that leaves the fewest is best.
+        lengths = range(_LONGEST_CHAIN, _LONGEST_CHAIN // 2 - 1, -1)
+        length = min(lengths, key=lambda n: -(steps.constant or 0) % n)
+        nest.append((as_expr(length), stride))
+        steps, stride = steps.ceil_div(length), stride * length
+    return [(steps, stride), *reversed(nest)]

@@ -46,18 +46,21 @@ class TileBuilder:
         self._origin = (block // per_row * tile[0], block % per_row * tile[1])
 
     @contextmanager
-    def column_loop(self, carried: list[ir.Value]) -> Iterator[list[ir.Value]]:
-        """Runs the body for each tile of a row. `carried` is updated in place: it holds the
-        running values inside the body, and the final ones after it."""
+    def column_loop(
+        self, carried: list[ir.Value], trips: Expr | None = None, stride: int = 1
+    ) -> Iterator[list[ir.Value]]:
+        """Runs the body for each tile of a row, or `trips` times, `stride` tiles apart. `carried`
+        is updated in place: it holds the running values in the body, and the final ones after."""
         if not self.loops:
             yield carried
             return
-        bounds = [size_value(size, self._sizes) for size in (ZERO, self.steps, as_expr(1))]
+        trips = self.steps if trips is None else trips
+        bounds = [size_value(size, self._sizes) for size in (ZERO, trips, as_expr(1))]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
-        step, outside = variable("step", self.steps), self._origin
+        step, outside = variable(f"step{len(self._symbols)}", trips), self._origin
         position, *carried[:] = block.arguments
         self._symbols.append((step, position))
-        self._origin = (outside[0], step * self.tile[1])
+        self._origin = (outside[0], outside[1] + step * stride * self.tile[1])
         with ir.InsertionPoint(block):
             yield carried
             builder.create("scf.yield", carried)

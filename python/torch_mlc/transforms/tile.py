@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.indexing import LARGEST_SIZE, linearize, product
+from torch_mlc.indexing import LARGEST_SIZE
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import stored_element
 from torch_mlc.ir.locations import error_at
@@ -74,6 +74,4 @@ def _build_code(function: ir.Operation) -> None:
 
 def _buffer_type(spec: TensorSpec, element: ir.Type) -> ir.MemRefType:
     """Only a static memref is passed as a bare pointer, so a symbolic size gets its bound."""
-    last = linearize(tuple(size - 1 for size in spec.shape), spec.strides)
-    span = 0 if product(spec.shape) == 0 else min(last.high + 1, LARGEST_SIZE)
-    return ir.MemRefType.get([span], stored_element(element))
+    return ir.MemRefType.get([min(spec.span.high, LARGEST_SIZE)], stored_element(element))

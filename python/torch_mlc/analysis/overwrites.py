@@ -1,0 +1,26 @@
+"""Which inputs of a kernel its results may be written over."""
+
+from collections import defaultdict
+
+from torch_mlc.analysis.kernel import FusedKernel
+
+
+def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
+    """For each result, the inputs of which every element is read only by the thread that writes
+    the result's element at the same address. A thread stores after its last load of a point."""
+    offsets = defaultdict(set)
+    for buffer, offset in kernel.loads():
+        offsets[buffer].add(offset)
+    found: dict[int, list[int]] = defaultdict(list)
+    count = len(kernel.inputs)
+    for store in kernel.stores:
+        # All the threads of a row read what belongs to the row.
+        is_shared = kernel.columns != 1 and kernel.placement.is_per_row(store.anchor)
+        if store.buffer >= count and not is_shared:
+            dtype, own = kernel.buffers[store.buffer].dtype, {kernel.store_offset(store)}
+            found[store.buffer - count] = [
+                buffer
+                for buffer in sorted(offsets)
+                if offsets[buffer] == own and kernel.buffers[buffer].dtype == dtype
+            ]
+    return found

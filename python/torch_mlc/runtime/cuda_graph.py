@@ -1,0 +1,96 @@
+"""CUDA graphs whose kernels and copies can be pointed at other memory between launches."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from torch_mlc.runtime.cuda_driver import CudaKernel, check, primary_context
+
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+class CudaGraph:
+    """Records what is queued on `stream`, from its creation until `finish` or `abandon`."""
+
+    def __init__(self, stream: int, device_index: int) -> None:
+        self.stream, self.context = stream, primary_context(device_index)
+        self.executable: Any = None
+        check(driver.cuCtxSetCurrent(self.context), "setting the context")
+        # In this mode no other thread, and no allocation of ours, is refused anything.
+        check(driver.cuStreamBeginCapture(stream, _RELAXED), "starting to capture a graph")
+
+    def finish(self) -> None:
+        graph = check(driver.cuStreamEndCapture(self.stream), "capturing a graph")
+        # Nodes are named by their handles in the graph, so it must live as long as its instance.
+        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        self.executable = check(driver.cuGraphInstantiate(graph, 0), "instantiating a graph")
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+
+    def abandon(self) -> None:
+        failed, graph = driver.cuStreamEndCapture(self.stream)
+        if not failed:  # A capture that was spoilt ends too, but leaves no graph.
+            check(driver.cuGraphDestroy(graph), "destroying a graph")
+
+    def enter_context(self) -> None:
+        """A new thread has no context until its first call to the CUDA runtime."""
+        check(driver.cuCtxSetCurrent(self.context), "setting the context")
+
+    def launch(self, stream: int) -> None:
+        check(driver.cuGraphLaunch(self.executable, stream), "launching a graph")
+
+    def last_node(self) -> Any:
+        status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(self.stream)
+        check((status,), "reading a capture")
+        return driver.CUgraphNode(int(nodes[0]))
+
+
+class KernelNode:
+    """Records a launch whose arguments at `positions` are given later."""
+
+    def __init__(
+        self,
+        graph: CudaGraph,
+        kernel: CudaKernel,
+        blocks: int,
+        arguments: Sequence[int],
+        positions: Sequence[int],
+    ) -> None:
+        kernel.launch(blocks, graph.stream, arguments)
+        self._graph, self._node, self._positions = graph, graph.last_node(), positions
+        self._values = (ctypes.c_int64 * len(arguments))(*arguments)
+        start = ctypes.addressof(self._values)
+        addresses = range(start, start + ctypes.sizeof(self._values), 8)
+        self._pointers = (ctypes.c_void_p * len(arguments))(*addresses)
+        self._settings = check(driver.cuGraphKernelNodeGetParams(self._node), "reading a node")
+        self._settings.kernelParams = ctypes.addressof(self._pointers)
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        """Affects later launches of the graph, and none that is already queued."""
+        for position, address in zip(self._positions, addresses, strict=True):
+            self._values[position] = address
+        executable = self._graph.executable
+        result = driver.cuGraphExecKernelNodeSetParams(executable, self._node, self._settings)
+        check(result, "updating a kernel of a graph")
+
+
+class CopyNode:
+    """Records a copy of which one end, the source if `inward`, is given later."""
+
+    def __init__(
+        self, graph: CudaGraph, destination: int, source: int, size: int, *, inward: bool
+    ) -> None:
+        check(driver.cuMemcpyDtoDAsync(destination, source, size, graph.stream), "copying")
+        self._graph, self._node = graph, graph.last_node()
+        self._end = "srcDevice" if inward else "dstDevice"
+        self._settings = check(driver.cuGraphMemcpyNodeGetParams(self._node), "reading a node")
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        graph, node, settings = self._graph, self._node, self._settings
+        setattr(settings, self._end, addresses[0])
+        result = driver.cuGraphExecMemcpyNodeSetParams(
+            graph.executable, node, settings, graph.context
+        )
+        check(result, "updating a copy of a graph")

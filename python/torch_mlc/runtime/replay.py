@@ -1,0 +1,175 @@
+"""When a program is recorded as CUDA graphs, and which recording a call may replay."""
+
+import threading
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+
+from torch_mlc.library_functions import reasons_not_captured
+from torch_mlc.plan import Launch, LibraryCall, Plan
+from torch_mlc.runtime.capture import CAPTURING, MemoryPool, recorder_for
+from torch_mlc.runtime.program import Program
+from torch_mlc.runtime.recording import Recording, record
+
+# One compiled layer may be called with the weights of each layer of a model in turn.
+_MOST_RECORDINGS = 128
+_MOST_STREAMS = 8
+_SHARE_OF_MEMORY = 1 / 8
+_PER_THREAD_STREAM = 2  # One handle, but another stream in each thread.
+
+_address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
+_precision = torch._C._get_fp32_precision_getter
+
+_all_recordings: "weakref.WeakSet[_Recordings]" = weakref.WeakSet()
+# A graph of the user's may launch these kernels at any later time.
+_captured_by_user: dict[int, object] = {}
+
+
+def _captured_calls(plan: Plan) -> int:
+    calls = sum(isinstance(step, LibraryCall) for step in plan.steps)
+    return calls - len(reasons_not_captured(plan))
+
+
+class Replayer:
+    """Runs a program on a GPU: step by step at first, and from graphs once its calls repeat."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._streams = program, dict[int, _Recordings]()
+        launches = sum(isinstance(step, Launch) for step in program.plan.steps)
+        self._pays = (
+            (launches > 2 or _captured_calls(program.plan) > 0)
+            and torch.cuda.get_allocator_backend() == "native"  # Only that one has pools.
+            and torch._C._cuda_cudaCachingAllocator_is_enabled()
+        )
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        program = self._program
+        stream = torch._C._cuda_getCurrentRawStream(program.device.index)
+        if stream and torch._C._cuda_isCurrentStreamCapturing():
+            _captured_by_user[id(program.loaded)] = program.loaded
+        elif self._pays and stream != _PER_THREAD_STREAM:
+            recordings = self._streams.get(stream)
+            if recordings is None and len(self._streams) < _MOST_STREAMS:
+                recordings = self._streams.setdefault(stream, _Recordings(program, stream))
+            # Recordings on one stream share memory, so their replays must not interleave.
+            if recordings is not None and recordings.lock.acquire(False):
+                try:
+                    if recording := recordings.find(arguments):
+                        return recording.replay(arguments, stream)
+                finally:
+                    recordings.lock.release()
+        return program.run(arguments)
+
+
+class _Recordings:
+    """A program's recordings for one stream, by the addresses of the arguments that are fixed.
+
+    An argument is taken to be fixed until it has moved twice. A parameter always is, and causes
+    another recording when it moves.
+    """
+
+    def __init__(self, program: Program, stream: int) -> None:
+        self.program, self.stream, self.lock = program, stream, threading.Lock()
+        self.held_bytes = 0
+        self._is_tensor = [spec is not None for spec in program.plan.arguments]
+        self._is_fixed, self._is_input = list(self._is_tensor), list(self._is_tensor)
+        self._has_calls = _captured_calls(program.plan) > 0
+        self._recordings: dict[Hashable, Recording | None] = {}
+        self._seen: dict[Hashable, None] = {}
+        self._addresses: dict[int, int] = {}
+        self._moves: Counter[int] = Counter()
+        self._memory: tuple[dict[torch.dtype, torch.Tensor], MemoryPool] | None = None
+
+    def find(self, arguments: Sequence[Any]) -> Recording | None:
+        key = self._key(arguments)
+        if key in self._recordings:
+            return self._recordings[key]
+        self._note_moves(arguments)
+        key = self._key(arguments)
+        # Libraries set themselves up once in each thread, which they cannot do during a capture.
+        call = key, threading.get_ident()
+        if call not in self._seen:
+            _remember(self._seen, call, None)
+            return None
+        del self._seen[call]
+        _remember(self._recordings, key, self._record(arguments))
+        return self._recordings[key]
+
+    def _key(self, arguments: Sequence[Any]) -> Hashable:
+        return (
+            *map(_address, compress(arguments, self._is_fixed)),
+            *map(_strides, compress(arguments, self._is_input)),
+            self._has_calls and _library_settings(),
+        )
+
+    def _note_moves(self, arguments: Sequence[Any]) -> None:
+        if not self._addresses:
+            self._is_input = [
+                is_tensor and not isinstance(argument, torch.nn.Parameter)
+                for is_tensor, argument in zip(self._is_tensor, arguments, strict=True)
+            ]
+        for slot, argument in compress(enumerate(arguments), self._is_input):
+            address = _address(argument)
+            self._moves[slot] += self._addresses.get(slot, address) != address
+            self._addresses[slot] = address
+            if self._is_fixed[slot] and self._moves[slot] >= 2:
+                self._is_fixed[slot] = False
+                self._recordings.clear()
+
+    def _record(self, arguments: Sequence[Any]) -> Recording | None:
+        program, device = self.program, self.program.device
+        tensors = compress(enumerate(arguments), self._is_tensor)
+        if not all(program.layouts[slot].describes(tensor) for slot, tensor in tensors):
+            return None
+        moving = [slot for slot, is_fixed in enumerate(self._is_fixed) if not is_fixed]
+        with CAPTURING, torch.no_grad():
+            if not self._reserve_memory():
+                return None
+            assert self._memory is not None
+            (arena, pool), recorder = self._memory, recorder_for(device, self.stream)
+            before = torch.cuda.memory_reserved(device)
+            try:
+                if self._has_calls:
+                    recorder.reserve_workspaces()
+                    before = torch.cuda.memory_reserved(device)
+                return record(program, arguments, moving, arena, recorder, pool)
+            except RuntimeError as error:
+                message = f"torch-mlc launches step by step, as it cannot record a graph: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                return None
+            finally:
+                self.held_bytes += max(torch.cuda.memory_reserved(device) - before, 0)
+
+    def _reserve_memory(self) -> bool:
+        device = self.program.device
+        held = sum(other.held_bytes for other in _all_recordings if other.program.device == device)
+        wanted = 0 if self._memory else self.program.plan.arena_bytes
+        if held + wanted > _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory:
+            return False
+        if self._memory is None:
+            with torch.inference_mode(False):  # A later call may not be in inference mode.
+                self._memory = self.program.new_arena(), MemoryPool(device.index)
+            self.held_bytes += wanted
+            _all_recordings.add(self)
+        return True
+
+
+def _library_settings() -> Hashable:
+    """The global flags that change a library call's result."""
+    return (
+        _precision("cuda", "matmul"),
+        _precision("cuda", "conv"),
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_cudnn_deterministic(),
+    )
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _MOST_RECORDINGS:
+        del table[next(iter(table))]
+    table[key] = value

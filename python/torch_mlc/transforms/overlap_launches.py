@@ -1,0 +1,40 @@
+"""Programmatic dependent launch."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.ir import builder
+from torch_mlc.ir.module import OVERLAPS, code_modules
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.targets.description import find_target
+
+
+@dataclass(frozen=True)
+class OverlapLaunches(Pass):
+    """Lets a kernel's blocks start while the kernel before it ends, which hides the launch.
+
+        gpu.func @k(...) kernel {   ->   gpu.func @k(...) kernel {
+                                           nvvm.griddepcontrol wait
+                                           nvvm.griddepcontrol launch_dependents
+
+    The wait comes before any access to memory, and returns once all earlier work is complete.
+    """
+
+    name = "mlc-overlap-launches"
+    target: str = "sm_90"
+
+    def run(self, module: ir.Module) -> None:
+        if not find_target(self.target).overlaps_launches:
+            return
+        for code in code_modules(module):
+            kernels = [op for op in operations(body(code)) if op.name == "gpu.func"]
+            if not kernels or OVERLAPS in code.attributes:
+                continue
+            code.attributes[OVERLAPS] = ir.UnitAttr.get()
+            for kernel in kernels:
+                with ir.InsertionPoint.at_block_begin(body(kernel)), kernel.location:
+                    for action in ("wait", "launch_dependents"):
+                        kind = ir.Attribute.parse(f"#nvvm<grid_dep_action {action}>")
+                        builder.create("nvvm.griddepcontrol", attributes={"kind": kind})

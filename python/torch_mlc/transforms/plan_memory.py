@@ -1,0 +1,101 @@
+"""Decides where each intermediate lives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.kernel import FusedKernel
+from torch_mlc.analysis.memory import memory_specs
+from torch_mlc.analysis.overwrites import overwritable_inputs
+from torch_mlc.analysis.packing import Lifetime, pack
+from torch_mlc.ir.library import BORROWS, MUTATES
+from torch_mlc.ir.module import (
+    LIBRARY,
+    callee_name,
+    entry_function,
+    functions,
+    fused_kernels,
+    symbol_name,
+)
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.places import set_places
+from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.library_functions import OUT_VARIANTS
+
+
+@dataclass(frozen=True)
+class PlanMemory(Pass):
+    """Puts intermediates into one arena, where those that are never alive together share memory.
+
+        %a = call @mm(%x, %w)             %a = call @mm(%x, %w) {mlc.places = [{offset = 0}]}
+        %b = call @gelu(%a)         ->    %b = call @gelu(%a)   {mlc.places = [{over = 0}]}
+        %c = call @mm(%b, %v)             %c = call @mm(%b, %v)
+        return %c                         return %c
+
+    A result, and anything that a library call might keep, gets new memory at every run.
+    """
+
+    name = "mlc-plan-memory"
+
+    def run(self, module: ir.Module) -> None:
+        entry, callees = entry_function(module), functions(module)
+        specs, ops = memory_specs(entry, callees), operations(body(entry))
+        owners, last_uses = _liveness(ops, callees)
+        overwritable = {
+            symbol_name(kernel): overwritable_inputs(FusedKernel(kernel))
+            for kernel in fused_kernels(module)
+        }
+        places: dict[ir.Value, dict[str, int]] = {}
+        buffers: dict[ir.Value, Lifetime] = {}
+        in_arena: list[ir.Value] = []
+        calls = [(step, op) for step, op in enumerate(ops) if op.name == "func.call"]
+        for step, call in calls:
+            name, operands = callee_name(call), list(call.operands)
+            library = callees[name].attributes.get(LIBRARY)
+            seen = [owners.get(operand, operand) for operand in operands]
+            dying = {v for v in seen if last_uses.get(v) == step and seen.count(v) == 1}
+            for number, result in enumerate(call.results):
+                if result not in last_uses or result not in specs:
+                    continue
+                places[result] = {}
+                if not (size := specs[result].bytes.constant):
+                    continue
+                for position in overwritable.get(name, {}).get(number, ()):
+                    old = operands[position]
+                    if old in dying and old in buffers and buffers[old].size == size:
+                        dying.remove(old)
+                        places[result], buffers[result] = {"over": position}, buffers[old]
+                        buffers[old].last = last_uses[result]
+                        break
+                else:
+                    buffers[result] = Lifetime(size, step, last_uses[result])
+                    if library is None or library.value in OUT_VARIANTS:
+                        in_arena.append(result)
+        offsets = pack([buffers[value] for value in in_arena])
+        places.update((value, {"offset": offsets[buffers[value]]}) for value in in_arena)
+        for _, call in calls:
+            set_places(call, [places.get(result) for result in call.results])
+
+
+def _liveness(
+    ops: list[ir.Operation], callees: Mapping[str, ir.Operation]
+) -> tuple[dict[ir.Value, ir.Value], dict[ir.Value, int]]:
+    """The owner of the memory that each alias sees, and the last step to use each intermediate
+    that stays within the function."""
+    owners: dict[ir.Value, ir.Value] = {}
+    last_uses: dict[ir.Value, int] = {}
+    for step, op in enumerate(ops):
+        marks = callees[callee_name(op)].attributes if op.name == "func.call" else ()
+        lets_escape = op.name == "func.return" or (LIBRARY in marks and BORROWS not in marks)
+        used = [owners.get(operand, operand) for operand in op.operands]
+        for value in used:
+            if lets_escape:
+                last_uses.pop(value, None)
+            elif value in last_uses:
+                last_uses[value] = step
+        if op.name == "mlc.alias" or (MUTATES in marks and BORROWS in marks and used):
+            owners.update(dict.fromkeys(op.results, used[0]))
+        elif op.name == "func.call" and not lets_escape:
+            last_uses.update(dict.fromkeys(op.results, step))
+    return owners, last_uses

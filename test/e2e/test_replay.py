@@ -1,0 +1,236 @@
+"""A call that replays CUDA graphs must mean what the first call meant."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_mlc
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU"),
+    pytest.mark.filterwarnings("error:torch-mlc launches step by step"),
+]
+
+
+@pytest.fixture(autouse=True, params=["cuda"])
+def inference(request):
+    with torch.no_grad(), torch.device(request.param):
+        yield
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The streams on which graphs have been launched."""
+    from torch_mlc.runtime.cuda_graph import CudaGraph
+
+    seen, launch = [], CudaGraph.launch
+    monkeypatch.setattr(CudaGraph, "launch", lambda g, s: (seen.append(s), launch(g, s)))
+    return seen
+
+
+def stack(width=64, norm_first=True):
+    layers = [
+        m for _ in range(3) for m in (nn.LayerNorm(width), nn.Linear(width, width), nn.GELU())
+    ]
+    return nn.Sequential(*(layers if norm_first else layers[1:-1]))
+
+
+def close(got, want):
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def warmed(model, *args):
+    compiled = torch_mlc.compile(model, args)
+    kept = [[a.clone() for a in args] for _ in range(6)]
+    for copies in kept:
+        compiled(*copies)
+    return compiled
+
+
+@pytest.mark.parametrize("rows", [8, 8192], ids=["copied", "outside"])
+@pytest.mark.parametrize("norm_first", [True, False], ids=["kernel_ends", "library_ends"])
+@pytest.mark.parametrize("direct", [True, False])
+def test_results_survive_later_calls(launches, rows, norm_first, direct):
+    model, inputs = stack(norm_first=norm_first), [torch.randn(rows, 64) for _ in range(12)]
+    compiled = (
+        torch_mlc.compile(model, inputs[:1]) if direct else torch.compile(model, backend="mlc")
+    )
+    results = [compiled(x) for x in inputs]
+    assert len(launches) >= 8
+    for x, result in zip(inputs, results, strict=True):
+        close(result, model(x))
+
+
+def test_an_input_that_stayed_put_may_move(launches):
+    model, x = stack(norm_first=False), torch.randn(8, 64)
+    compiled = torch_mlc.compile(model, (x,))
+    for given in [x] * 4 + [x + n for n in range(6)] + [x]:
+        close(compiled(given.normal_()), model(given))
+    assert launches
+
+
+def test_updated_and_moved_weights_are_seen(launches):
+    model, x = stack(), torch.randn(8, 64)
+    compiled = warmed(model, x)
+    for _ in range(4):
+        model[1].weight.mul_(2)
+        close(compiled(x), model(x))
+        model[4].weight.data = torch.randn(64, 64)
+        for _ in range(2):
+            close(compiled(x), model(x))
+        launches.clear()
+        close(compiled(x), model(x))
+        assert len(launches) == 1
+
+
+def test_one_compiled_layer_serves_many(launches):
+    layers, x = [stack() for _ in range(5)], torch.randn(8, 64)
+    apply = torch.compile(lambda layer, x: layer(x), backend="mlc")
+    for _ in range(5):
+        launches.clear()
+        for layer in layers:
+            close(apply(layer, x), layer(x))
+    assert len(launches) == len(layers)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_writes_reach_the_callers_tensors(launches, moves):
+    def step(cache, count, position, x, weight):
+        cache.index_copy_(0, position, (x @ weight).tanh())
+        count.add_(1)
+        return (cache @ weight).softmax(-1) * count
+
+    weight, ours = torch.randn(16, 16), [torch.zeros(12, 16), torch.zeros(1)]
+    theirs, compiled, old = [t.clone() for t in ours], torch.compile(step, backend="mlc"), []
+    for number in range(12):
+        rest = torch.tensor([number]), torch.randn(1, 16), weight
+        old += [*ours, *rest]
+        ours = [t.clone() for t in ours] if moves else ours
+        close(compiled(*ours, *rest), step(*theirs, *rest))
+        close(ours, theirs)
+    assert launches
+
+
+def test_what_cannot_be_captured_runs_between_graphs(launches):
+    first, second = stack(), stack()
+
+    def model(x):
+        h = first(x)
+        return second(h + torch.rand_like(h) + torch.linalg.inv(h + 9 * torch.eye(64))), first[
+            1
+        ].weight.t()
+
+    x = torch.randn(64, 64)
+    compiled = warmed(model, x)
+    launches.clear()
+    for seed in range(3):
+        torch.manual_seed(seed)
+        got = compiled(x)
+        torch.manual_seed(seed)
+        close(got, model(x))
+    assert len(launches) >= 6
+    assert "runs between CUDA graphs" in str(torch_mlc.explain(model, (x,)))
+
+
+def test_threads_and_side_streams(launches):
+    model, start = stack(), threading.Barrier(4)
+    compiled = torch_mlc.compile(model, (torch.randn(8, 64),))
+
+    def work(number):
+        stream = torch.cuda.Stream() if number % 2 else torch.cuda.default_stream()
+        start.wait()
+        with torch.no_grad(), torch.cuda.stream(stream):
+            for _ in range(50):
+                x = torch.randn(8, 64, device="cuda")
+                close(compiled(x), model(x))
+                torch.cuda.synchronize()
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert len(set(launches)) == 3
+
+
+def test_inside_the_users_capture():
+    model, x, graph = stack(), torch.randn(8, 64), torch.cuda.CUDAGraph()
+    compiled = warmed(model, x)
+    with torch.cuda.graph(graph):
+        result = compiled(x)
+    del compiled
+    gc.collect()
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        close(result, model(x))
+
+
+def test_dropped_library_workspaces_do_no_harm():
+    weight, x = torch.randn(65536, 16, dtype=torch.float16), torch.randn(16, 65536).half()
+
+    def model(x, weight):
+        return ((x * 0.01) @ weight).tanh()
+
+    compiled = warmed(model, x, weight)
+    for _ in range(3):
+        expected = compiled(x, weight)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(8 << 20) for _ in range(8)]
+    assert torch.equal(compiled(x, weight), expected)
+    assert not any(tensor.any() for tensor in bystanders)
+
+
+def test_a_change_of_precision_is_followed(monkeypatch):
+    x, weight = torch.randn(4, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    compiled = torch_mlc.compile(lambda x, weight: F.conv2d(x, weight).relu(), (x, weight))
+    for allowed in (True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        for _ in range(3):
+            assert torch.equal(compiled(x, weight), F.conv2d(x, weight).relu())
+
+
+def memory():
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+
+def test_calls_leak_nothing():
+    model, x = stack(), torch.randn(8, 64)
+    compiled = warmed(model, x)
+    before = memory()
+    for _ in range(10_000):
+        compiled(x)
+    assert memory() == before
+
+
+def test_memory_is_freed_with_the_compiled_object():
+    model = nn.Sequential(nn.ReLU(), nn.Conv2d(8, 8, 1), nn.GELU(), nn.Linear(64, 64), nn.Tanh())
+    x = torch.randn(32, 8, 64, 64)
+    warmed(model, x)
+    before = memory()
+    for _ in range(50):
+        warmed(model, x)
+    assert memory() == before
+
+
+def test_out_of_memory_is_torchs_error_and_the_next_call_works():
+    model, x = stack(), torch.randn(1 << 18, 64)
+    compiled = torch_mlc.compile(model, (x,))
+    _, reserved = memory()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((reserved + x.nbytes // 2) / total)
+    try:
+        for _ in range(3):
+            with pytest.raises(torch.OutOfMemoryError):
+                compiled(x)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    for _ in range(3):
+        close(compiled(x), model(x))
