@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from torch_mlc.library_functions import reasons_not_captured
 from torch_mlc.plan import Launch, LibraryCall, Plan
+from torch_mlc.targets.description import find_target
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class LibraryCallReport:
     op: str
     reason: str
     sources: tuple[str, ...]
+    not_captured: str | None = None
+    """On a GPU, why the call cannot be part of a CUDA graph."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Report:
             else:
                 yield f"{number:4}. library call {step.op}"
                 yield f"        because {step.reason}"
+                if step.not_captured:
+                    yield f"        runs between CUDA graphs, because {step.not_captured}"
             places = sorted(source.rpartition(":")[::2] for source in step.sources)
             for file, lines in groupby(places, key=lambda place: place[0]):
                 numbers = sorted({line for _, line in lines}, key=lambda line: (len(line), line))
@@ -67,9 +73,12 @@ def _counted(count: int, noun: str) -> str:
 
 def report_of(plan: Plan) -> Report:
     steps: list[KernelReport | LibraryCallReport] = []
-    for step in plan.steps:
+    target = find_target(plan.target)
+    refused = reasons_not_captured(plan) if target.is_gpu and not target.simulated else {}
+    for number, step in enumerate(plan.steps):
         if isinstance(step, Launch):
             steps.append(KernelReport(step.kernel.name, step.torch_ops, step.sources))
         elif isinstance(step, LibraryCall):
-            steps.append(LibraryCallReport(step.function, step.reason, step.sources))
+            why_not = refused.get(number)
+            steps.append(LibraryCallReport(step.function, step.reason, step.sources, why_not))
     return Report(plan.target, tuple(steps))

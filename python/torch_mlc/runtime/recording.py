@@ -109,9 +109,10 @@ class _Builder:
             segment = self.segments[-1]
             if isinstance(bound.step, Launch):
                 self._launch(bound.step)
-            elif isinstance(bound.step, LibraryCall):
-                if number in refused or not self._capture_call(bound, bound.step):
-                    self._call_outside(bound)
+            elif isinstance(bound.step, LibraryCall) and (
+                number in refused or not self._capture_call(bound, bound.step)
+            ):
+                self._call_outside(bound)
             for slot in bound.dead:
                 self.slots[slot] = None
             segment.dead += self.moving.intersection(bound.dead)

@@ -13,7 +13,7 @@ from torch_mlc.analysis.placement import Order
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
 from torch_mlc.ir.casts import keep_rounding
-from torch_mlc.ir.graph_builder import empty_tensor
+from torch_mlc.ir.graph_builder import empty_tensor, materialize
 from torch_mlc.ir.maps import map_attr, size_symbols
 from torch_mlc.ir.module import KERNEL, ORDER, WRITTEN, entry_function, functions, size_arguments
 from torch_mlc.ir.passes import Pass
@@ -53,7 +53,6 @@ class _Outliner:
     def __init__(self, module: ir.Module, entry: ir.Operation, groups: FusionGroups) -> None:
         self.module, self.groups = module, groups
         self.ops = operations(body(entry))
-        self.op_order = {op: position for position, op in enumerate(self.ops)}
         self.sizes = size_arguments(entry)
         self.names = set(functions(module))
         # Values of the old function, and what stands for them in the new.
@@ -105,8 +104,7 @@ class _Outliner:
         return TensorSpec(dtype_of(value.type.element_type), shape, strides)
 
     def _call_kernel(self, node: Node, results: list[ir.Value]) -> None:
-        folded = {op for anchor in node.anchors for op in anchor.folded}
-        ops = sorted(folded, key=self.op_order.__getitem__) + node.writes
+        ops = _in_order_of_use(node) + node.writes
         own = {anchor.value for anchor in node.anchors}
         read = {value for anchor in node.anchors for value, _ in anchor.reads}
         read.update(value for write in node.writes for value in write.operands)
@@ -140,6 +138,9 @@ class _Outliner:
         mapping = dict(zip(arguments, block.arguments, strict=True))
         orders = {anchor.value: order for anchor, order in node.placement.orders.items()}
         with ir.InsertionPoint(block):
+            if not node.anchors:  # A write that could not join the kernel of its source.
+                source = node.writes[0].operands[0]
+                mapping[source] = _copy_of_input(mapping[source], self._spec(source))
             for op in ops:
                 self._copy(op, mapping, orders)
             builder.create("func.return", [mapping[value] for value in results])
@@ -177,6 +178,30 @@ class _Outliner:
             kernel.attributes["sym_name"] = ir.StringAttr.get(name)
             self.names.add(name)
         return name
+
+
+def _in_order_of_use(node: Node) -> list[ir.Operation]:
+    """A kernel's ops, in an order that does not depend on which of them other kernels share."""
+    pending = {op for anchor in node.anchors for op in anchor.folded}
+    ordered: list[ir.Operation] = []
+
+    def visit(op: ir.Operation | None) -> None:
+        if op is not None and op in pending:
+            pending.remove(op)
+            for value in used_values(op):
+                visit(producer(value))
+            ordered.append(op)
+
+    for anchor in node.anchors:
+        visit(anchor.op)
+    return ordered
+
+
+def _copy_of_input(argument: ir.Value, spec: TensorSpec) -> ir.Value:
+    copy = materialize(argument, spec)
+    order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].high)
+    copy.owner.attributes[ORDER] = ir.ArrayAttr.get([builder.integers_attr(order)])
+    return copy
 
 
 def _describe(kernel: ir.Operation) -> str:
