@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import chain
 
 from torch_mlir import ir
 
@@ -68,6 +69,9 @@ class FusionGroups:
         self._node_of: dict[ir.Value, Node] = {}
         self._readers: dict[ir.Value, list[Anchor | Node]] = defaultdict(list)
         self._fence: list[Node] = []
+        self._since_fence: list[Node] = []
+        self._writes_to: dict[ir.Value, list[ir.Operation]] = defaultdict(list)
+        self._node_of_write: dict[ir.Operation, Node] = {}
         self._clock = 0
         ops = operations(body(function))
         for op in ops:
@@ -89,6 +93,7 @@ class FusionGroups:
         roots = [memory_root(value) for value in needs]
         node.follow([*self._fence, *(self._node_of[v] for v in roots if v in self._node_of)])
         self._nodes[node] = None
+        self._since_fence.append(node)
         return node
 
     def _add_call(self, call: ir.Operation, mutates: bool) -> None:
@@ -98,9 +103,8 @@ class FusionGroups:
         for operand in call.operands:
             self._readers[memory_root(operand)].append(node)
         if mutates:
-            since = self._fence[0].position if self._fence else 0
-            node.follow(other for other in self._nodes if other.position > since)
-            self._fence = [node]
+            node.follow(other for other in self._since_fence if other in self._nodes)
+            self._fence, self._since_fence = [node], []
 
     def _add_anchor(self, anchor: Anchor) -> None:
         order = self._preferred[anchor] = memory_order(anchor, self.strides)
@@ -132,7 +136,9 @@ class FusionGroups:
         node = self._new_node([source])
         readers = self._readers[root]
         node.follow(r if isinstance(r, Node) else self._node_of[r.value] for r in readers)
-        node.follow(other for other in self._nodes if _writes_to(other, root))
+        node.follow(self._node_of_write[earlier] for earlier in self._writes_to[root])
+        self._writes_to[root].append(write)
+        self._node_of_write[write] = node
         anchor = self.anchors[source]
         node.writes = [write]
         node.placement = Placement(product(anchor.shape), product([]), {})
@@ -156,6 +162,7 @@ class FusionGroups:
         first.position, first.anchors, first.writes = position, anchors, writes
         first.placement, first.refusals = placement, first.refusals + second.refusals
         self._node_of.update((anchor.value, first) for anchor in second.anchors)
+        self._node_of_write.update(dict.fromkeys(second.writes, first))
         del self._nodes[second]
         for node in second.inputs:
             node.users.discard(second)
@@ -167,33 +174,32 @@ class FusionGroups:
     def _write_hazards(self, anchors: list[Anchor], writes: list[ir.Operation]) -> list[Link]:
         """A kernel may overwrite memory that it reads only if each element is read at the point
         that writes it: the same rule as for reading the written value itself."""
-        links = []
+        links, reads = [], defaultdict(list)
+        for anchor in anchors if writes else ():
+            for value, index in anchor.reads:
+                reads[memory_root(value)].append((anchor, value, index))
         for source, destination in (write.operands for write in writes):
-            for anchor in anchors:
-                for value, index in anchor.reads:
-                    if value == destination:
-                        links.append(Link(anchor, self.anchors[source], index))
-                    elif memory_root(value) == memory_root(destination):
-                        raise Refusal("it overwrites memory that the other reads")
+            for anchor, value, index in reads[memory_root(destination)]:
+                if value != destination:
+                    raise Refusal("it overwrites memory that the other reads")
+                links.append(Link(anchor, self.anchors[source], index))
         if len({memory_root(write.operands[1]) for write in writes}) < len(writes):
             raise Refusal("both write to one argument")
         return links
 
 
-def _writes_to(node: Node, root: ir.Value) -> bool:
-    return any(memory_root(write.operands[1]) == root for write in node.writes)
-
-
 def _common_position(first: Node, second: Node) -> Fraction:
     pair = {first, second}
     inputs = [node.position for node in (first.inputs | second.inputs) - pair]
-    users = [node.position for node in (first.users | second.users) - pair]
     earliest, wanted = max(inputs, default=Fraction(0)), max(first.position, second.position)
-    if not users or wanted < min(users):
-        return wanted
-    if earliest >= min(users):
-        raise Refusal("a library call or another kernel must run between them")
-    return (earliest + min(users)) / 2
+    users = []
+    # A value that every layer reads has many users, and nearly any one of them ends the search.
+    for node in chain(first.users, second.users):
+        if node not in pair:
+            if node.position <= earliest:
+                raise Refusal("a library call or another kernel must run between them")
+            users.append(node.position)
+    return wanted if not users or wanted < min(users) else (earliest + min(users)) / 2
 
 
 def _check_limits(anchors: list[Anchor]) -> None:

@@ -8,6 +8,7 @@ the middle of `[a, b, c]`, the domain is `(a * c, b)` and the order is `(0, 2, 1
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from torch_mlir import ir
 
@@ -28,6 +29,9 @@ from torch_mlc.indexing import (
 )
 
 Order = tuple[int, ...]
+
+# Each attempt to merge places every anchor again, and each layer of a model repeats the last.
+_remembered = lru_cache(maxsize=4096)
 
 
 class Refusal(Exception):
@@ -129,6 +133,7 @@ def memory_order(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> Order:
     return _reduced_last(anchor, [next(moving) if step else i for i, step in enumerate(steps)])
 
 
+@_remembered
 def _step(offset: Expr, axis: Expr) -> int:
     """How far an offset moves with the first step along an axis, for large symbolic sizes."""
     others = [leaf for leaf in offset.leaves if isinstance(leaf, Variable)]
@@ -142,12 +147,16 @@ def _is_broadcast(link: Link) -> bool:
 
 
 def _position(shape: Shape, order: Order) -> Expr:
-    return linearize(identity_index(shape), dense_strides(shape, order))
+    return _position_at(identity_index(shape), shape, order)
 
 
 def _source_position(link: Link, order: Order) -> Expr:
-    shape = link.source.shape
-    return linearize(link.index, dense_strides(shape, order[: len(shape)]))
+    return _position_at(link.index, link.source.shape, order[: len(link.source.shape)])
+
+
+@_remembered
+def _position_at(index: Index, shape: Shape, order: Order) -> Expr:
+    return linearize(index, dense_strides(shape, order))
 
 
 def _reduced_last(anchor: Anchor, order: Sequence[int]) -> Order:

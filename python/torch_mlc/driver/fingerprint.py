@@ -21,6 +21,11 @@ def fingerprint() -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def package_folders() -> list[Path]:
+    specs = [util.find_spec(package) for package in _OWN_PACKAGES]
+    return [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+
+
 def _version(distribution: str) -> str:
     try:
         return metadata.version(distribution)
@@ -39,10 +44,7 @@ def _toolkit() -> Iterator[object]:
 
 
 def _sources() -> Iterator[object]:
-    for package in _OWN_PACKAGES:
-        spec = util.find_spec(package)
-        assert spec is not None and spec.origin is not None
-        root = Path(spec.origin).parent
+    for root in package_folders():
         for path in sorted(root.rglob("*.py")):
             try:
                 yield path.relative_to(root).parts, hashlib.sha256(path.read_bytes()).digest()

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 
-from torch_mlc.driver.fingerprint import CHANGED
+from torch_mlc.driver.fingerprint import CHANGED, package_folders
 from torch_mlc.driver.jobs import Failed, Job, Message
 from torch_mlc.driver.serialization import deserialize, serialize
 from torch_mlc.errors import CompileError
@@ -32,8 +32,7 @@ class Worker:
         self.connection, theirs = Pipe()
         # A pipe would stall the worker once it was full.
         self._output = open(os.memfd_create("torch-mlc-worker"), "a+b", buffering=0)  # noqa: SIM115
-        paths = [path for path in sys.path if isinstance(path, str)]
-        arguments = json.dumps([paths, theirs.fileno(), IDLE_SECONDS])
+        arguments = json.dumps([_import_paths(), theirs.fileno(), IDLE_SECONDS])
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", PROGRAM, arguments],
@@ -98,3 +97,10 @@ class Worker:
         self.process.stdin.close()
         self.connection.close()
         self._output.close()
+
+
+def _import_paths() -> list[str]:
+    """The entry that led to our packages may be gone by now, or relative to another folder."""
+    paths = [path for path in sys.path if isinstance(path, str)]
+    ours = [str(folder.parent) for folder in package_folders()]
+    return [path for path in ours if path not in paths] + paths

@@ -1,6 +1,7 @@
 """Tensor types, and the `#mlc.buffer` attributes that say how a tensor lies in memory."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from torch_mlir import ir
 
@@ -82,8 +83,9 @@ def _get_specs(function: ir.Operation, slots: str) -> list[TensorSpec | None]:
     types = _slot_types(function, slots)
     if slots not in function.attributes:
         return [None] * len(types)
+    read = cache(read_buffer)  # A model has hundreds of weights, but few kinds.
     return [
-        read_buffer(entry["mlc.buffer"], type_) if "mlc.buffer" in entry else None
+        read(entry["mlc.buffer"], type_) if "mlc.buffer" in entry else None
         for entry, type_ in zip(function.attributes[slots], types, strict=True)
     ]
 

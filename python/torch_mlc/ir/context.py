@@ -1,7 +1,9 @@
 """MLIR contexts in which the `mlc` dialect is loaded."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs import _torchMlir
@@ -14,6 +16,11 @@ _DIALECTS = (
     *("affine", "arith", "cf", "func", "gpu", "irdl", "linalg", "llvm"),
     *("math", "memref", "nvvm", "scf", "tensor", "vector"),
 )
+
+# The bindings try to import a dialect's module whenever they meet one of its ops or attributes,
+# until they succeed. For these, which have none, that was a third of all the time in passes.
+for _module in ("torch_mlir.dialects.mlc", "torch_mlir.dialects.torch_c"):
+    sys.modules.setdefault(_module, ModuleType(_module))
 
 
 @contextmanager
