@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.locations import error_from_mlir
-from torch_mlc.ir.module import symbol_name
+from torch_mlc.ir.module import OUTPUTS, symbol_name
 from torch_mlc.ir.rewriting import body, operations
 from torch_mlc.simulator.numbers import BFLOAT16, Array, rounded, unsigned
 
@@ -19,7 +19,6 @@ _DTYPES = {
     **{"index": "int64", "f16": "float16", "f32": "float32", "f64": "float64"},
 }
 _SHARED_SPACES = ("3 : i64", "#gpu.address_space<workgroup>")
-_OUTPUTS = "mlc.outputs"
 
 
 @dataclass(frozen=True)
@@ -86,19 +85,22 @@ class Program:
 
 
 def read_program(text: str | bytes) -> Program:
-    context = ir.Context()
-    context.enable_multithreading(False)
-    try:
-        module = ir.Module.parse(text, context)
-    except ir.MLIRError as error:
-        raise error_from_mlir(error) from None
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        try:
+            return _read_module(ir.Module.parse(text))
+        except ir.MLIRError as error:
+            raise error_from_mlir(error) from None
+
+
+def _read_module(module: ir.Module) -> Program:
     codes = [op for op in operations(module.body) if op.name == "gpu.module"]
     members = [op for code in codes for op in operations(body(code))]
     kernels = [op for op in members if op.name == "gpu.func"]
     if len(kernels) != 1:
         raise CompileError(f"the simulator takes a gpu.module of one gpu.func, not {len(kernels)}")
     shared = {symbol_name(op): _shared_buffer(op) for op in members if op.name == "memref.global"}
-    outputs = codes[0].attributes.get(_OUTPUTS)
+    outputs = codes[0].attributes.get(OUTPUTS)
     reader = _Reader()
     region = reader.region(kernels[0].regions[0])
     count = 0 if outputs is None else outputs.value
