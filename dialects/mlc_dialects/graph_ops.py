@@ -15,8 +15,8 @@ def _shape_faults(shape: ir.AffineMap, tensor: Tensor) -> Iterator[str]:
     if len(shape.results) != tensor.rank:
         yield f"gives {len(shape.results)} sizes for a tensor of rank {tensor.rank}"
     for axis, size in enumerate(shape.results):
-        if isinstance(size, ir.AffineConstantExpr) and size.value != tensor.shape[axis]:
-            yield f"gives size {size.value} for dimension {axis} of {tensor}"
+        if tensor.is_static_dim(axis) and str(size) != str(tensor.shape[axis]):
+            yield f"gives size {size} for dimension {axis} of {tensor}"
 
 
 def _buffer_faults(buffer: BufferAttr, tensor: Tensor) -> Iterator[str]:

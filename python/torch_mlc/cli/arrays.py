@@ -30,8 +30,8 @@ def read_array(path: str) -> NDArray[Any]:
         raise CompileError(f"invalid .npy file: {error}", path) from None
     if array.dtype == _SAVED_BFLOAT16:
         array = array.view(ml_dtypes.bfloat16)
-    elif array.dtype.kind not in "biufc":
-        raise CompileError(f"the array holds '{array.dtype}', not numbers", path)
+    elif array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise CompileError(f"an array of '{array.dtype}' is not supported", path)
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
 
 

@@ -10,7 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from torch_mlc.errors import CompileError
-from torch_mlc.plan import Plan
+from torch_mlc.indexing import symbol
+from torch_mlc.ir.requirements import Requirement
+from torch_mlc.plan import Plan, TensorSpec
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.targets.description import Target, find_target
 
@@ -30,21 +32,44 @@ def choose_target(name: str | None) -> Target:
 
 
 def execute(
-    plan: Plan, target: Target, arrays: Sequence[NDArray[Any]], paths: Sequence[str]
+    plan: Plan,
+    target: Target,
+    arrays: Sequence[NDArray[Any]],
+    paths: Sequence[str],
+    requirements: Sequence[Requirement],
 ) -> list[NDArray[Any]]:
     """`paths` names the file that each array came from."""
     device = _device(target)
-    arguments = [_to_tensor(array).to(device) for array in arrays]
+    pairs = zip(arrays, plan.arguments, strict=True)
+    arguments = [_to_tensor(array, spec).to(device) for array, spec in pairs]
     executable = Executable(plan, device)
     try:
         executable.check(arguments)
     except (TypeError, ValueError) as error:
         blamed = re.search(r"argument (\d+)", str(error))
         raise CompileError(str(error), paths[int(blamed.group(1))] if blamed else "") from None
+    _check_sizes(plan, arrays, requirements)
     try:
         return [_to_array(result) for result in executable(arguments)]
-    except (IndexError, ZeroDivisionError, torch.OutOfMemoryError) as error:
-        raise CompileError(str(error)) from None
+    except (IndexError, RuntimeError) as error:
+        # For a division, the runtime gives only eager's cryptic message.
+        reason = str(error).replace("ZeroDivisionError", "integer division by zero")
+        raise CompileError("the program failed: " + reason.strip().partition("\n")[0]) from None
+
+
+def _check_sizes(
+    plan: Plan, arrays: Sequence[NDArray[Any]], requirements: Sequence[Requirement]
+) -> None:
+    given = {
+        size: number
+        for spec, array in zip(plan.arguments, arrays, strict=True)
+        for size, number in zip(spec.shape if spec else (), array.shape, strict=False)
+    }
+    sizes = [given[symbol(position)] for position in range(plan.size_count)]
+    for message, location, any_of in requirements:
+        if all(expr.evaluate(sizes) < 0 for expr in any_of):
+            where = ", ".join(f"s{position} = {size}" for position, size in enumerate(sizes))
+            raise CompileError(f"{message}, where {where}", location)
 
 
 def _device(target: Target) -> torch.device:
@@ -53,14 +78,18 @@ def _device(target: Target) -> torch.device:
     )
 
 
-def _to_tensor(array: NDArray[Any]) -> torch.Tensor:
+def _to_tensor(array: NDArray[Any], spec: TensorSpec | None) -> torch.Tensor:
+    if spec and array.dtype.name == f"u{spec.dtype}":  # MLIR's integers have no sign.
+        array = array.view(spec.dtype)
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    tensor = tensor.cpu().contiguous()
+def _to_array(result: Any) -> NDArray[Any]:
+    if not isinstance(result, torch.Tensor | int | float):
+        raise CompileError(f"a result is a {type(result).__name__}, which no .npy file can hold")
+    tensor = torch.as_tensor(result).cpu().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()

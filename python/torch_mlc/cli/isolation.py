@@ -12,7 +12,7 @@ import resource
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, NoReturn
 
@@ -21,6 +21,8 @@ from torch_mlc.errors import CompileError
 
 _PR_SET_PDEATHSIG = 1
 _FINISHED = "finished"
+# Enough to walk the longest expression that `limits` lets through.
+_PYTHON_FRAMES = 5000
 
 
 class Progress:
@@ -69,7 +71,11 @@ class Progress:
         return text
 
 
-def run_isolated(program: str, work: Callable[[Progress], int]) -> int:
+Tool = Callable[[Sequence[str], Progress], int]
+"""Takes the command line's arguments, and gives the exit status."""
+
+
+def run_isolated(program: str, work: Tool) -> int:
     """Returns the exit status of `work`, or 1 after a diagnostic if it raised or crashed."""
     with tempfile.TemporaryFile(buffering=0) as native_stderr:
         progress = Progress(native_stderr)
@@ -94,17 +100,18 @@ def _prepare_child(native_stderr: IO[bytes]) -> None:
         # Whoever kills the tool knows only the parent.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    sys.setrecursionlimit(_PYTHON_FRAMES)
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(native_stderr.fileno(), 2)
     if os.environ.get("MLC_TRACEBACK"):
         faulthandler.enable(sys.stderr)
 
 
-def _run_child(program: str, work: Callable[[Progress], int], progress: Progress) -> NoReturn:
+def _run_child(program: str, work: Tool, progress: Progress) -> NoReturn:
     status = 1
     try:
         with progress.stage(program):
-            status = work(progress)
+            status = work(sys.argv[1:], progress)
     except CompileError as error:
         Diagnostic.from_error(error).report(program)
     except BrokenPipeError:

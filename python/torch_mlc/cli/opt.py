@@ -1,6 +1,7 @@
 """`mlc-opt`: runs our passes and upstream's over an MLIR file."""
 
 import sys
+from collections.abc import Sequence
 
 from torch_mlc.cli.expectations import mismatches
 from torch_mlc.cli.isolation import Progress, run_isolated
@@ -15,11 +16,11 @@ _PROGRAM = "mlc-opt"
 
 
 def main() -> int:
-    return run_isolated(_PROGRAM, _optimize)
+    return run_isolated(_PROGRAM, optimize)
 
 
-def _optimize(progress: Progress) -> int:
-    options = parse_arguments(sys.argv[1:])
+def optimize(arguments: Sequence[str], progress: Progress) -> int:
+    options = parse_arguments(arguments)
     with mlir_context(), progress.stage("the pass pipeline's parser"):
         passes = list(build_passes(options.pipeline, FLAGS, progress))
     driver = Driver(options, passes, progress)

@@ -54,9 +54,12 @@ def parse_arguments(arguments: Sequence[str]) -> Options:
     values = vars(_parser(with_epilog="--help" in others).parse_args(others))
     del values["pass_pipeline"]
     options = Options(**values, pipeline=tuple(pipeline))
-    if options.target is not None and options.emit is None:
-        known = ", ".join(levels(find_target(options.target)))
-        raise CompileError(f"--target needs --emit, with one of: {known}")
+    if options.target is not None:
+        known = levels(find_target(options.target))
+        if options.emit not in known:
+            raise CompileError(
+                f"--target {options.target} needs --emit, with one of: {', '.join(known)}"
+            )
     if options.emit_bytecode and options.emit in ("llvm", "ptx"):
         raise CompileError(f"--emit-bytecode needs an MLIR level, and '{options.emit}' is none")
     if options.emit_bytecode and options.split_input_file:

@@ -3,30 +3,35 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from numpy.typing import NDArray
+from torch_mlir import ir
 
 from torch_mlc.cli.arrays import array_bytes, read_array
 from torch_mlc.cli.diagnostics import ArgumentParser, counted
 from torch_mlc.cli.isolation import Progress, run_isolated
 from torch_mlc.cli.output import write_outputs
 from torch_mlc.cli.parsing import parse_module
-from torch_mlc.cli.source import read_source
+from torch_mlc.cli.source import Source, read_source
 from torch_mlc.errors import CompileError
+from torch_mlc.ir.builder import integers_attr
 from torch_mlc.ir.context import mlir_context
+from torch_mlc.ir.module import entry_function
+from torch_mlc.ir.requirements import ASSERTIONS, EXAMPLE_SHAPES, REQUIRES, read_requirements
 from torch_mlc.pipeline import recorded_target
-from torch_mlc.plan import Plan
 
 _PROGRAM = "mlc-run"
 
 
 def main() -> int:
-    return run_isolated(_PROGRAM, _run)
+    return run_isolated(_PROGRAM, run)
 
 
-def _run(progress: Progress) -> int:
-    options = _parse_arguments()
+def run(arguments: Sequence[str], progress: Progress) -> int:
+    options = _parse_arguments(arguments)
     source = read_source(options.file)
     if source.is_llvm:
         raise CompileError("the input is LLVM IR, and only MLIR can be run", source.name)
@@ -34,25 +39,44 @@ def _run(progress: Progress) -> int:
 
     with mlir_context():
         module = parse_module(source, progress)
+        with _blaming(source):
+            shapes = [integers_attr(array.shape) for array in arrays]
+            entry_function(module).attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get(shapes)
         # These load torch and LLVM, which takes seconds: mistakes above are answered sooner.
         from torch_mlc.cli.execution import choose_target, execute
         from torch_mlc.compiler import build_plan
 
         target = choose_target(options.target or recorded_target(module))
-        with progress.stage("the compiler"):
-            plan = build_plan(module, target)
+        with _blaming(source), progress.stage("the compiler"):
+            plan = build_plan(
+                module, target, lambda step, _: progress.stage(f"pass '{step.label}'")
+            )
+            requirements = read_requirements(entry_function(module), REQUIRES)
+            assertions = read_requirements(entry_function(module), ASSERTIONS)
 
-    _check_counts(plan, options)
-    with progress.stage("the compiled program"):
-        results = execute(plan, target, arrays, options.input)
+    count = len(plan.results) - len(assertions)
+    _check_counts(options, len(plan.arguments), count)
+    with _blaming(source), progress.stage("the compiled program"):
+        results = execute(plan, target, arrays, options.input, requirements)
+    for assertion, held in zip(assertions, results[count:], strict=True):
+        if not held.all():
+            raise CompileError(assertion.message, assertion.location)
     if options.output:
-        write_outputs(dict(zip(options.output, map(array_bytes, results), strict=True)))
+        write_outputs(dict(zip(options.output, map(array_bytes, results[:count]), strict=True)))
     else:
-        write_outputs({"-": "".join(map(_describe, range(len(results)), results)).encode()})
+        write_outputs({"-": "".join(map(_describe, range(count), results)).encode()})
     return 0
 
 
-def _parse_arguments() -> argparse.Namespace:
+@contextmanager
+def _blaming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except CompileError as error:
+        raise CompileError(error.message, error.location or source.name) from None
+
+
+def _parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser = ArgumentParser(
         prog=_PROGRAM,
         description="Compiles an MLIR file and runs @main, or its only public function.",
@@ -77,19 +101,19 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="NAME",
         help="cpu, sm_80, sm_90, ... (default: the GPU if there is one, else cpu)",
     )
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     files = [os.path.realpath(path) for path in options.output if path != os.devnull]
     if len(set(files)) < len(files):
         raise CompileError("two --output options name the same file")
     return options
 
 
-def _check_counts(plan: Plan, options: argparse.Namespace) -> None:
-    if len(options.input) != len(plan.arguments):
-        takes = counted(len(plan.arguments), "argument")
+def _check_counts(options: argparse.Namespace, arguments: int, results: int) -> None:
+    if len(options.input) != arguments:
+        takes = counted(arguments, "argument")
         raise CompileError(f"the function takes {takes}, but got {len(options.input)} --input")
-    if options.output and len(options.output) != len(plan.results):
-        gives = counted(len(plan.results), "result")
+    if options.output and len(options.output) != results:
+        gives = counted(results, "result")
         raise CompileError(f"the function has {gives}, but got {len(options.output)} --output")
 
 

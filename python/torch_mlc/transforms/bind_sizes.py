@@ -1,20 +1,28 @@
 """Gives IR from elsewhere the buffer attributes and symbolic sizes that our own IR has."""
 
+import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 
 from torch_mlir import ir
 
 from mlc_dialects import OpaqueType
 from torch_mlc.analysis.memory import dense_spec
-from torch_mlc.analysis.shapes import indexing_maps, output_operand
-from torch_mlc.indexing import Expr, as_expr, symbol
-from torch_mlc.ir.buffers import argument_specs, set_argument_specs
+from torch_mlc.analysis.size_arithmetic import predicate_of
+from torch_mlc.analysis.tensor_shapes import TensorShapes
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Atom, Expr, Shape, Symbol, as_expr, symbol
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import argument_specs, set_argument_specs, tensor_type
+from torch_mlc.ir.functions import update_signature
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, operations, produced_by
 
-_Dim = tuple[ir.Value, int] | int
+_Shapes = dict[ir.Value, Shape]
 
 
 @dataclass(frozen=True)
@@ -23,82 +31,93 @@ class BindSizes(Pass):
 
         @main(%x: tensor<?x8xf32>)   ->   @main(%x: tensor<?x8xf32> {(s0, 8)}, %s0: index)
 
-    Sizes that a linalg op requires to be equal get one symbol, so the runtime checks them.
+    A size that the ops tie to others is written in terms of them, so the runtime checks it.
+    A scalar argument becomes a tensor of rank zero.
     """
 
     name = "mlc-bind-sizes"
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
-        block, specs = body(entry), argument_specs(entry)
-        equal = _EqualDims(operations(block))
-        known = len(size_arguments(entry))
-        symbols: dict[_Dim, Expr] = {}
-
-        def size(dim: _Dim) -> Expr:
-            root = equal.find(dim)
-            if isinstance(root, int):
-                return as_expr(root)
-            return symbols.setdefault(root, symbol(known + len(symbols)))
-
-        for position, argument in enumerate(list(block.arguments)):
-            type_ = argument.type
-            if specs[position] or isinstance(type_, ir.IndexType | OpaqueType):
-                continue
-            if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
-                raise error_at(entry, f"argument {position} must be a ranked tensor, not {type_}")
-            shape = tuple(size(_dim(argument, axis)) for axis in range(type_.rank))
-            specs[position] = dense_spec(shape, type_.element_type)
-        for _ in symbols:
+        block, known = body(entry), len(size_arguments(entry))
+        try:
+            specs = argument_specs(entry)
+        except CompileError as error:
+            raise error_at(entry, error.message) from None
+        pairs = zip(block.arguments, specs, strict=True)
+        bare = [a for a, s in pairs if not s and not isinstance(a.type, ir.IndexType | OpaqueType)]
+        if not bare:
+            return
+        fresh = map(symbol, count(known))
+        shapes = {argument: _unknown_shape(entry, argument, fresh) for argument in bare}
+        while solution := next(_solutions(entry, shapes, known), None):
+            shapes = _substitute(shapes, solution)
+        sizes = (size for shape in shapes.values() for size in shape)
+        left = dict.fromkeys(leaf for size in sizes for leaf in sorted(size.leaves))
+        shapes = _substitute(shapes, dict(zip(left, map(symbol, count(known)), strict=False)))
+        for argument, shape in shapes.items():
+            try:
+                specs[argument.arg_number] = dense_spec(shape, builder.element_type(argument.type))
+            except CompileError as error:
+                raise error_at(entry, f"argument {argument.arg_number}: {error.message}") from None
+            _retype(argument, tensor_type(shape, builder.element_type(argument.type)))
+        for _ in left:
             block.add_argument(ir.IndexType.get(), entry.location)
-        results = entry.attributes["function_type"].value.results
-        signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-        entry.attributes["function_type"] = ir.TypeAttr.get(signature)
-        set_argument_specs(entry, [*specs, *[None] * len(symbols)])
+        update_signature(entry)
+        set_argument_specs(entry, [*specs, *[None] * len(left)])
 
 
-def _dim(tensor: ir.Value, axis: int) -> _Dim:
-    return (tensor, axis) if tensor.type.is_dynamic_dim(axis) else tensor.type.shape[axis]
+def _unknown_shape(entry: ir.Operation, argument: ir.Value, fresh: Iterator[Expr]) -> Shape:
+    type_ = argument.type
+    if isinstance(type_, ir.IntegerType | ir.FloatType):
+        return ()
+    if not isinstance(type_, ir.RankedTensorType) or type_.encoding is not None:
+        message = f"argument {argument.arg_number} must be a ranked tensor or a scalar, not {type_}"
+        raise error_at(entry, message)
+    sizes = enumerate(type_.shape)
+    return tuple(next(fresh) if type_.is_dynamic_dim(i) else as_expr(n) for i, n in sizes)
 
 
-class _EqualDims:
-    """A union-find over unknown dimensions, in which a constant is its own root."""
+def _substitute(shapes: _Shapes, values: dict[Atom, Expr]) -> _Shapes:
+    return {a: tuple(size.substitute(values) for size in shape) for a, shape in shapes.items()}
 
-    def __init__(self, ops: list[ir.Operation]) -> None:
-        self._parent: dict[_Dim, _Dim] = {}
-        for op in ops:
-            if op.name == "linalg.generic":
-                self._join_loops(op)
-            elif op.name == "tensor.empty":
-                self._join_sizes(op)
 
-    def find(self, dim: _Dim) -> _Dim:
-        while dim in self._parent:
-            dim = self._parent[dim]
-        return dim
+def _solutions(entry: ir.Operation, arguments: _Shapes, known: int) -> Iterator[dict[Atom, Expr]]:
+    """The new symbols that an equality gives in terms of others."""
+    if not any(size.leaves for shape in arguments.values() for size in shape):
+        return
+    shapes = TensorShapes(entry, arguments)
+    for op in operations(body(entry)):
+        for left, right in _equalities(op, shapes):
+            if left == right:
+                continue
+            difference = (left - right) // math.gcd(*(left - right).terms.values())
+            symbols = [
+                s for s in difference.leaves if isinstance(s, Symbol) and s.position >= known
+            ]
+            for unknown in sorted(symbols, key=lambda s: -s.position):
+                value = as_expr(unknown) - difference * difference.terms.get((unknown,), 0)
+                if unknown not in value.leaves and value.is_nonnegative():
+                    yield {unknown: value}
 
-    def _join(self, first: _Dim, second: _Dim) -> None:
-        first, second = sorted(map(self.find, (first, second)), key=lambda d: isinstance(d, int))
-        if first != second and not isinstance(first, int):
-            self._parent[first] = second
 
-    def _join_loops(self, op: ir.Operation) -> None:
-        loops: dict[int, _Dim] = {}
-        maps = indexing_maps(op)
-        tied = [(result, maps[output_operand(result)]) for result in op.results]
-        for tensor, affine_map in (*zip(op.operands, maps, strict=True), *tied):
-            for axis, index in enumerate(affine_map.results):
-                if isinstance(index, ir.AffineDimExpr):
-                    dim = _dim(tensor, axis)
-                    self._join(dim, loops.setdefault(index.position, dim))
+def _equalities(op: ir.Operation, shapes: TensorShapes) -> list[tuple[Expr, Expr]]:
+    # A later pass reports the sizes that cannot be told, in program order.
+    with suppress(CompileError):
+        if op.name != "cf.assert":
+            return list(shapes.equalities(op))
+        comparison = produced_by(op.operands[0], "arith.cmpi")
+        if comparison is not None and predicate_of(comparison) == "eq":
+            return [(shapes.size(comparison.operands[0]), shapes.size(comparison.operands[1]))]
+    return []
 
-    def _join_sizes(self, op: ir.Operation) -> None:
-        type_ = op.result.type
-        axes = [axis for axis in range(type_.rank) if type_.is_dynamic_dim(axis)]
-        for axis, size in zip(axes, op.operands, strict=True):
-            query = produced_by(size, "tensor.dim")
-            which = None if query is None else produced_by(query.operands[1], "arith.constant")
-            if query is not None and which is not None:
-                self._join(
-                    (op.result, axis), _dim(query.operands[0], which.attributes["value"].value)
-                )
+
+def _retype(argument: ir.Value, type_: ir.Type) -> None:
+    """The argument's users go on seeing the old type."""
+    old = argument.type
+    if old != type_:
+        name = "tensor.cast" if isinstance(old, ir.RankedTensorType) else "tensor.extract"
+        argument.set_type(type_)
+        with ir.InsertionPoint.at_block_begin(argument.owner), argument.location:
+            restored = builder.create(name, [argument], [old])
+        argument.replace_all_uses_except(restored.result, restored)

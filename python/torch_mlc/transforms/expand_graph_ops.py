@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.analysis.tensor_shapes import TensorShapes
 from torch_mlc.ir import builder
 from torch_mlc.ir.casts import cancellable
 from torch_mlc.ir.graph_builder import loop_position, pointwise
@@ -28,7 +28,7 @@ class ExpandGraphOps(Pass):
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
-        shapes, sizes = Shapes(entry), size_arguments(entry)
+        shapes, sizes = TensorShapes(entry), size_arguments(entry)
         for op in operations(body(entry)):
             if op.name in ("mlc.gather", "mlc.implicit_cast"):
                 expand = _gather if op.name == "mlc.gather" else _cast

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.analysis.tensor_shapes import TensorShapes
 from torch_mlc.indexing import (
     ONE,
     ZERO,
@@ -14,15 +14,16 @@ from torch_mlc.indexing import (
     Shape,
     delinearize,
     dense_strides,
+    identity_index,
     linearize,
-    product,
 )
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import map_attr
 from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, integers, operations, producer, replace, terminator
+from torch_mlc.ir.rewriting import body, clone, operations, replace
 
 
 @dataclass(frozen=True)
@@ -31,25 +32,28 @@ class TensorOpsToViews(Pass):
 
         tensor.extract_slice %x[2] [4] [3]   ->   mlc.view(%x) {map = (d0) -> (d0 * 3 + 2)}
 
-    It also resolves `tensor.dim`, and expands `linalg.softmax`.
+    Ops that make a tensor of scalars, and `linalg.softmax`, become `linalg.generic`.
     """
 
     name = "mlc-tensor-ops-to-views"
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
-        rewriter = _Rewriter(Shapes(entry), size_arguments(entry))
-        for op in operations(body(entry)):
-            if rule := _RULES.get(op.name):
-                with ir.InsertionPoint(op), op.location:
-                    new = rule(rewriter, op)
-                rewriter.shapes.forget(op)
-                replace(op, [new])
+        rewriter = _Rewriter(TensorShapes(entry), size_arguments(entry))
+        ops = [op for op in operations(body(entry)) if op.name in _RULES and op.results]
+        # All shapes are read first, since that of a reshape is itself a tensor.
+        for op, shape in [(op, rewriter.shapes.of(op.result)) for op in ops]:
+            with ir.InsertionPoint(op), op.location:
+                new = _RULES[op.name](rewriter, op, shape)
+            rewriter.shapes.forget(op)
+            replace(op, [new])
 
 
 @dataclass
 class _Rewriter:
-    shapes: Shapes
+    """Each rule is given the op and the shape of its result."""
+
+    shapes: TensorShapes
     sizes: Sequence[ir.Value]
 
     def _view(
@@ -57,84 +61,88 @@ class _Rewriter:
     ) -> ir.Value:
         return graph_builder.view(op.operands[0], shape, index, self.sizes, type_=op.result.type)
 
-    def _reshape(self, op: ir.Operation, shape: Shape) -> ir.Value:
+    def _generate(
+        self, op: ir.Operation, shape: Shape, element: Callable[[], ir.Value]
+    ) -> ir.Value:
+        return graph_builder.pointwise([], op.result.type, shape, self.sizes, element)
+
+    def cast(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        self.shapes.of(op.operands[0])  # Refuses a tensor of unknown rank.
+        return self._view(op, shape, lambda index: index)
+
+    def reshape(self, op: ir.Operation, shape: Shape) -> ir.Value:
         old = self.shapes.of(op.operands[0])
         return self._view(op, shape, lambda i: delinearize(linearize(i, dense_strides(shape)), old))
 
-    def dim(self, op: ir.Operation) -> ir.Value:
-        return graph_builder.size_value(self.shapes.size(op.result), self.sizes)
-
-    def cast(self, op: ir.Operation) -> ir.Value:
-        shape, type_ = self.shapes.of(op.operands[0]), op.result.type
-        if not isinstance(type_, ir.RankedTensorType) or any(
-            not type_.is_dynamic_dim(i) and size != type_.shape[i] for i, size in enumerate(shape)
-        ):
-            raise error_at(op, f"a cast to {type_} is not supported: it cannot be proved to hold")
-        return self._view(op, shape, lambda index: index)
-
-    def collapse(self, op: ir.Operation) -> ir.Value:
-        old = self.shapes.of(op.operands[0])
-        groups = [integers(group) for group in op.attributes["reassociation"]]
-        return self._reshape(op, tuple(product(old[axis] for axis in group) for group in groups))
-
-    def expand(self, op: ir.Operation) -> ir.Value:
-        static = list(op.attributes["static_output_shape"])
-        return self._reshape(op, self.shapes.mixed(static, list(op.operands)[1:]))
-
-    def reshape(self, op: ir.Operation) -> ir.Value:
-        return self._reshape(op, self.shapes.of(op.result))
-
-    def _slice(self, op: ir.Operation) -> tuple[Shape, Shape, Shape]:
-        view = op.opview
-        offsets, sizes, steps = (
-            self.shapes.mixed(list(op.attributes[f"static_{name}"]), list(getattr(view, name)))
-            for name in ("offsets", "sizes", "strides")
-        )
-        if any(step.low < 1 for step in steps):
-            raise error_at(op, "a slice's strides must be positive")
-        return offsets, sizes, steps
-
-    def extract_slice(self, op: ir.Operation) -> ir.Value:
-        offsets, sizes, steps = self._slice(op)
-        kept = _kept_axes(sizes, op.result.type)
+    def extract_slice(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        offsets, _, steps, kept = self.shapes.slice(op)
 
         def index(dims: Index) -> list[Expr]:
             moved = dict(zip(kept, dims, strict=True))
-            return [offsets[a] + moved.get(a, ZERO) * steps[a] for a in range(len(sizes))]
+            return [offsets[a] + moved.get(a, ZERO) * steps[a] for a in range(len(offsets))]
 
-        return self._view(op, tuple(sizes[axis] for axis in kept), index)
+        return self._view(op, shape, index)
 
-    def insert_slice(self, op: ir.Operation) -> ir.Value:
-        offsets, sizes, steps = self._slice(op)
+    def insert_slice(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        offsets, sizes, steps, kept = self.shapes.slice(op)
+        if any(step.low < 1 for step in steps):
+            raise error_at(op, "the strides of an inserted slice must be positive")
         part, whole = op.operands[0], op.operands[1]
-        if len(sizes) != part.type.rank:
-            kept = _kept_axes(sizes, part.type)
+        if len(sizes) != len(kept):
             part = graph_builder.view(part, sizes, lambda i: [i[a] for a in kept], self.sizes)
         return self._overlay(part, whole, offsets, steps)
 
-    def pad(self, op: ir.Operation) -> ir.Value:
-        fill = terminator(body(op)).operands[0]
-        source = producer(fill)
-        if source is None or source.parent == op:
-            raise error_at(op, "a pad's value must not depend on the position")
-        low = self.shapes.mixed(list(op.attributes["static_low"]), list(op.opview.low))
-        high = self.shapes.mixed(list(op.attributes["static_high"]), list(op.opview.high))
-        old = self.shapes.of(op.operands[0])
-        shape = tuple(a + b + c for a, b, c in zip(low, old, high, strict=True))
-        whole = graph_builder.pointwise([], op.result.type, shape, self.sizes, lambda: fill)
-        return self._overlay(op.operands[0], whole, low, (ONE,) * len(low))
+    def insert(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        scalar, whole, *place = op.operands
 
-    def concat(self, op: ir.Operation) -> ir.Value:
-        axis, parts = op.attributes["dim"].value, [self.shapes.of(v) for v in op.operands]
-        shape = (*parts[0][:axis], sum((p[axis] for p in parts), ZERO), *parts[0][axis + 1 :])
-        zero = builder.constant(op.result.type.element_type, 0)
-        whole = graph_builder.pointwise([], op.result.type, shape, self.sizes, lambda: zero)
-        offsets = [ZERO] * len(shape)
-        for part, sizes in zip(op.operands, parts, strict=True):
-            if any(sizes[i] != shape[i] for i in range(len(shape)) if i != axis):
-                raise error_at(op, "the operands' sizes cannot be proved to match")
+        def choose(old: ir.Value) -> ir.Value:
+            chosen = scalar
+            for axis, index in enumerate(place):
+                matches = builder.compare("eq", graph_builder.loop_position(axis), index)
+                chosen = builder.select(matches, chosen, old)
+            return chosen
+
+        return graph_builder.pointwise([whole], whole.type, shape, self.sizes, choose)
+
+    def generate(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        def element() -> ir.Value:
+            *ops, last = operations(body(op))
+            values = {a: graph_builder.loop_position(a.arg_number) for a in body(op).arguments}
+            for inner in ops:
+                clone(inner, values)
+            return values.get(last.operands[0], last.operands[0])
+
+        return self._generate(op, shape, element)
+
+    def splat(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        return self._generate(op, shape, lambda: op.operands[0])
+
+    def from_elements(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        def element() -> ir.Value:
+            if not op.operands:
+                return builder.constant(op.result.type.element_type, 0)
+            dims, index = identity_index(shape), ir.IndexType.get()
+            loops = [graph_builder.loop_position(axis) for axis in range(len(shape))]
+            flatten = map_attr([linearize(dims, dense_strides(shape))], dims)
+            position = builder.value("affine.apply", loops, index, map=flatten)
+            chosen, *others = op.operands
+            for number, other in enumerate(others, 1):
+                matches = builder.compare("eq", position, builder.constant(index, number))
+                chosen = builder.select(matches, other, chosen)
+            return chosen
+
+        return self._generate(op, shape, element)
+
+    def pad(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        low, _ = self.shapes.padding(op)
+        return self._overlay(op.operands[0], self.generate(op, shape), low, (ONE,) * len(low))
+
+    def concat(self, op: ir.Operation, shape: Shape) -> ir.Value:
+        axis, zero = op.attributes["dim"].value, builder.constant(op.result.type.element_type, 0)
+        whole, offsets = self._generate(op, shape, lambda: zero), [ZERO] * len(shape)
+        for part in op.operands:
             whole = self._overlay(part, whole, tuple(offsets), (ONE,) * len(shape))
-            offsets[axis] += sizes[axis]
+            offsets[axis] += self.shapes.of(part)[axis]
         return whole
 
     def _overlay(self, part: ir.Value, whole: ir.Value, offsets: Shape, steps: Shape) -> ir.Value:
@@ -158,14 +166,11 @@ class _Rewriter:
         inputs = [inside, moved, whole]
         return graph_builder.pointwise(inputs, whole.type, shape, self.sizes, builder.select)
 
-    def splat(self, op: ir.Operation) -> ir.Value:
-        scalar, *dynamic = op.operands
-        shape = self.shapes.mixed(op.result.type.shape, dynamic)
-        return graph_builder.pointwise([], op.result.type, shape, self.sizes, lambda: scalar)
-
-    def softmax(self, op: ir.Operation) -> ir.Value:
+    def softmax(self, op: ir.Operation, shape: Shape) -> ir.Value:
         source, axis = op.operands[0], op.attributes["dimension"].value
-        shape, element = self.shapes.of(source), source.type.element_type
+        element = source.type.element_type
+        if not isinstance(element, ir.FloatType) or element != op.result.type.element_type:
+            raise error_at(op, "a softmax must take and give one floating-point type")
         rows = (*shape[:axis], *shape[axis + 1 :])
 
         def combine(name: str, tensor: ir.Value, start: float) -> ir.Value:
@@ -190,23 +195,16 @@ class _Rewriter:
         return apply("arith.divf", powers, combine("arith.addf", powers, 0))
 
 
-def _kept_axes(sizes: Shape, reduced: ir.RankedTensorType) -> list[int]:
-    """The axes of a slice that remain when it drops some of size one."""
-    kept: list[int] = []
-    for axis, size in enumerate(sizes):
-        if len(kept) < reduced.rank and (size != 1 or reduced.shape[len(kept)] == 1):
-            kept.append(axis)
-    return kept
-
-
-_RULES: dict[str, Callable[[_Rewriter, ir.Operation], ir.Value]] = {
+_RULES: dict[str, Callable[[_Rewriter, ir.Operation, Shape], ir.Value]] = {
     "linalg.softmax": _Rewriter.softmax,
     "tensor.cast": _Rewriter.cast,
-    "tensor.collapse_shape": _Rewriter.collapse,
+    "tensor.collapse_shape": _Rewriter.reshape,
     "tensor.concat": _Rewriter.concat,
-    "tensor.dim": _Rewriter.dim,
-    "tensor.expand_shape": _Rewriter.expand,
+    "tensor.expand_shape": _Rewriter.reshape,
     "tensor.extract_slice": _Rewriter.extract_slice,
+    "tensor.from_elements": _Rewriter.from_elements,
+    "tensor.generate": _Rewriter.generate,
+    "tensor.insert": _Rewriter.insert,
     "tensor.insert_slice": _Rewriter.insert_slice,
     "tensor.pad": _Rewriter.pad,
     "tensor.reshape": _Rewriter.reshape,
