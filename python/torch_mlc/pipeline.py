@@ -15,9 +15,12 @@ from torch_mlc.transforms.check_graph import CheckGraph
 from torch_mlc.transforms.choose_schedule import ChooseSchedule
 from torch_mlc.transforms.expand_graph_ops import ExpandGraphOps
 from torch_mlc.transforms.fuse import Fuse
+from torch_mlc.transforms.lower_assertions import LowerAssertions
 from torch_mlc.transforms.materialize_results import MaterializeResults
+from torch_mlc.transforms.normalize_generics import NormalizeGenerics
 from torch_mlc.transforms.overlap_launches import OverlapLaunches
 from torch_mlc.transforms.plan_memory import PlanMemory
+from torch_mlc.transforms.resolve_sizes import ResolveSizes
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 
@@ -41,8 +44,11 @@ def stages(target: Target) -> dict[str, list[Pass]]:
         "fused": [
             Upstream("inline, convert-elementwise-to-linalg, linalg-generalize-named-ops"),
             BindSizes(),
+            ResolveSizes(),
             ExpandGraphOps(),
             TensorOpsToViews(),
+            LowerAssertions(),
+            NormalizeGenerics(),
             Upstream("cse"),
             MaterializeResults(),
             CheckGraph(),

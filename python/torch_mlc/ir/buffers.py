@@ -66,7 +66,7 @@ def read_buffer(attribute: ir.Attribute, tensor: ir.Type) -> TensorSpec:
     if (
         spec.dtype not in _ELEMENTS
         or len(strides) != len(shape)
-        or any(stride.low < 0 for stride in strides)
+        or any(stride.high < 0 for stride in strides)
         or spec.alignment not in (1, 2, 4, 8, 16)
         or tensor_type(shape, element_of(spec.dtype)) != tensor
     ):
