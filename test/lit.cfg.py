@@ -15,7 +15,7 @@ config.name = "torch-mlc"
 # The internal shell has `not`, `env`, `diff` and `pipefail` built in.
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test"]
-config.excludes = ["unit", "e2e", "Inputs"]
+config.excludes = ["unit", "e2e", "integration", "Inputs"]
 config.test_source_root = os.path.dirname(__file__)
 
 # `lit --param exec_root=DIR` keeps the tests' temporary files.

@@ -24,7 +24,7 @@ class TypedAttr(MlcDialect.Attribute):
 
 
 class CheckedOp(MlcDialect.Operation):
-    """An op whose verifier reports the first of its `faults`."""
+    """An op whose verifier reports the first of its `faults`, so each may rely on those before."""
 
     def faults(self) -> Iterator[str]:
         yield from ()
@@ -51,3 +51,8 @@ def element_faults(first: ir.Value, second: ir.Value) -> Iterator[str]:
     if first.type.element_type != second.type.element_type:
         types = f"{first.type.element_type} and {second.type.element_type}"
         yield f"expects one element type, not {types}"
+
+
+def alignment_faults(alignment: ir.IntegerAttr) -> Iterator[str]:
+    if alignment.value not in (1, 2, 4, 8, 16):
+        yield f"expects an alignment of 1, 2, 4, 8 or 16, not {alignment.value}"

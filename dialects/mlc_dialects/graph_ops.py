@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
 
 from mlc_dialects.attributes import BufferAttr
-from mlc_dialects.dialect import CheckedOp, element_faults, map_faults
+from mlc_dialects.dialect import CheckedOp, alignment_faults, element_faults, map_faults
 
 Tensor = ir.RankedTensorType
 
@@ -20,9 +20,12 @@ def _shape_faults(shape: ir.AffineMap, tensor: Tensor) -> Iterator[str]:
 
 
 def _buffer_faults(buffer: BufferAttr, tensor: Tensor) -> Iterator[str]:
+    if buffer.shape.value.n_dims or buffer.strides.value.n_dims:
+        yield "expects the buffer's maps to have no dimensions"
     yield from _shape_faults(buffer.shape.value, tensor)
     if len(buffer.strides.value.results) != tensor.rank:
         yield f"expects {tensor.rank} strides"
+    yield from alignment_faults(buffer.alignment)
 
 
 class ViewOp(CheckedOp, name="view", traits=[Pure]):
@@ -60,7 +63,7 @@ class GatherOp(CheckedOp, name="gather", traits=[Pure]):
         indices, value, result = self.indices, self.map.value, self.gathered.type
         if not indices or not isinstance(indices[0].type.element_type, ir.IntegerType):
             yield "expects at least one tensor of integer indices"
-        elif indices[0].type.shape != result.shape:
+        if indices[0].type.shape != result.shape:
             yield "expects indices of the result's shape"
         if value.n_dims != result.rank + len(indices) or value.n_symbols:
             yield f"expects 'map' to have {result.rank + len(indices)} dimensions and no symbols"

@@ -9,20 +9,27 @@ from collections.abc import Iterator, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
 
-from mlc_dialects.dialect import CheckedOp, element_faults, map_faults
+from mlc_dialects.dialect import CheckedOp, alignment_faults, element_faults, map_faults
 
 Tile = ir.RankedTensorType
 Index = ir.IndexType
 
 
+def _tile_faults(tile: Tile, element: str | None = None) -> Iterator[str]:
+    if not tile.has_static_shape or 0 in tile.shape:
+        yield "expects a tile of static shape that is not empty"
+    if element not in (None, str(tile.element_type)):
+        yield f"expects a tile of {element}"
+
+
 def _access_faults(op: CheckedOp, tile: Tile) -> Iterator[str]:
-    if op.buffer.type.rank != 1:
-        yield "expects a flat buffer"
+    if op.buffer.type.rank != 1 or not op.buffer.type.has_static_shape:
+        yield "expects a flat buffer of static size"
     stored = "i8" if str(tile.element_type) == "i1" else str(tile.element_type)
     if str(op.buffer.type.element_type) != stored:
         yield f"expects a buffer of {stored}"
-    if not tile.has_static_shape:
-        yield "expects a tile of static shape"
+    yield from _tile_faults(tile)
+    yield from alignment_faults(op.alignment)
     yield from map_faults(op, "offset", tile.rank, 1)
     yield from map_faults(op, "guards", tile.rank)
 
@@ -46,8 +53,7 @@ class IndexOp(CheckedOp, name="index", traits=[Pure]):
     tile: Result[Tile]
 
     def faults(self) -> Iterator[str]:
-        if str(self.tile.type.element_type) != "i64":
-            yield "gives a tile of i64"
+        yield from _tile_faults(self.tile.type, "i64")
         yield from map_faults(self, "map", self.tile.type.rank, 1)
 
 
@@ -59,8 +65,7 @@ class MaskOp(CheckedOp, name="mask", traits=[Pure]):
     tile: Result[Tile]
 
     def faults(self) -> Iterator[str]:
-        if str(self.tile.type.element_type) != "i1":
-            yield "gives a tile of i1"
+        yield from _tile_faults(self.tile.type, "i1")
         yield from map_faults(self, "guards", self.tile.type.rank)
 
 
@@ -72,6 +77,7 @@ class BroadcastOp(CheckedOp, name="broadcast", traits=[Pure]):
 
     def faults(self) -> Iterator[str]:
         yield from element_faults(self.source, self.tile)
+        yield from _tile_faults(self.tile.type)
         before, after = self.source.type.shape, self.tile.type.shape
         if len(before) > len(after) or any(
             old not in (1, new) for old, new in zip(before, after, strict=False)
@@ -124,7 +130,6 @@ class CheckOp(CheckedOp, name="check"):
     fault: ir.StringAttr
 
     def faults(self) -> Iterator[str]:
-        if str(self.failed.type.element_type) != "i1":
-            yield "expects a tile of i1"
+        yield from _tile_faults(self.failed.type, "i1")
         if self.fault.value not in ("index", "division"):
             yield f"does not know the fault '{self.fault.value}'"

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlc.cli.diagnostics import Diagnostic
 from torch_mlc.cli.isolation import Progress
 from torch_mlc.cli.opt_arguments import Options
-from torch_mlc.cli.parsing import parse_module
+from torch_mlc.cli.parsing import check_signatures, parse_module
 from torch_mlc.cli.source import Source
 from torch_mlc.cli.timing import Timings
 from torch_mlc.errors import CompileError
@@ -58,6 +58,7 @@ class Driver:
             module = parse_module(source, self._progress)
         run_passes(module, self._passes, verify_each=True, instrument=self._instrument)
         if level := self._options.emit:
+            check_signatures(module)
             target = self._target(recorded_target(module), level)
             lower(module, target, level, verify_each=True, instrument=self._instrument)
             if level in _TEXT_LEVELS:

@@ -1,13 +1,12 @@
 """Parses a source into a verified module whose locations name the source's file."""
 
 from torch_mlir import ir
-from torch_mlir._mlir_libs import _torchMlir
 
 from torch_mlc.cli.isolation import Progress
 from torch_mlc.cli.source import Source
 from torch_mlc.errors import CompileError
-from torch_mlc.ir.locations import error_from_mlir
-from torch_mlc.ir.passes import Upstream
+from torch_mlc.ir.locations import error_at, error_from_mlir
+from torch_mlc.ir.module import functions
 
 # The bindings give this file name to whatever they parse from memory.
 _UNNAMED = "-"
@@ -16,8 +15,6 @@ _UNNAMED = "-"
 def parse_module(source: Source, progress: Progress) -> ir.Module:
     source.check_limits()
     with progress.stage("the parser"):
-        if b"torch" in source.data:
-            _load_torch_dialects()
         try:
             module = ir.Module.parse(source.padded())
         except ir.MLIRError as error:
@@ -27,10 +24,12 @@ def parse_module(source: Source, progress: Progress) -> ir.Module:
         return module
 
 
-def _load_torch_dialects() -> None:
-    _torchMlir.register_dialect(ir.Context.current)
-    # `torch_c` has no handle in the bindings: it loads when a pass that depends on it runs.
-    Upstream("func.func(convert-torch-to-linalg)").run(ir.Module.create())
+def check_signatures(module: ir.Module) -> None:
+    """Our own `torch` level has builtin types at its edges, and torch-mlir's does not."""
+    for function in functions(module).values():
+        if "!torch." in str(function.attributes["function_type"]):
+            remedy = "mlc-opt --torch-backend-to-linalg-on-tensors-backend-pipeline"
+            raise error_at(function, f"a signature with torch types needs '{remedy}' first")
 
 
 def _in_file(error: ir.MLIRError, source: Source) -> CompileError:
@@ -53,7 +52,9 @@ def _name_locations(module: ir.Module, name: str) -> None:
         return location
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        op.location = named(op.location)
+        # A kernel's assertion would write the file's name into the binary.
+        is_kept = op.name != "cf.assert" or not _is_in_kernel(op)
+        op.location = named(op.location) if is_kept else ir.Location.unknown()
         for region in op.regions:
             for block in region.blocks:
                 for argument in block.arguments:
@@ -61,3 +62,7 @@ def _name_locations(module: ir.Module, name: str) -> None:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
+
+
+def _is_in_kernel(op: ir.Operation) -> bool:
+    return op.parent is not None and (op.name == "gpu.func" or _is_in_kernel(op.parent))

@@ -14,7 +14,7 @@ from torch_mlc.cli.arrays import array_bytes, read_array
 from torch_mlc.cli.diagnostics import ArgumentParser, counted
 from torch_mlc.cli.isolation import Progress, run_isolated
 from torch_mlc.cli.output import write_outputs
-from torch_mlc.cli.parsing import parse_module
+from torch_mlc.cli.parsing import check_signatures, parse_module
 from torch_mlc.cli.source import Source, read_source
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.builder import integers_attr
@@ -39,6 +39,7 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
 
     with mlir_context():
         module = parse_module(source, progress)
+        check_signatures(module)
         with _blaming(source):
             shapes = [integers_attr(array.shape) for array in arrays]
             entry_function(module).attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get(shapes)

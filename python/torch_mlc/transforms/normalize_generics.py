@@ -12,7 +12,7 @@ from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.functions import find_operations, update_signature
 from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, clone, operations, replace, terminator, used_values
+from torch_mlc.ir.rewriting import body, clone, erase, is_unused, operations, replace, terminator, used_values
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,9 @@ def _sink_scalar_data(entry: ir.Operation) -> None:
             _sink_into(op, data)
         elif data and _is_scalar(op) and any(operand in data for operand in op.operands):
             data[op.result] = op
+    for op in reversed(data.values()):
+        if is_unused(op):  # Otherwise `cse` would replace the copies by it.
+            erase(op)
 
 
 def _is_scalar(op: ir.Operation) -> bool:

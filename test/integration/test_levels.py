@@ -1,0 +1,94 @@
+"""Passes talk through the IR alone, and sizes may be symbols at every level."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torch_mlc
+from torch_mlc.compiler import compile_plan
+from torch_mlc.pipeline import levels
+from torch_mlc.plan import Launch
+from torch_mlc.runtime.executable import Executable
+from torch_mlc.targets import nvptx
+from torch_mlc.targets.description import find_target
+
+
+class Block(nn.Module):
+    """A look-up, row reductions, a library call, a transpose and a write to an argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.linear = (
+            nn.Embedding(10, 64),
+            nn.LayerNorm(64),
+            nn.Linear(64, 24),
+        )
+
+    def forward(self, tokens, total):
+        hidden = nn.functional.gelu(self.linear(self.norm(self.embed(tokens))))
+        total.add_(hidden.sum(0))
+        return hidden.softmax(-1).T.contiguous()
+
+
+def compiled_block(target):
+    arguments = torch.arange(9), torch.zeros(24, dtype=torch.bfloat16)
+    with torch.no_grad():
+        return torch_mlc.compile(Block().bfloat16(), arguments, target=target)
+
+
+def test_every_printed_level_gives_the_same_ptx(mlc_opt):
+    compiled = compiled_block("sm_90")
+    ptx = compiled.ir("ptx")
+    assert ptx.count(".entry") >= 2
+    for level in levels(find_target("sm_90"))[:-1]:
+        assert mlc_opt(compiled.ir(level), "--target=sm_90", "--emit=ptx") == ptx, level
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+def test_lowering_one_level_at_a_time(mlc_opt, target):
+    compiled, (first, *rest) = compiled_block(target), levels(find_target(target))
+    text = compiled.ir(first)
+    for level in rest:
+        text = mlc_opt(text, f"--target={target}", f"--emit={level}")
+    assert text == compiled.ir(rest[-1])
+
+
+# Sums exp(x) * 2 over the second half of each row.
+ROW_SUMS = """
+func.func @main(%x: tensor<?x96xf32>) -> tensor<?xf32> {
+  %c0 = arith.constant 0 : index
+  %zero = arith.constant 0.0 : f32
+  %rows = tensor.dim %x, %c0 : tensor<?x96xf32>
+  %half = tensor.extract_slice %x[0, 48] [%rows, 48] [1, 1] : tensor<?x96xf32> to tensor<?x48xf32>
+  %powers = math.exp %half : tensor<?x48xf32>
+  %twice = arith.addf %powers, %powers : tensor<?x48xf32>
+  %zeros = tensor.splat %zero[%rows] : tensor<?xf32>
+  %sums = linalg.reduce { arith.addf }
+      ins(%twice : tensor<?x48xf32>) outs(%zeros : tensor<?xf32>) dimensions = [1]
+  return %sums : tensor<?xf32>
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim", "gpu"])
+def test_one_binary_runs_at_any_row_count(target):
+    device = torch.device("cuda" if target == "gpu" else "cpu")
+    if target == "gpu":
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    plan = compile_plan(ROW_SUMS, find_target(target))
+    assert [type(step) for step in plan.steps] == [Launch]
+    executable = Executable(plan, device)
+    for rows in (3, 130, 1, 0):
+        x = np.random.default_rng(rows).standard_normal((rows, 96), np.float32)
+        (sums,) = executable([torch.from_numpy(x).to(device)])
+        np.testing.assert_allclose(sums.cpu(), 2 * np.exp(x[:, 48:]).sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_ptxas_assembles_for_a_gpu_that_is_not_here(mlc_opt, target):
+    ptx = mlc_opt(ROW_SUMS, f"--target={target}", "--emit=ptx")
+    assert f".target {target}" in ptx
+    assert nvptx.assemble(ptx, find_target(target)).startswith(b"\x7fELF")
