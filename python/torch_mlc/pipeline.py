@@ -69,7 +69,9 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             "nvvm": [
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),
-                Upstream(f"gpu.module(convert-vector-to-llvm, {_AFTER_LLVM})"),
+                Upstream(
+                    f"gpu.module(convert-math-to-llvm, convert-vector-to-llvm, {_AFTER_LLVM})"
+                ),
             ],
         }
     return shared | {

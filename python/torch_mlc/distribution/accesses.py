@@ -12,7 +12,7 @@ from torch_mlir import ir
 
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.thread import Thread
-from torch_mlc.indexing import Expr, as_expr, bind, variable
+from torch_mlc.indexing import ZERO, Expr, as_expr, bind, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes, stored_element
 from torch_mlc.ir.rewriting import producer
@@ -31,6 +31,11 @@ class _Run:
 
     def guards_at(self, lane: int) -> list[Expr]:
         return [guard.substitute(bind([self.lane], [as_expr(lane)])) for guard in self.guards]
+
+    def singles(self) -> Iterator["_Run"]:
+        for lane, position in enumerate(self.positions):
+            guards = tuple(guard for guard in self.guards_at(lane) if not guard.is_nonnegative())
+            yield _Run((position,), self.start + lane, False, ZERO, guards)
 
     @property
     def is_uniform(self) -> bool:
@@ -153,15 +158,13 @@ class Access:
         def whole() -> list[ir.Value]:
             return [builder.value("vector.load", place, type_, **self._alignment(width))]
 
-        def part(mask: ir.Value | None) -> list[ir.Value]:
-            zero = builder.constant(type_, 0)
-            if mask is None:
-                return [zero]
-            return [
-                builder.value(
-                    "vector.maskedload", [*place, mask, zero], type_, **self._alignment(1)
-                )
-            ]
+        def part() -> list[ir.Value]:
+            if run.is_uniform:
+                return [builder.constant(type_, 0)]
+            if self.widest is not None:  # A GPU has no masks, and LLVM aborts on some.
+                return [vectors.concatenate([*map(self._load, run.singles())])]
+            operands = [*place, self._mask(run), builder.constant(type_, 0)]
+            return [builder.value("vector.maskedload", operands, type_, **self._alignment(1))]
 
         return self._guarded(run, [type_], whole, part)[0]
 
@@ -172,33 +175,41 @@ class Access:
             builder.create("vector.store", [data, *place], [], self._alignment(width))
             return []
 
-        def part(mask: ir.Value | None) -> list[ir.Value]:
-            if mask is not None:
-                builder.create("vector.maskedstore", [*place, mask, data], [], self._alignment(1))
+        def part() -> list[ir.Value]:
+            if run.is_uniform:
+                return []
+            if self.widest is None:
+                operands = [*place, self._mask(run), data]
+                builder.create("vector.maskedstore", operands, [], self._alignment(1))
+                return []
+            for lane, single in enumerate(run.singles()):
+                self._store(single, vectors.pick(data, [lane]))
             return []
 
         self._guarded(run, [], whole, part)
+
+    def _mask(self, run: _Run) -> ir.Value:
+        lanes = range(len(run.positions))
+        return vectors.from_elements([self.thread.indices.holds(run.guards_at(n)) for n in lanes])
 
     def _guarded(
         self,
         run: _Run,
         types: Sequence[ir.Type],
         whole: Callable[[], list[ir.Value]],
-        part: Callable[[ir.Value | None], list[ir.Value]],
+        part: Callable[[], list[ir.Value]],
     ) -> list[ir.Value]:
-        """Takes `whole` if every lane's guards hold, and otherwise `part` with the lanes' mask."""
-        if not run.guards:
-            return whole()
-        if any(guard.high < 0 for guard in run.guards):
-            return part(None)
+        """Takes `whole` if every lane's guards hold, and otherwise `part`."""
         indices, lanes = self.thread.indices, range(1 if run.is_uniform else len(run.positions))
-        by_lane = [run.guards_at(lane) for lane in lanes]
-        branch = builder.create("scf.if", [indices.holds(_strongest(by_lane))], types, regions=2)
-        with ir.InsertionPoint(builder.entry_block(branch)):
-            builder.create("scf.yield", whole())
-        with ir.InsertionPoint(builder.entry_block(branch, region=1)), indices.scope():
-            mask = None if run.is_uniform else vectors.from_elements([*map(indices.holds, by_lane)])
-            builder.create("scf.yield", part(mask))
+        guards = _strongest([run.guards_at(lane) for lane in lanes])
+        if not guards:
+            return whole()
+        if any(guard.high < 0 for guard in guards):
+            return part()
+        branch = builder.create("scf.if", [indices.holds(guards)], types, regions=2)
+        for region, build in enumerate((whole, part)):
+            with ir.InsertionPoint(builder.entry_block(branch, region=region)), indices.scope():
+                builder.create("scf.yield", build())
         return list(branch.results)
 
 

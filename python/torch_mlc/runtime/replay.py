@@ -1,5 +1,6 @@
 """When a program is recorded as CUDA graphs, and which recording a call may replay."""
 
+import os
 import threading
 import warnings
 import weakref
@@ -44,7 +45,7 @@ class Replayer:
         self._pays = (
             (launches > 2 or _captured_calls(program.plan) > 0)
             and torch.cuda.get_allocator_backend() == "native"  # Only that one has pools.
-            and torch._C._cuda_cudaCachingAllocator_is_enabled()
+            and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
         )
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
