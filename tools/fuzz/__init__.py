@@ -1,0 +1,1 @@
+"""A differential fuzzer: random valid torch programs, compiled and compared with eager."""

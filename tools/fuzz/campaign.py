@@ -1,0 +1,75 @@
+"""All that is done for one seed."""
+
+import faulthandler
+import logging
+import os
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .check import DEVICES, TRACER, Failure, check
+from .generator import generate, references_of
+from .program import Program
+from .reference import Unusable
+from .shrink import shrink
+
+_MESSAGE_LINES = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    report: str
+    is_upstream: bool
+    """The program goes wrong in PyTorch's tracing, before it reaches the compiler."""
+
+
+def prepare_process() -> None:
+    faulthandler.enable()
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", message=".*degrees of freedom")
+    logging.disable()  # Torch would log a traceback for every step of shrinking.
+    # No program comes twice, so the user's cache would only fill up.
+    os.environ["MLC_CACHE_MB"] = "0"
+    os.environ.setdefault("MLC_WORKERS", "1")
+
+
+def try_seed(seed: int, targets: Sequence[str], shrinks: bool = True) -> Finding | None:
+    program, references = generate(seed, [DEVICES[target] for target in targets])
+    failures = {
+        target: failure
+        for target in targets
+        if (failure := check(program, references[DEVICES[target]], target))
+    }
+    if not failures:
+        return None
+    heading = f"# Seed {seed} fails on {' and '.join(failures)}"
+    target, failure = next(iter(failures.items()))
+    device = DEVICES[target]
+    if upstream := check(program, references[device], TRACER):
+        target, failure = TRACER, upstream
+        heading += f", and under PyTorch's own backend {TRACER}"
+    if shrinks:
+        program, failure = _shrunk(program, target, device, failure)
+    message = "\n".join(f"{failure.kind}: {failure.message}".splitlines()[:_MESSAGE_LINES])
+    return Finding(f"{heading}\n{program}\n{textwrap.indent(message, '# ')}\n", target == TRACER)
+
+
+def _shrunk(
+    program: Program, target: str, device: str, failure: Failure
+) -> tuple[Program, Failure]:
+    failures = {program: failure}
+
+    def still_fails(candidate: Program) -> bool:
+        try:
+            found = check(candidate, references_of(candidate, [device])[device], target)
+        except Unusable:
+            return False
+        if found and found.kind == failure.kind:
+            failures[candidate] = found
+        return candidate in failures
+
+    smallest = shrink(program, still_fails)
+    return smallest, failures[smallest]

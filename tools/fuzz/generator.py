@@ -1,0 +1,56 @@
+"""Makes the program that belongs to a seed."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+
+from . import arithmetic, movement
+from .draft import Draft
+from .program import Program
+from .reference import Reference, Unusable
+
+_WEIGHTS = {
+    arithmetic.pointwise: 32,
+    arithmetic.reduction: 22,
+    arithmetic.cast: 6,
+    arithmetic.library_call: 3,
+    movement.view: 20,
+    movement.concatenation: 5,
+    movement.padding: 4,
+    movement.gather: 6,
+    movement.write: 8,
+    movement.aliased_argument: 2,
+}
+
+
+def generate(seed: int, devices: Sequence[str] = ("cpu",)) -> tuple[Program, dict[str, Reference]]:
+    """The first usable program of the seed's sequence, and what it should give on each device."""
+    rng = random.Random(seed)
+    while True:
+        program = draw(rng)
+        with suppress(Unusable):
+            return program, references_of(program, devices)
+
+
+def references_of(program: Program, devices: Sequence[str]) -> dict[str, Reference]:
+    # The CPU goes first: it raises on a bad index, after which a GPU would be lost.
+    return {device: Reference(program, device) for device in dict.fromkeys(("cpu", *devices))}
+
+
+def draw(rng: random.Random) -> Program:
+    draft, length = Draft(rng), rng.randint(2, 8)
+    draft.new(draft.shape(), draft.main_dtype)
+    while len(draft.body) < length:
+        (extend,) = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
+        with draft.attempt():
+            extend(draft)
+    used = {name for statement in draft.body for name in statement.operands}
+    results = [s.name for s in draft.body if not s.is_in_place]
+    outputs = [name for name in results if name not in used or draft.chance(0.1)]
+    return Program(
+        tuple(draft.inputs),
+        tuple(draft.body),
+        tuple(outputs[-3:] or [draft.body[-1].name]),
+        through_dynamo=draft.chance(0.15),
+        schedule_seed=rng.randrange(1000) if draft.chance(0.25) else None,
+    ).pruned()

@@ -1,0 +1,135 @@
+"""Lines that move data: views, concatenation, padding, gathers and in-place writes."""
+
+import math
+
+from .draft import ANY, FLOATS, Draft
+from .program import Freedom, storage_of
+
+
+def view(draft: Draft) -> None:
+    draft.add(_view_of(draft, draft.pick()))
+
+
+def aliased_argument(draft: Draft) -> None:
+    name = draft.rng.choice(draft.inputs).name
+    draft.argument(f"{name}{_slice(draft, name)}")
+
+
+def _slice(draft: Draft, x: str) -> str:
+    axis, rng = draft.axis(x) % draft[x].ndim, draft.rng
+    size = draft[x].shape[axis]
+    start = rng.choice((0, 1, size // 2, rng.randint(0, size // 2)))
+    stop = rng.choice(("", "", -1, rng.randint(start, size + 1)))
+    return f"[{':, ' * axis}{start}:{stop}:{rng.choice((1, 1, 1, 2, 3))}]"
+
+
+def _factors(draft: Draft, count: int) -> list[int]:
+    """A random shape of `count` elements."""
+    sizes = []
+    for _ in range(draft.rng.randint(1, 3)):
+        sizes.append(draft.rng.choice([n for n in range(1, 65) if count % n == 0]))
+        count //= sizes[-1]
+    sizes.insert(draft.rng.randint(0, len(sizes)), -1)
+    return sizes
+
+
+def _view_of(draft: Draft, x: str) -> str:
+    rng, shape = draft.rng, list(draft[x].shape)
+    if not shape or draft.chance(0.1):
+        position = rng.randint(0, len(shape))
+        sizes = [*shape[:position], rng.choice((1, 1, 2, 5, 8)), *shape[position:]]
+        return f"{x}.unsqueeze({position}).expand({sizes})"
+    axis, other = draft.axis(x), draft.axis(x)
+    size = max(shape[axis], 1)
+    return x + rng.choice(
+        (
+            *[_slice(draft, x)] * 4,
+            f".transpose({axis}, {other})",
+            f".permute({rng.sample(range(len(shape)), len(shape))})",
+            f".permute({rng.sample(range(len(shape)), len(shape))}).contiguous()",
+            f".reshape({_factors(draft, math.prod(shape))})",
+            f".unflatten({axis}, {_factors(draft, size)})",
+            f".flatten({axis})",
+            ".flatten()",
+            f".select({axis}, {rng.randrange(-size, size)})",
+            ".squeeze()",
+            f".diagonal({rng.randint(-2, 2)}, {axis}, {other})",
+            f".unfold({axis}, {rng.randint(1, min(size, 4))}, {rng.randint(1, 3)})",
+            f".chunk({rng.randint(2, 3)}, {axis})[{rng.choice((0, -1))}]",
+            f".flip({axis})",
+            f".roll({rng.randint(-5, 5)}, {axis})",
+            f".repeat({[rng.choice((1, 1, 2, 3)) for _ in shape]})",
+        )
+    )
+
+
+def concatenation(draft: Draft) -> None:
+    x, rng = draft.pick(), draft.rng
+    axis, parts, stacks = draft.axis(x), [x], draft.chance(0.25)
+    for _ in range(rng.randint(1, 3)):
+        shape = list(draft[x].shape)
+        alike = [name for name, tensor in draft.known.items() if list(tensor.shape) == shape]
+        shape[axis] = shape[axis] if stacks else draft.size()
+        dtype = draft[x].dtype if draft.chance(0.9) else rng.choice(ANY)
+        parts.append(rng.choice(alike) if draft.chance(0.5) else draft.new(shape, dtype))
+    rng.shuffle(parts)
+    draft.add(f"torch.{'stack' if stacks else 'cat'}([{', '.join(parts)}], {axis})")
+
+
+def padding(draft: Draft) -> None:
+    x, rng = draft.pick(), draft.rng
+    count = 2 * rng.randint(1, 2)
+    if draft.chance(0.3):
+        mode = rng.choice(("reflect", "replicate", "circular"))
+        draft.add(f"F.pad({x}, {[rng.randint(0, 2) for _ in range(count)]}, mode='{mode}')")
+    else:
+        widths = [rng.choice((0, 0, 1, 2, 3, 8, -1)) for _ in range(count)]
+        draft.add(f"F.pad({x}, {widths}, value={rng.choice((0, 0, 1, 5))})")
+
+
+def gather(draft: Draft) -> None:
+    x, rng = draft.pick(), draft.rng
+    axis, shape = draft.axis(x) % draft[x].ndim, list(draft[x].shape)
+    size, few = shape[axis], [draft.size() for _ in range(rng.randint(0, 2))]
+    match rng.randrange(6):
+        case 0:
+            draft.add(f"{x}.index_select({axis}, {draft.new_indices([draft.size()], size)})")
+        case 1:
+            shape[axis] = draft.size()
+            draft.add(f"{x}.gather({axis}, {draft.new_indices(shape, size)})")
+        case 2:
+            draft.add(f"{x}[{':, ' * axis}{draft.new_indices(few or [1], size, negative=True)}]")
+        case 3:
+            pair = (draft.new_indices(few or [1], n, negative=True) for n in (shape[0], shape[-1]))
+            draft.add(f"{x}[{', ..., '.join(pair)}]")
+        case 4:
+            draft.add(f"F.embedding({draft.new_indices(few, shape[0])}, {x})")
+        case _:
+            draft.add(f"{x}.gather({axis}, {draft.add(f'{x}.argmax({axis}, keepdim=True)')})")
+
+
+def write(draft: Draft) -> None:
+    rng = draft.rng
+    target = rng.choice(draft.inputs).name if draft.chance(0.6) else draft.pick()
+    for _ in range(rng.choice((0, 0, 1, 1, 2))):
+        target = draft.add(_view_of(draft, target))
+    dtype = draft[target].dtype
+    source = draft.partner(target, ANY if dtype in FLOATS else [dtype])
+    if storage_of(draft[source]) == storage_of(draft[target]):
+        source = draft.add(f"{source}.clone()")
+    freedom, call = rng.choice(
+        (
+            *[(Freedom.NONE, f"copy_({source})")] * 2,
+            *[(Freedom.ROUNDING, f"{name}_({source})") for name in ("add", "add", "mul", "sub")],
+            (Freedom.ROUNDING, "mul_(3)"),
+            (Freedom.NONE, "fill_(2)"),
+            (Freedom.NONE, "neg_()"),
+            (Freedom.ZERO_SIGN, "relu_()"),
+            (Freedom.NONE, f"masked_fill_({source} > 0, 1)"),
+            (Freedom.NONE, "index_fill_"),
+        )
+    )
+    if call == "index_fill_":
+        axis = draft.axis(target)
+        call += f"({axis}, {draft.new_indices([2], draft[target].shape[axis])}, 1)"
+    draft.add(f"{target}.{call}", freedom)

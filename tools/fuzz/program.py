@@ -1,0 +1,115 @@
+"""A program is lines of Python, so that what is run, shrunk and printed is all one thing."""
+
+import enum
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import inputs
+
+NAME = re.compile(r"\b[xv]\d+\b")
+
+_GLOBALS = {"torch": torch, "F": torch.nn.functional, **vars(inputs)}
+
+
+class Freedom(enum.Enum):
+    """How two correct implementations of an op may differ."""
+
+    NONE = enum.auto()
+    ZERO_SIGN = enum.auto()
+    """A maximum of 0.0 and -0.0 may be either."""
+    ROUNDING = enum.auto()
+    """In the last bits of the result."""
+    CANCELLATION = enum.auto()
+    """The op has several steps, so its error is as if the operands' last bits had changed too."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    expression: str
+    freedom: Freedom = Freedom.NONE
+
+    @property
+    def operands(self) -> list[str]:
+        return NAME.findall(self.expression)
+
+    @property
+    def is_in_place(self) -> bool:
+        """If so, it overwrites its first operand."""
+        return "_(" in self.expression
+
+    def evaluate(self, known: dict[str, Tensor]) -> Tensor:
+        return eval(_compiled(self.expression), _GLOBALS, known)
+
+
+@dataclass(frozen=True)
+class Program:
+    """An input may be a view of an earlier one. All inputs are arguments of the function."""
+
+    inputs: tuple[Statement, ...]
+    body: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+    through_dynamo: bool = False
+    schedule_seed: int | None = None
+    """If set, kernels get random schedules in place of the compiler's choice."""
+
+    def arguments(self, device: str = "cpu") -> dict[str, Tensor]:
+        known: dict[str, Tensor] = {}
+        for statement in self.inputs:
+            known[statement.name] = statement.evaluate(known)
+        if device == "cpu":
+            return known
+        # Moving whole storages keeps each tensor's strides, offset and overlaps.
+        moved = {storage_of(t): t.untyped_storage().to(device=device) for t in known.values()}
+        return {
+            name: t.new_empty(0, device=device).set_(
+                moved[storage_of(t)], t.storage_offset(), t.shape, t.stride()
+            )
+            for name, t in known.items()
+        }
+
+    def function(self) -> Callable[..., Any]:
+        scope = dict(_GLOBALS, __name__="fuzzed")
+        exec(self._definition(), scope)
+        return scope["program"]
+
+    def pruned(self) -> "Program":
+        """Without the lines that neither an output nor a write depends on."""
+        needed, kept = set(self.outputs), set()
+        for statement in reversed((*self.inputs, *self.body)):
+            if statement.name in needed or statement.is_in_place:
+                needed.update(statement.operands)
+                kept.add(statement)
+        return replace(
+            self,
+            inputs=tuple(s for s in self.inputs if s in kept),
+            body=tuple(s for s in self.body if s in kept),
+        )
+
+    def _definition(self) -> str:
+        lines = [f"def program({', '.join(statement.name for statement in self.inputs)}):"]
+        lines += [f"    {statement.name} = {statement.expression}" for statement in self.body]
+        return "\n".join([*lines, f"    return [{', '.join(self.outputs)}]"])
+
+    def __str__(self) -> str:
+        lines = [f"{statement.name} = {statement.expression}" for statement in self.inputs]
+        lines.append(self._definition())
+        lines.append(f"# Through {'torch' if self.through_dynamo else 'torch_mlc'}.compile")
+        if self.schedule_seed is not None:
+            lines[-1] += f", under random_schedules({self.schedule_seed})"
+        return "\n".join(lines)
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+@lru_cache(maxsize=256)
+def _compiled(expression: str) -> Any:
+    return compile(expression, "<program>", "eval")

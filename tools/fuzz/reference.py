@@ -1,0 +1,177 @@
+"""What a program should give, and whether that question has an answer.
+
+In `(x * y + z > 0)`, or in `1 / (a.exp() - b)`, a change in the last bit can change the result
+entirely, so two correct compilers may disagree. Rather than loosen the rule for every program, we
+imitate several correct compilers by disturbing each op as far as its `Freedom` allows. A program
+is used only if they all pass the rule. The compiler under test has no say in this.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from tools.accuracy import difference, duplicate, typical_size
+from torch import Tensor
+
+from .program import Freedom, Program, Statement, storage_of
+
+_IMITATIONS = 10
+_MOST_ELEMENTS = 1 << 18
+
+
+class Unusable(Exception):
+    """Eager rejects the program, or leaves its result open."""
+
+
+def run_eagerly(statement: Statement, known: dict[str, Tensor]) -> Tensor:
+    if statement.is_in_place:
+        target, *others = (known[name] for name in statement.operands)
+        if overlaps_itself(target) or any(storage_of(t) == storage_of(target) for t in others):
+            raise Unusable("the result depends on the order in which elements are written")
+    try:
+        result = statement.evaluate(known)
+    except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+        raise Unusable(str(error)) from error
+    if result.numel() > _MOST_ELEMENTS:
+        raise Unusable("a tensor is too large")
+    return result
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+@dataclass(frozen=True)
+class _Imitation:
+    """A compiler that is off by a unit or so in the last place, wherever it may be."""
+
+    generator: torch.Generator
+    bias: float
+    """From -1, where every error is toward zero, to 1."""
+    rounds_halves: float
+    """The chance that a half-precision intermediate is rounded, and not kept in f32."""
+
+    def chance(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self.generator).to(like.device)
+
+    def disturbed(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        error = (2 * self.chance(value) - 1 + self.bias).double()
+        return value * (1 + unit * (error + error.sign()) / 1.5)
+
+    def result(self, value: Tensor, dtype: torch.dtype, freedom: Freedom) -> Tensor:
+        if freedom in (Freedom.ROUNDING, Freedom.CANCELLATION):
+            value = self.disturbed(value, dtype)
+        if freedom in (Freedom.ZERO_SIGN, Freedom.CANCELLATION):
+            value = torch.where((value == 0) & (self.chance(value) < 0.5), -value, value)
+        if float(torch.rand((), generator=self.generator)) >= self.rounds_halves:
+            dtype = torch.promote_types(dtype, torch.float32)
+        return value.to(dtype)
+
+
+class Reference:
+    """Raises `Unusable` unless every correct compiler would match it."""
+
+    def __init__(self, program: Program, device: str = "cpu") -> None:
+        self._program = program
+        try:
+            self._arguments = program.arguments(device)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unusable(str(error)) from error
+        self._scale = typical_size(self._arguments)
+        self._eager = self.fresh_arguments()
+        for statement in program.body:
+            self._eager[statement.name] = run_eagerly(statement, self._eager)
+        self._expected, self._exact = self._effects(self._eager), self._run_wide(None)
+        is_exact = all(statement.freedom == Freedom.NONE for statement in program.body)
+        for number in range(1 if is_exact else _IMITATIONS):
+            generator = torch.Generator().manual_seed(number)
+            imitation = _Imitation(generator, (0, 1, -1, 0)[number % 4], (0, 0.5, 1)[number % 3])
+            effects = {
+                name: value.to(self._eager[name].dtype)
+                for name, value in self._run_wide(imitation).items()
+            }
+            if difference(effects, self._expected, self._exact, scale=self._scale, strides=False):
+                raise Unusable("rounding errors decide the result")
+
+    def fresh_arguments(self) -> dict[str, Tensor]:
+        return duplicate(self._arguments)
+
+    def judge(self, arguments: dict[str, Tensor], results: list[Tensor]) -> str | None:
+        """How a call's results, and the arguments after it, differ from eager's."""
+        ours = self._effects(arguments | dict(zip(self._program.outputs, results, strict=True)))
+        if problem := difference(ours, self._expected, self._exact, scale=self._scale):
+            return problem
+        found, wanted = _sharing(ours), _sharing(self._expected)
+        return None if found == wanted else f"{found} share memory, but in eager {wanted} do"
+
+    def _effects(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: known[name] for name in (*self._arguments, *self._program.outputs)}
+
+    def _run_wide(self, imitation: _Imitation | None) -> dict[str, Tensor]:
+        """Runs the program in float64, with the strides and the aliasing that it has in eager."""
+        known = duplicate(self._arguments, widen=True)
+        for statement in self._program.body:
+            model = self._eager[statement.name]
+            is_view = any(
+                storage_of(self._eager[n]) == storage_of(model) for n in statement.operands
+            )
+            if is_view and not statement.is_in_place:
+                known[statement.name] = run_eagerly(_in_float64(statement), known)
+                continue
+            value = self._compute(statement, known, imitation)
+            if imitation and model.is_floating_point():
+                value = imitation.result(value.double(), model.dtype, statement.freedom)
+            if statement.is_in_place:
+                place = known[statement.operands[0]]
+            else:
+                dtype = torch.float64 if model.is_floating_point() else model.dtype
+                place = model.new_empty_strided(model.shape, model.stride(), dtype=dtype)
+            known[statement.name] = place.copy_(value)
+        return self._effects(known)
+
+    def _compute(
+        self, statement: Statement, known: dict[str, Tensor], imitation: _Imitation | None
+    ) -> Tensor:
+        dtypes = {name: self._eager[name].dtype for name in statement.operands}
+        operands = {name: known[name].clone() for name in dtypes}
+        floats = [name for name, dtype in dtypes.items() if dtype.is_floating_point]
+        if statement.freedom in (Freedom.NONE, Freedom.ZERO_SIGN):
+            # `x == 0.1` and `x.to(float16)` round by their very meaning, so use the real dtypes.
+            narrow = {name: operands[name].to(dtypes[name]) for name in floats}
+            if all(operands[n].allclose(narrow[n].double(), 0, 0, equal_nan=True) for n in floats):
+                operands |= narrow
+            return run_eagerly(statement, operands)
+        if imitation and statement.freedom == Freedom.CANCELLATION:
+            operands |= {name: imitation.disturbed(operands[name], dtypes[name]) for name in floats}
+        with _default_dtype(torch.float64):
+            return run_eagerly(_in_float64(statement), operands)
+
+
+def _in_float64(statement: Statement) -> Statement:
+    return Statement(statement.name, re.sub(r"b?float\d+", "float64", statement.expression))
+
+
+def _sharing(tensors: dict[str, Tensor]) -> list[list[str]]:
+    groups: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        if tensor.numel():
+            groups.setdefault(storage_of(tensor), []).append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

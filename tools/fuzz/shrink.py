@@ -1,0 +1,85 @@
+"""Makes a failing program as small as it can be, one edit at a time."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from torch import Tensor
+
+from .program import NAME, Program, Statement
+
+# A size, an index or a width, but no part of a name, of a float or of a seed.
+_INTEGER = re.compile(r"(?<![\w.=])\d+(?![\w.])")
+_MOST_ATTEMPTS = 150
+
+
+def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
+    """`still_fails` must also refuse a program that an edit has made invalid."""
+    tried = {program}
+    while len(tried) < _MOST_ATTEMPTS:
+        for candidate in map(Program.pruned, _simpler(program)):
+            if candidate not in tried:
+                tried.add(candidate)
+                if still_fails(candidate):
+                    program = candidate
+                    break
+        else:
+            break
+    return program
+
+
+def _simpler(program: Program) -> Iterator[Program]:
+    known = program.arguments()
+    for statement in program.body:
+        known[statement.name] = statement.evaluate(known)
+    yield replace(program, schedule_seed=None)
+    yield replace(program, through_dynamo=False)
+    for end, statement in enumerate(program.body, 1):
+        yield replace(program, body=program.body[:end], outputs=(statement.name,))
+        if len(program.outputs) > 1:
+            yield replace(program, outputs=tuple(n for n in program.outputs if n != statement.name))
+    for statement in reversed(program.body):
+        yield from _without(program, statement, known)
+    for statement in program.inputs:
+        yield _edited(program, statement.expression, _plain(known[statement.name]))
+        yield _edited(
+            program, statement.expression, statement.expression.replace("=True", "=False")
+        )
+    text = " ".join(statement.expression for statement in (*program.inputs, *program.body))
+    for number in sorted({int(digits) for digits in _INTEGER.findall(text)}, reverse=True):
+        for smaller in sorted({2, number // 8, number // 2} & set(range(2, number))):
+            yield _substituted(program, _INTEGER, str(number), str(smaller))
+
+
+def _without(program: Program, statement: Statement, known: dict[str, Tensor]) -> Iterator[Program]:
+    """The statement's users get one of its operands, or else a new argument."""
+    result = known[statement.name]
+    rest = replace(program, body=tuple(s for s in program.body if s != statement))
+    for operand in statement.operands:
+        if known[operand].dtype == result.dtype:
+            yield _substituted(rest, NAME, statement.name, operand)
+    name = f"x{max(int(s.name[1:]) for s in program.inputs) + 1}"
+    for special in (False, True):
+        inputs = (*rest.inputs, Statement(name, _plain(result, special)))
+        yield _substituted(replace(rest, inputs=inputs), NAME, statement.name, name)
+
+
+def _plain(like: Tensor, special: bool = False) -> str:
+    return f"values({tuple(like.shape)}, {like.dtype}, seed=0{', special=True' * special})"
+
+
+def _mapped(program: Program, edit: Callable[[str], str]) -> Program:
+    inputs, body = (
+        tuple(replace(statement, expression=edit(statement.expression)) for statement in statements)
+        for statements in (program.inputs, program.body)
+    )
+    outputs = tuple(dict.fromkeys(map(edit, program.outputs)))
+    return replace(program, inputs=inputs, body=body, outputs=outputs)
+
+
+def _edited(program: Program, old: str, new: str) -> Program:
+    return _mapped(program, lambda expression: new if expression == old else expression)
+
+
+def _substituted(program: Program, words: re.Pattern[str], old: str, new: str) -> Program:
+    return _mapped(program, lambda text: words.sub(lambda m: new if m[0] == old else m[0], text))
