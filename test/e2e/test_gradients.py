@@ -26,7 +26,8 @@ def activations(x, y):
 
 
 def normalizations(x, y):
-    return F.layer_norm(x, (12,), y[0, 0, 0], y[1, 0, 0]) + F.rms_norm(x, (12,), y[0, 1, 0], 1e-3)
+    rows = F.layer_norm(x, (12,), y[0, 0, 0], y[1, 0, 0]) + F.rms_norm(x, (12,), y[0, 1, 0], 1e-3)
+    return rows + F.group_norm(x, 2, y[0, :, 2, 0], y[1, :, 2, 0]) + F.layer_norm(y, (6, 12))
 
 
 def views(x, y):

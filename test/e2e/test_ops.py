@@ -34,7 +34,7 @@ x.index_put((mask,), y[0, 0, 0])
 BITS = """
 x & y; x | y; x ^ y; ~x; x & 5; x.bitwise_and(y); x.bitwise_or(3); x.bitwise_xor(y)
 x << y; x >> y; x << 3; x >> 70
-x.bitwise_left_shift(y); x.bitwise_right_shift(y); x ** 5
+x.bitwise_left_shift(y); x.bitwise_right_shift(y); x ** 5; x ** y; 3 ** y
 """
 
 TRANSCENDENTAL = """
@@ -181,6 +181,7 @@ TABLES = {
 MADE_BY_TRACING = """
 aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
 aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
+aten._fused_rms_norm_backward aten.native_group_norm_backward
 """
 
 

@@ -68,10 +68,11 @@ WIDE_ROWS = [(2, 4096), (3, 4099), (1, 32768), (2, 50257), (2, 70000)]
 @pytest.mark.parametrize("shape", ROWS + WIDE_ROWS, ids=label)
 def test_row_reductions(target, shape, dtype):
     def function(x, weight):
-        normal = F.layer_norm(x, x.shape[-1:], weight)
+        normal = F.layer_norm(x + 5, x.shape[-1:], weight)
         return statistics(x, -1), x.softmax(-1), normal
 
-    # Away from zero, so that a tail padded with zeros would show in every statistic.
+    # Away from zero, so that a tail padded with zeros would show in every statistic. The norm is
+    # nearer: at -6, the last bit of a row's mean is worth more than the floor of the comparison.
     x = target.randn(*shape, dtype=dtype) - 6
     target.check(function, x, target.randn(shape[-1], dtype=dtype), generated=True)
 
@@ -104,6 +105,14 @@ def test_reductions_of_other_widths(target, dtype):
         return [(x.sum(dim), x.amin(dim), x.any(dim)) for dim in (0, 1)]
 
     target.check(function, target.randint(-90, 90, 45, 300).to(dtype), generated=True)
+
+
+def test_long_sums_are_as_accurate_as_eagers(target):
+    def function(rows, columns):
+        return rows.sum(1), rows.mean(), columns.sum(0)
+
+    rows = torch.full((2, 1 << 18), 0.1, device=target.device)
+    target.check(function, rows, rows.view(-1, 32), generated=True)
 
 
 def test_sums_of_nothing(target):

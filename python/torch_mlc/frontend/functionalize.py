@@ -43,7 +43,7 @@ def functionalize(
         compiled = CompiledGraph(graph, options)
         # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
         run = torch.compiler.disable(compiled.__call__)
-        run._boxed_call = True  # type: ignore[attr-defined]
+        run._boxed_call = True
         return run
 
     keep_attention_whole(module)

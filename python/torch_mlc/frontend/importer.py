@@ -101,21 +101,22 @@ class _Importer:
         if not has_decomposition(node.target) and node.target is not aten.as_strided.default:
             raise Declined(library_ops.reason_not_generated(node))
         traced = flatten(traced_value(node))
-        layouts = [self._layout(item) for item in traced]
-        places = [self._place(node, *pair) for pair in zip(traced, layouts, strict=True)]
+        # A backward op gives None for each gradient that is not wanted.
+        layouts = {i: self._layout(item) for i, item in enumerate(traced) if item is not None}
+        places = {i: self._place(node, traced[i], layout) for i, layout in layouts.items()}
         if (known := self._known_scalar(node, arguments)) is not None:
-            tensors = [known]
+            tensors = {0: known}
         elif node.target is aten.as_strided.default:
-            tensors = [self._strided(node, layouts[0], *places[0])]
+            tensors = {0: self._strided(node, layouts[0], *places[0])}
         else:
             operands = fx.node.map_aggregate((arguments, keywords), self._operand)
-            tensors = decompose(node.target, layouts, *operands)  # type: ignore[misc]
-        values = [
-            Value(item, layout, tensor, base=base, offset=offset, location=ir.Location.current)
-            for item, layout, tensor, (base, offset) in zip(
-                traced, layouts, tensors, places, strict=True
+            tensors = decompose(node.target, layouts, *operands)
+        values: list[Value | None] = [None] * len(traced)
+        here = ir.Location.current
+        for i, (base, offset) in places.items():
+            values[i] = Value(
+                traced[i], layouts[i], tensors[i], base=base, offset=offset, location=here
             )
-        ]
         return values if isinstance(traced_value(node), list | tuple) else values[0]
 
     def _layout(self, traced: Any) -> Layout:

@@ -65,7 +65,7 @@ def _only_borrows(node: fx.Node) -> bool:
     results = [item for item in flatten(traced_value(node)) if isinstance(item, torch.Tensor)]
     operands = flatten([traced_value(operand) for operand in node.all_input_nodes])
     return all(map(is_plain_tensor, results)) and not any(
-        torch._C._is_alias_of(result, operand)
+        torch._C._is_alias_of(result, operand)  # type: ignore[attr-defined]
         for result in results
         for operand in operands
         if isinstance(operand, torch.Tensor)

@@ -129,7 +129,8 @@ def _changed_region(
     assert argument.layout is not None
     region = _Region(argument.layout)
     while new.target in (aten.slice_scatter.default, aten.select_scatter.default):
-        old, part, *position = fx.node.map_arg(new.args, values.__getitem__)
+        operands: Any = fx.node.map_arg(new.args, values.__getitem__)
+        old, part, *position = operands
         is_region = old.root is argument and _Region(old.layout, old.offset) == region
         is_static = not new.kwargs and all(n is None or isinstance(n, int) for n in position)
         if not is_region or not is_static or part.tensor is None:

@@ -1,6 +1,7 @@
 """Creating ops and types of torch-mlir's `torch` dialect."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch_mlir import ir
@@ -21,7 +22,7 @@ _DTYPES = {
     torch.bfloat16: ("bf16", 15),
 }
 
-Operand = ir.Value | bool | int | list[int] | torch.dtype | None
+Operand: TypeAlias = ir.Value | bool | int | list[int] | torch.dtype | None
 
 
 def vtensor_type(shape: Sequence[int], dtype: torch.dtype) -> ir.Type:

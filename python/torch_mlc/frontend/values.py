@@ -33,7 +33,9 @@ class Value:
     def of_stored(
         cls, traced: Any, layout: Layout | None, stored: ir.Value, alignment: int = FULL_ALIGNMENT
     ) -> "Value":
-        tensor = layout and Tensor(layout.shape, layout.dtype, stored if layout.numel else 0)
+        tensor = None
+        if layout is not None:
+            tensor = Tensor(layout.shape, layout.dtype, stored if layout.numel else 0)
         return cls(traced, layout, tensor, stored, alignment)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch_mlc.frontend.decompositions.activations import GELU_CUBIC, GELU_SCALE, sigmoid
 from torch_mlc.frontend.decompositions.concatenation import select_scatter, slice_scatter
-from torch_mlc.frontend.decompositions.normalization import last_axes
+from torch_mlc.frontend.decompositions.normalization import affine, last_axes, per_channel
 from torch_mlc.frontend.decompositions.reductions import average, axes_of, total
 from torch_mlc.frontend.decompositions.registry import decomposes, pointwise
 from torch_mlc.frontend.metadata import Layout
@@ -78,6 +78,11 @@ def log_softmax_backward(out: Layout, grad: Tensor, y: Tensor, dim: int, dtype: 
     return grad - y.widened().exp() * total(grad, axes_of(y, dim))
 
 
+def _through_normalization(grad: Tensor, normal: Tensor, axes: Sequence[int]) -> Tensor:
+    """Takes away what only moves the mean or the variance, since normalising undoes that."""
+    return grad - average(grad, axes) - normal * average(grad * normal, axes)
+
+
 @decomposes("native_layer_norm_backward")
 def layer_norm_backward(
     out: Layout,
@@ -93,10 +98,52 @@ def layer_norm_backward(
     grad, scale = grad.widened(), scale.widened()
     inner = last_axes(x, shape)
     normal = (x.widened() - mean.widened()) * scale
-    scaled = grad if weight is None else grad * weight.widened()
-    for_x = (scaled - average(scaled, inner) - normal * average(scaled * normal, inner)) * scale
+    scaled = affine(grad, weight, None)
+    for_x = _through_normalization(scaled, normal, inner) * scale
     outer = range(inner.start)
     return for_x, total(grad * normal, outer).reshape(shape), total(grad, outer).reshape(shape)
+
+
+@decomposes("_fused_rms_norm_backward")
+def rms_norm_backward(
+    out: Layout,
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    scale: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor]:
+    grad, scale = grad.widened(), scale.widened()
+    inner = last_axes(x, shape)
+    normal = x.widened() * scale
+    scaled = affine(grad, weight, None)
+    for_x = (scaled - normal * average(scaled * normal, inner)) * scale
+    return for_x, total(grad * normal, range(inner.start)).reshape(shape)
+
+
+@decomposes("native_group_norm_backward")
+def group_norm_backward(
+    out: Layout,
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = [batch, groups, channels // groups * area]
+    mean, scale = (item.widened().reshape([batch, groups, 1]) for item in (mean, scale))
+    grad, normal = grad.widened(), (x.widened().reshape(grouped) - mean) * scale
+    scaled = affine(grad, per_channel(weight, x), None).reshape(grouped)
+    for_x = (_through_normalization(scaled, normal, [2]) * scale).reshape(x.shape)
+    others = [0, *range(2, x.rank)]
+    for_weight, for_bias = total(grad * normal.reshape(x.shape), others), total(grad, others)
+    return for_x, for_weight.reshape([channels]), for_bias.reshape([channels])
 
 
 @decomposes("slice_backward")

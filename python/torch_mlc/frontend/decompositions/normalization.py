@@ -48,7 +48,7 @@ def last_axes(x: Tensor, shape: Sequence[int]) -> range:
     return range(x.rank - len(shape), x.rank)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight.widened().to(x.dtype)
     return x if bias is None else x + bias.widened().to(x.dtype)
 
@@ -64,7 +64,7 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     mean, deviation, variance = moments(x.widened(), last_axes(x, shape))
     scale = (variance + eps).rsqrt()
-    return _affine(deviation * scale, weight, bias), mean, scale
+    return affine(deviation * scale, weight, bias), mean, scale
 
 
 @decomposes("_fused_rms_norm")
@@ -74,10 +74,10 @@ def rms_norm(
     x = x.widened()
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     scale = (average(x * x, last_axes(x, shape)) + eps).rsqrt()
-    return _affine(x * scale, weight, None), scale
+    return affine(x * scale, weight, None), scale
 
 
-def _per_channel(vector: Tensor | None, x: Tensor) -> Tensor | None:
+def per_channel(vector: Tensor | None, x: Tensor) -> Tensor | None:
     return None if vector is None else vector.reshape([x.shape[1], *[1] * (x.rank - 2)])
 
 
@@ -97,7 +97,7 @@ def group_norm(
     mean, deviation, variance = moments(grouped, [2])
     scale = (variance + eps).rsqrt()
     normal = (deviation * scale).reshape(x.shape)
-    result = _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
+    result = affine(normal, per_channel(weight, x), per_channel(bias, x))
     return result, mean.reshape([batch, groups]), scale.reshape([batch, groups])
 
 
@@ -114,9 +114,9 @@ def batch_norm_inference(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = x.widened()
     mean, scale = mean.widened().to(x.dtype), (variance.widened().to(x.dtype) + eps).rsqrt()
-    gain = _affine(scale, weight, None)
+    gain = affine(scale, weight, None)
     centred = x - mean.reshape([x.shape[1], *[1] * (x.rank - 2)])
-    return _affine(centred, _per_channel(gain, x), _per_channel(bias, x)), mean, scale
+    return affine(centred, per_channel(gain, x), per_channel(bias, x)), mean, scale
 
 
 @decomposes("_native_batch_norm_legit_functional")
@@ -139,7 +139,7 @@ def batch_norm(
     axes = [0, *range(2, x.rank)]
     mean, deviation, variance = moments(x.widened(), axes)
     scale = (variance + eps).rsqrt()
-    result = _affine(deviation * scale, _per_channel(weight, x), _per_channel(bias, x))
+    result = affine(deviation * scale, per_channel(weight, x), per_channel(bias, x))
     mean, variance, scale = (item.reshape([x.shape[1]]) for item in (mean, variance, scale))
     unbiased = variance * count(x, axes) / (count(x, axes) - 1)
     updated = [

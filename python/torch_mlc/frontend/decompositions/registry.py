@@ -102,13 +102,14 @@ def has_decomposition(target: Any) -> bool:
 
 
 def decompose(
-    target: Any, outs: Sequence[Layout], arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> list[Tensor]:
-    """The results of an op that `has_decomposition`. Raises `Declined` if it has to be called."""
+    target: Any, outs: Mapping[int, Layout], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[int, Tensor]:
+    """The results that `outs` lists by position, of an op that `has_decomposition`. Raises
+    `Declined` if the op has to be called."""
     rule = _rule(target)
     assert rule is not None
-    if not any(out.numel for out in outs):
-        return [Tensor(out.shape, out.dtype, 0) for out in outs]
+    if not any(out.numel for out in outs.values()):
+        return {i: Tensor(out.shape, out.dtype, 0) for i, out in outs.items()}
     positional, named = [], {}
     for position, parameter in enumerate(target._schema.arguments):
         given = keywords.get(parameter.name, parameter.default_value)
@@ -122,11 +123,11 @@ def decompose(
     if keywords.get("pin_memory"):
         raise Declined("its result is in pinned memory")
 
-    results = rule(outs[0], *positional, **named)
+    results = rule(outs[min(outs)], *positional, **named)
     results = [results] if isinstance(results, Tensor) else results
-    return [
-        results[i].rounded(out.dtype).expand(out.shape)
+    return {
+        i: results[i].rounded(out.dtype).expand(out.shape)
         if out.numel
         else Tensor(out.shape, out.dtype, 0)
-        for i, out in enumerate(outs)
-    ]
+        for i, out in outs.items()
+    }

@@ -3,7 +3,9 @@
 import math
 from functools import partial
 
-from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand, pointwise
+import torch
+
+from torch_mlc.frontend.decompositions.registry import decomposes, operand, pointwise
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Operand, Tensor, aten, maximum, minimum, scalar_op, where
 
@@ -20,6 +22,8 @@ pointwise("erfc")(partial(scalar_op, "math.erfc"))
 
 @decomposes("pow")
 def power(out: Layout, base: Operand, exponent: Operand) -> Tensor:
+    if out.dtype == torch.bool:
+        return operand(base, out.dtype) | ~operand(exponent, out.dtype)
     x = operand(base, out.dtype)
     if not isinstance(exponent, Tensor):
         if exponent in (0, 1, 2, 3) or (not x.is_float and exponent >= 0):
@@ -29,8 +33,17 @@ def power(out: Layout, base: Operand, exponent: Operand) -> Tensor:
         if x.is_float and exponent in (-1, -2):
             return 1 / _multiplied(x, int(-exponent))
     if not x.is_float:
-        raise Declined("it raises integers to powers that are known only at run time")
+        return _integer_power(x, operand(exponent, out.dtype))
     return scalar_op("math.powf", x, operand(exponent, out.dtype, exact=True))
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, once for each bit. A negative power is a fraction, so zero, unless `x` is ±1."""
+    result, square = x.like(1), x
+    for bit in range(8 * x.dtype.itemsize - x.dtype.is_signed):
+        result = where((exponent & (1 << bit)).ne(0), result * square, result)
+        square = square * square
+    return where((exponent < 0) & abs(x).ne(1), 0, result)
 
 
 def _multiplied(x: Tensor, count: int) -> Tensor:

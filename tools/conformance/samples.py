@@ -1,0 +1,93 @@
+"""The ops of the database, and a seeded choice of each one's samples."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..accuracy import duplicate, typical_size
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@cache
+def database() -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal import common_methods_invocations as definitions
+
+    # Random ops come wrapped in a call that seeds them, which Dynamo cannot trace. `run` seeds.
+    vars(definitions)["wrapper_set_seed"] = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {op.full_name: op for op in definitions.op_db}
+
+
+@dataclass(frozen=True)
+class Sample:
+    call: Call
+    eager: Any
+    exact: Any
+    """The outcome in float64, or None if there is none to compare with."""
+    scale: float
+
+
+def run(function: Callable[..., Sequence[Any]], calls: Sequence[Call]) -> list[Any]:
+    """For each call, its result and its tensors afterwards. The calls are left as they are."""
+    copies = [duplicate(call) for call in calls]
+    torch.manual_seed(0)
+    results = function(copies)
+    return [
+        {"result": result, "arguments": [x for x in pytree.tree_leaves(call) if torch.is_tensor(x)]}
+        for result, call in zip(results, copies, strict=True)
+    ]
+
+
+def batched(op: Any) -> Callable[[Sequence[Call]], list[Any]]:
+    """One function for several calls, because each graph has a fixed cost."""
+    operation = op.get_op()
+    is_uninitialised = op.has_nondeterministic_output or "empty" in op.name
+
+    def call_each(calls: Sequence[Call]) -> list[Any]:
+        results = [operation(*args, **kwargs) for args, kwargs in calls]
+        return [result.zero_() for result in results] if is_uninitialised else results
+
+    return call_each
+
+
+def choose_samples(
+    op: Any, dtype: torch.dtype, device: str, count: int, seed: int
+) -> tuple[list[Sample], bool]:
+    """Up to `count` samples that eager accepts, and whether any draws random numbers. Every second
+    one is made non-contiguous."""
+    torch.manual_seed(seed)
+    inputs = list(op.sample_inputs(device, dtype))
+    random.Random(f"{seed} {op.full_name} {dtype}").shuffle(inputs)
+    function, samples, is_random = batched(op), list[Sample](), False
+    for given in inputs * 2 if len(inputs) == 1 else inputs:
+        try:
+            chosen = given.noncontiguous() if len(samples) % 2 else given
+            call = (chosen.input, *chosen.args), chosen.kwargs
+            (eager,) = run(function, [call])
+        except Exception:  # The database has a few samples that eager itself refuses.
+            continue
+        exact = None
+        if _has_drawn(device):
+            is_random = True
+        else:
+            with contextlib.suppress(Exception):
+                (exact,) = run(function, [duplicate(call, widen=True)])
+        samples.append(Sample(call, eager, exact, typical_size(call)))
+        if len(samples) == count:
+            break
+    return samples, is_random
+
+
+def _has_drawn(device: str) -> bool:
+    state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    after = state()
+    torch.manual_seed(0)
+    return not torch.equal(after, state())
