@@ -29,7 +29,8 @@ class CheckedOp(MlcDialect.Operation):
     def faults(self) -> Iterator[str]:
         yield from ()
 
-    def verify_invariants(self) -> bool:
+    # Unlike `verify_invariants`, this runs after the declared types and attributes are checked.
+    def verify_region_invariants(self) -> bool:
         for fault in self.faults():
             self.location.emit_error(f"'{self.OPERATION_NAME}' op {fault}")
             return False

@@ -129,6 +129,8 @@ def _drop_unit_axes(result: ir.OpResult, shapes: TensorShapes, sizes: list[ir.Va
     shape, indices = shapes.of(result), list(maps[position].results)
     zero = ir.AffineConstantExpr.get(0)
     kept = [axis for axis, index in enumerate(indices) if index != zero or shape[axis] != 1]
+    if len(kept) == len(shape):
+        return
 
     def widen(dims: Index) -> list[Expr]:
         return [dims[kept.index(axis)] if axis in kept else ZERO for axis in range(len(shape))]

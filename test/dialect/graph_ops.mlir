@@ -1,0 +1,191 @@
+// RUN: mlc-opt %s --split-input-file --verify-diagnostics
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{'mlc.view' op expects one element type, not f32 and i32}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xi32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 'map' to have 1 dimensions, not 2}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i, j) -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{has 0 symbol operands, but 'map' takes 1}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i)[n] -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 'map' to have 1 results, not 2}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i, i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 'shape' to have 0 dimensions, not 1}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<(i) -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{gives 2 sizes for a tensor of rank 1}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (4, 1)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{gives size 5 for dimension 0 of tensor<4xf32>}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (5)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expected base type 'builtin.tensor' but got 'builtin.f32'}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> f32
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{attribute "shape" is expected but not provided}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<2xf32>) {
+  // expected-error @below {{expects at least one tensor of integer indices}}
+  %0 = "mlc.gather"(%x, %i) {map = affine_map<(i, k) -> (k)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects at least one tensor of integer indices}}
+  %0 = "mlc.gather"(%x) {map = affine_map<(i) -> (i)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<3xi64>) {
+  // expected-error @below {{expects indices of the result's shape}}
+  %0 = "mlc.gather"(%x, %i) {map = affine_map<(i, k) -> (k)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<3xi64>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<2xi64>) {
+  // expected-error @below {{expects 'map' to have 2 dimensions and no symbols}}
+  %0 = "mlc.gather"(%x, %i) {map = affine_map<(i) -> (i)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<2xi64>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<2xi64>) {
+  // expected-error @below {{'mlc.gather' op expects 'map' to have 1 results}}
+  %0 = "mlc.gather"(%x, %i) {map = affine_map<(i, k) -> (i, k)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<2xi64>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<2xi64>) {
+  // expected-error @below {{expects each result of 'map' to be one dimension}}
+  %0 = "mlc.gather"(%x, %i) {map = affine_map<(i, k) -> (i + k)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<2xi64>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{casts only between f32 and f16 or bf16}}
+  %0 = "mlc.implicit_cast"(%x) : (tensor<4xf32>) -> tensor<4xf64>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects one shape}}
+  %0 = "mlc.implicit_cast"(%x) : (tensor<4xf32>) -> tensor<2xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects its result to have its operand's type}}
+  %0 = "mlc.materialize"(%x) {buffer = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1)>, 16>} : (tensor<4xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects the buffer's maps to have no dimensions}}
+  %0 = "mlc.materialize"(%x) {buffer = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<(i) -> (i)>, 16>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 1 strides}}
+  %0 = "mlc.materialize"(%x) {buffer = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1, 1)>, 16>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects an alignment of 1, 2, 4, 8 or 16, not 3}}
+  %0 = "mlc.materialize"(%x) {buffer = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1)>, 3>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expected base attribute 'builtin.string' but got 'builtin.integer'}}
+  %0 = "mlc.materialize"(%x) {buffer = #mlc.buffer<32, affine_map<() -> (4)>, affine_map<() -> (1)>, 16>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 'offset' to have no dimensions and one result}}
+  %0 = "mlc.alias"(%x) {buffer = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1)>, 16>, offset = affine_map<() -> (0, 0)>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %y: tensor<2xf32>) {
+  // expected-error @below {{expects its operands to have one type}}
+  "mlc.write"(%x, %y) : (tensor<4xf32>, tensor<2xf32>) -> ()
+  return
+}

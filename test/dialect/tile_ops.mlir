@@ -1,0 +1,127 @@
+// RUN: mlc-opt %s --split-input-file --verify-diagnostics
+
+func.func @f() {
+  // expected-error @below {{'mlc.block_id' op expects 'count' to have 1 results, not 2}}
+  %0 = "mlc.block_id"() {count = affine_map<() -> (2, 2)>, operandSegmentSizes = array<i32: 0>} : () -> index
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{expects a tile of i64}}
+  %0 = "mlc.index"() {map = affine_map<(i) -> (i)>, operandSegmentSizes = array<i32: 0>} : () -> tensor<4xi32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @below {{'mlc.mask' op expects a tile of i1}}
+  %0 = "mlc.mask"() {guards = affine_map<(i) -> (i)>, operandSegmentSizes = array<i32: 0>} : () -> tensor<4xi8>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{cannot broadcast tensor<4xf32> to tensor<2x4xf32>}}
+  %0 = "mlc.broadcast"(%x) : (tensor<4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{cannot broadcast tensor<4xf32> to tensor<f32>}}
+  %0 = "mlc.broadcast"(%x) : (tensor<4xf32>) -> tensor<f32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<2x4xf32>) {
+  // expected-error @below {{expects a flat buffer of static size}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<2x4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xi1>) {
+  // expected-error @below {{expects a buffer of i8}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<8xi1>) -> tensor<4xi1>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>) {
+  // expected-error @below {{expects a tile of static shape that is not empty}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<8xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>) {
+  // expected-error @below {{expects an alignment of 1, 2, 4, 8 or 16, not 0}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 0, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<8xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>) {
+  // expected-error @below {{expects 'offset' to have 1 results, not 0}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> ()>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<8xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>) {
+  // expected-error @below {{expects 'guards' to have 1 dimensions, not 0}}
+  %0 = "mlc.load"(%b) {offset = affine_map<(i) -> (i)>, guards = affine_map<() -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<8xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>, %d: tensor<4xi32>) {
+  // expected-error @below {{expects a displacement of i64 and rank 1}}
+  %0 = "mlc.load"(%b, %d) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (memref<8xf32>, tensor<4xi32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%b: memref<8xf32>, %d: tensor<2xi64>) {
+  // expected-error @below {{expects a displacement that broadcasts to the tile}}
+  %0 = "mlc.load"(%b, %d) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (memref<8xf32>, tensor<2xi64>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %b: memref<8xf16>) {
+  // expected-error @below {{'mlc.store' op expects a buffer of f32}}
+  "mlc.store"(%x, %b) {offset = affine_map<(i) -> (i)>, guards = affine_map<(i) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<4xf32>, memref<8xf16>) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{'mlc.check' op expects a tile of i1}}
+  "mlc.check"(%x) {fault = "index"} : (tensor<4xf32>) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xi1>) {
+  // expected-error @below {{does not know the fault 'overflow'}}
+  "mlc.check"(%x) {fault = "overflow"} : (tensor<4xi1>) -> ()
+  return
+}

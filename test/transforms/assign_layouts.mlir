@@ -1,0 +1,57 @@
+// RUN: mlc-opt %s --split-input-file --verify-diagnostics --mlc-assign-layouts | FileCheck %s
+
+module {
+  module @code {
+    // Neighbouring threads lie along the axis of the wider vector: the last list has their strides.
+    // CHECK-LABEL: @along_columns
+    // CHECK: dense<1.000000e+00> : tensor<2x1xf32, [[LAYOUT:#mlc.layout<\[1, 4\], \[2, 32\], \[32, 1\]>]]>
+    // CHECK: "mlc.broadcast"{{.*}} -> tensor<2x256xf32, [[LAYOUT]]>
+    // CHECK: scf.for {{.*}} -> (tensor<2x256xf32, [[LAYOUT]]>)
+    func.func @along_columns(%n: index) attributes {mlc.schedule = #mlc.schedule<[2, 256], [2, 32], [1, 4]>} {
+      %ones = arith.constant dense<1.0> : tensor<2x1xf32>
+      %tile = "mlc.broadcast"(%ones) : (tensor<2x1xf32>) -> tensor<2x256xf32>
+      %last = scf.for %i = %n to %n step %n iter_args(%carried = %tile) -> tensor<2x256xf32> {
+        scf.yield %carried : tensor<2x256xf32>
+      }
+      return
+    }
+
+    // CHECK-LABEL: @along_rows
+    // CHECK: tensor<32x4xf32, #mlc.layout<[4, 1], [8, 4], [1, 8]>>
+    func.func @along_rows() attributes {mlc.schedule = #mlc.schedule<[32, 4], [8, 4], [4, 1]>} {
+      %tile = arith.constant dense<1.0> : tensor<32x4xf32>
+      return
+    }
+  }
+
+  // CHECK-LABEL: @no_tile_program
+  // CHECK-NEXT: : tensor<32x4xf32>{{$}}
+  func.func @no_tile_program() {
+    %tensor = arith.constant dense<1.0> : tensor<32x4xf32>
+    return
+  }
+}
+
+// -----
+
+module {
+  module @code {
+    func.func @kernel() attributes {mlc.schedule = #mlc.schedule<[8, 1], [8, 1], [1, 1]>} {
+      // expected-error @below {{tensor<4x1xf32> does not fit the tile [8, 1]}}
+      %tile = arith.constant dense<1.0> : tensor<4x1xf32>
+      return
+    }
+  }
+}
+
+// -----
+
+module {
+  module @code {
+    func.func @kernel() attributes {mlc.schedule = #mlc.schedule<[2, 1], [2, 1], [1, 1]>} {
+      // expected-error @below {{a constant tile must hold one value throughout}}
+      %tile = arith.constant dense<[[1.0], [2.0]]> : tensor<2x1xf32>
+      return
+    }
+  }
+}

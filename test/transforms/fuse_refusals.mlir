@@ -1,0 +1,125 @@
+// What must not share a kernel, and the reason that is recorded.
+// RUN: mlc-opt %s --split-input-file --verify-diagnostics --convert-elementwise-to-linalg \
+// RUN:   --linalg-generalize-named-ops --mlc-bind-sizes --mlc-tensor-ops-to-views \
+// RUN:   --mlc-materialize-results --mlc-fuse | FileCheck %s
+
+// CHECK-LABEL: @sum_of_sums
+// CHECK-NEXT: %[[ROWS:.*]] = call
+// CHECK-NEXT: call {{.*}}%[[ROWS]]{{.*}}"their reductions are over different sizes"
+func.func @sum_of_sums(%x: tensor<4x8xf32>) -> tensor<f32> {
+  %zeros = arith.constant dense<0.0> : tensor<4xf32>
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %rows = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
+  %all = linalg.reduce { arith.addf } ins(%rows : tensor<4xf32>) outs(%zero : tensor<f32>) dimensions = [0]
+  return %all : tensor<f32>
+}
+
+// -----
+
+// CHECK-LABEL: @slice_of_a_result
+// CHECK-NEXT: %[[SUMS:.*]] = call
+// CHECK-NEXT: call {{.*}}%[[SUMS]]{{.*}}"they have different numbers of elements"
+func.func @slice_of_a_result(%x: tensor<4x8xf32>) -> tensor<3xf32> {
+  %zeros = arith.constant dense<0.0> : tensor<4xf32>
+  %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
+  %part = tensor.extract_slice %sums[1] [3] [1] : tensor<4xf32> to tensor<3xf32>
+  return %part : tensor<3xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @other_rows
+// CHECK-NEXT: %[[POWERS:.*]] = call
+// CHECK-NEXT: call {{.*}}%[[POWERS]]{{.*}}"one reads elements of the other that another block computes"
+func.func @other_rows(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
+  %powers = math.exp %x : tensor<8x8xf32>
+  %mirrored = linalg.transpose ins(%powers : tensor<8x8xf32>) outs(%x : tensor<8x8xf32>) permutation = [1, 0]
+  %y = arith.addf %powers, %mirrored : tensor<8x8xf32>
+  return %y : tensor<8x8xf32>
+}
+
+// -----
+
+#dense = #mlc.buffer<"float32", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>
+func.func private @library(tensor<8xf32>) -> (tensor<8xf32> {mlc.buffer = #dense}) attributes {mlc.library = "aten.flip.default"}
+
+// CHECK-LABEL: @around_a_call
+// CHECK-NEXT: call @pointwise
+// CHECK-NEXT: call @library
+// CHECK-NEXT: call @pointwise{{.*}}"a library call or another kernel must run between them"
+func.func @around_a_call(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %power = math.exp %x : tensor<8xf32>
+  %before = "mlc.materialize"(%power) {buffer = #dense} : (tensor<8xf32>) -> tensor<8xf32>
+  %after = call @library(%before) : (tensor<8xf32>) -> tensor<8xf32>
+  %y = arith.addf %before, %after : tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
+func.func private @overwrite(tensor<8xf32>) attributes {mlc.library = "aten.zero_.default", mlc.mutates}
+
+// These would be siblings, but they see different values.
+// CHECK-LABEL: @across_a_mutation
+// CHECK-NEXT: call @pointwise_sin
+// CHECK-NEXT: call @overwrite
+// CHECK-NEXT: call @pointwise_cos
+func.func @across_a_mutation(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
+  %sin = math.sin %x : tensor<8xf32>
+  %early = "mlc.materialize"(%sin) {buffer = #mlc.buffer<"float32", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>} : (tensor<8xf32>) -> tensor<8xf32>
+  call @overwrite(%x) : (tensor<8xf32>) -> ()
+  %cos = math.cos %x : tensor<8xf32>
+  return %early, %cos : tensor<8xf32>, tensor<8xf32>
+}
+
+// -----
+
+#dense = #mlc.buffer<"float32", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>
+
+// Reversing in place would overwrite elements before they are read.
+// CHECK-LABEL: @reverse_in_place
+// CHECK-NEXT: %[[COPY:.*]] = call
+// CHECK-NEXT: call {{.*}}%[[COPY]]{{.*}}"one reads elements of the other that another block computes"
+func.func @reverse_in_place(%x: tensor<8xf32>) {
+  %y = "mlc.view"(%x) {map = affine_map<(i) -> (7 - i)>, shape = affine_map<() -> (8)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<8xf32>) -> tensor<8xf32>
+  %stored = "mlc.materialize"(%y) {buffer = #dense} : (tensor<8xf32>) -> tensor<8xf32>
+  "mlc.write"(%stored, %x) : (tensor<8xf32>, tensor<8xf32>) -> ()
+  return
+}
+
+// -----
+
+#half = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1)>, 4>
+
+// CHECK-LABEL: @shift_in_place
+// CHECK: call
+// CHECK: call {{.*}}"it overwrites memory that the other reads"
+func.func @shift_in_place(%x: tensor<8xf32>) {
+  %head = tensor.extract_slice %x[0] [4] [1] : tensor<8xf32> to tensor<4xf32>
+  %stored = "mlc.materialize"(%head) {buffer = #half} : (tensor<4xf32>) -> tensor<4xf32>
+  %middle = "mlc.alias"(%x) {buffer = #half, offset = affine_map<() -> (1)>} : (tensor<8xf32>) -> tensor<4xf32>
+  "mlc.write"(%stored, %middle) : (tensor<4xf32>, tensor<4xf32>) -> ()
+  return
+}
+
+// -----
+
+#rows = #mlc.buffer<"float32", affine_map<() -> (4)>, affine_map<() -> (1)>, 16>
+
+// CHECK-LABEL: @accumulate_in_place
+// CHECK-NEXT: call @reduce
+// CHECK-NEXT: call {{.*}}"a value that a whole row of threads reads would be overwritten"
+func.func @accumulate_in_place(%x: tensor<4x64xf32>, %totals: tensor<4xf32>) {
+  %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x64xf32>) outs(%totals : tensor<4xf32>) dimensions = [1]
+  %stored = "mlc.materialize"(%sums) {buffer = #rows} : (tensor<4xf32>) -> tensor<4xf32>
+  "mlc.write"(%stored, %totals) : (tensor<4xf32>, tensor<4xf32>) -> ()
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<8xf32>, %y: tensor<8xf32>) {
+  // expected-error @below {{the source of 'mlc.write' must be an 'mlc.materialize'}}
+  "mlc.write"(%y, %x) : (tensor<8xf32>, tensor<8xf32>) -> ()
+  return
+}
