@@ -57,13 +57,17 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """Allocates `outputs`, then runs a kernel on the operands, the outputs and the sizes."""
+    """Allocates `outputs`, then runs a kernel on the operands, the outputs and the sizes.
+    `nodes` has, for each output, the position of the traced node whose value it is, if any."""
 
     kernel: Kernel
     operands: tuple[int, ...]
     outputs: tuple[tuple[int, TensorSpec], ...]
     torch_ops: tuple[str, ...]
     sources: tuple[str, ...]
+    nodes: tuple[int | None, ...] = ()
+    refusals: tuple[str, ...] = ()
+    """Why the kernel did not join those that it reads from."""
 
 
 @dataclass(frozen=True)

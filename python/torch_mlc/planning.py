@@ -15,7 +15,9 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
     LIBRARY,
+    NODES,
     OVERLAPS,
+    REFUSALS,
     THREADS,
     WRITTEN,
     callee_name,
@@ -62,7 +64,10 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
             steps.append(read_library_call(callee, operands, outputs, sources))
         elif callee is not None and callee_name(op) in kernels:
             torch_ops = tuple(origin.torch_op for origin in found)
-            steps.append(Launch(kernels[callee_name(op)], operands, tensors, torch_ops, sources))
+            nodes = [node if node >= 0 else None for node in integers(op.attributes.get(NODES, ()))]
+            refusals = [str(refusal.value) for refusal in op.attributes.get(REFUSALS, ())]
+            notes = torch_ops, sources, tuple(nodes or [None] * len(tensors)), tuple(refusals)
+            steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes))
             positions = integers(callee.attributes[WRITTEN]) if WRITTEN in callee.attributes else ()
             written.update(slots[memory_root(op.operands[position])] for position in positions)
         elif op.name == "mlc.alias":

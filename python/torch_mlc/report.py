@@ -16,6 +16,8 @@ class KernelReport:
     name: str
     torch_ops: tuple[str, ...]
     sources: tuple[str, ...]
+    refusals: tuple[str, ...] = ()
+    """Why the kernel was not fused with those that it reads from."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Report:
             if isinstance(step, KernelReport):
                 yield f"{number:4}. kernel {step.name}"
                 yield f"        fuses {', '.join(step.torch_ops) or 'a copy'}"
+                for refusal in step.refusals:
+                    yield f"        apart from a kernel that it reads, because {refusal}"
             else:
                 yield f"{number:4}. library call {step.op}"
                 yield f"        because {step.reason}"
@@ -77,7 +81,9 @@ def report_of(plan: Plan) -> Report:
     refused = reasons_not_captured(plan) if target.is_gpu and not target.simulated else {}
     for number, step in enumerate(plan.steps):
         if isinstance(step, Launch):
-            steps.append(KernelReport(step.kernel.name, step.torch_ops, step.sources))
+            steps.append(
+                KernelReport(step.kernel.name, step.torch_ops, step.sources, step.refusals)
+            )
         elif isinstance(step, LibraryCall):
             why_not = refused.get(number)
             steps.append(LibraryCallReport(step.function, step.reason, step.sources, why_not))

@@ -1,6 +1,7 @@
 """A plan, loaded on a device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import symbol
-from torch_mlc.plan import Launch, Plan
+from torch_mlc.plan import Launch, Plan, Step
 from torch_mlc.runtime import launchers
-from torch_mlc.runtime.program import Program
+from torch_mlc.runtime.program import Program, Slots
 from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import find_target
 
@@ -60,6 +61,13 @@ class Executable:
             with torch.cuda.device(self._gpu):
                 return run(arguments)
         return run(arguments)
+
+    def observed(
+        self, arguments: Sequence[Any], observe: Callable[[Step, Slots], None]
+    ) -> list[Any]:
+        """Runs step by step, and shows the slots to `observe` after each."""
+        with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            return self._bind(self._sizes(arguments)).run(arguments, observe)
 
     def _sizes(self, arguments: Sequence[Any]) -> Sizes:
         return tuple([arguments[position].shape[axis] for position, axis in self._size_sources])

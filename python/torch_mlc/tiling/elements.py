@@ -125,8 +125,11 @@ class _Scalars:
             return self.tiles.constant(element, op.attributes["value"])
         if op.name == "tensor.extract":
             source, *indices = op.operands
-            index = tuple(map(self._checked_index, indices, self.shapes.of(source)))
-            return self.elements.at(source, index, self.guards)
+            sizes = self.shapes.of(source)
+            index = tuple(map(self._checked_index, indices, sizes))
+            # An empty tensor has no element zero to read in place of a bad index.
+            exists = tuple(size - 1 for size in sizes if not (size - 1).is_nonnegative())
+            return self.elements.at(source, index, self.guards + exists)
         if op.name == "affine.apply":
             raise error_at(op, "'affine.apply' of data is not supported")
         operands = [self.tile(operand) for operand in op.operands]

@@ -14,8 +14,18 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
 from torch_mlc.ir.casts import keep_rounding
 from torch_mlc.ir.graph_builder import empty_tensor, materialize
+from torch_mlc.ir.locations import origins
 from torch_mlc.ir.maps import map_attr, size_symbols
-from torch_mlc.ir.module import KERNEL, ORDER, WRITTEN, entry_function, functions, size_arguments
+from torch_mlc.ir.module import (
+    KERNEL,
+    NODES,
+    ORDER,
+    REFUSALS,
+    WRITTEN,
+    entry_function,
+    functions,
+    size_arguments,
+)
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import (
     body,
@@ -26,6 +36,7 @@ from torch_mlc.ir.rewriting import (
     operations,
     producer,
     used_values,
+    users,
 )
 from torch_mlc.plan import TensorSpec
 
@@ -61,6 +72,7 @@ class _Outliner:
     def run(self) -> None:
         schedule = self.groups.schedule()
         stored = self._stored_values(schedule)
+        self.nodes = {value: _traced_node(value) for value in stored}
         for value in stored:
             keep_rounding(value)
         *old, final = self.ops
@@ -110,12 +122,15 @@ class _Outliner:
         read.update(value for write in node.writes for value in write.operands)
         inputs = list(dict.fromkeys(v for op in ops for v in used_values(op) if v in read - own))
         location = ir.Location.fused([op.location for op in ops if op.name != "arith.constant"])
+        nodes = [self.nodes[value] for value in results]
         with location:
             kernel = self._build_kernel(node, ops, inputs, results)
             operands = [*map(self._resolve, inputs), *self.sizes]
             call = builder.call(self._keep_one_copy(kernel), operands, [v.type for v in results])
         if node.refusals:
-            call.attributes["mlc.refusals"] = builder.strings_attr(dict.fromkeys(node.refusals))
+            call.attributes[REFUSALS] = builder.strings_attr(dict.fromkeys(node.refusals))
+        if any(position >= 0 for position in nodes):
+            call.attributes[NODES] = builder.integers_attr(nodes)
         self.current.update(zip(results, call.results, strict=True))
 
     def _build_kernel(
@@ -195,6 +210,16 @@ def _in_order_of_use(node: Node) -> list[ir.Operation]:
     for anchor in node.anchors:
         visit(anchor.op)
     return ordered
+
+
+def _traced_node(value: ir.Value) -> int:
+    """The position of the traced node whose result this is, or -1 for a step within a node."""
+    op = value.owner.operation
+    if op.name == "mlc.materialize" and (source := producer(op.operands[0])) is not None:
+        op = source
+    own = set(origins(op.location))
+    leaves = any(own.isdisjoint(origins(user.location)) for user in users(value))
+    return own.pop().position if len(own) == 1 and leaves else -1
 
 
 def _copy_of_input(argument: ir.Value, spec: TensorSpec) -> ir.Value:
