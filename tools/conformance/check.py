@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -31,6 +32,7 @@ class Settings:
 class _Attempt:
     fault: str | None = None
     detail: str = ""
+    only_strides_differ: bool = False
     library_calls: set[str] = field(default_factory=set)
 
 
@@ -67,12 +69,19 @@ def _judge(
             return Result(op.full_name, dtype, attempt.fault, passed, detail=attempt.detail)
         if len(batch) > 1:
             pending += [[sample] for sample in batch]
-        elif attempt.fault == WRONG and control.fault != WRONG:
-            return Result(op.full_name, dtype, WRONG, passed, detail=attempt.detail)
+        elif _is_worse(attempt, control):
+            return Result(op.full_name, dtype, attempt.fault, passed, detail=attempt.detail)
         else:
             detail = f"aot_eager: {control.detail}"
     status = UNTRACEABLE if not passed else LIBRARY if calls else GENERATED
     return Result(op.full_name, dtype, status, passed, sorted(calls), detail)
+
+
+def _is_worse(attempt: _Attempt, control: _Attempt) -> bool:
+    """Of two failures. One that `aot_eager` has excuses only one of its own kind."""
+    if attempt.only_strides_differ:
+        return False
+    return control.only_strides_differ or attempt.fault != control.fault
 
 
 def _attempt(op: Any, samples: Sequence[Sample], backend: dict[str, Any]) -> _Attempt:
@@ -90,8 +99,10 @@ def _attempt(op: Any, samples: Sequence[Sample], backend: dict[str, Any]) -> _At
         with mock.patch.object(CompiledGraph, "specialize", torch.compiler.disable(note_calls)):
             outcomes = run(compiled, [sample.call for sample in samples])
         for outcome, sample in zip(outcomes, samples, strict=True):
-            if problem := difference(outcome, sample.eager, sample.exact, scale=sample.scale):
-                return _Attempt(WRONG, f"{problem.splitlines()[0]}, for {_describe(sample.call)}")
+            compare = partial(difference, outcome, sample.eager, sample.exact, scale=sample.scale)
+            if problem := compare():
+                detail = f"{problem.splitlines()[0]}, for {_describe(sample.call)}"
+                return _Attempt(WRONG, detail, only_strides_differ=not compare(strides=False))
     except Exception as error:
         return _Attempt(ERROR, " ".join(f"{type(error).__name__}: {error}".split())[:400])
     return attempt

@@ -1,0 +1,53 @@
+"""A seeded slice of PyTorch's op tests, and proof that the run reports what goes wrong."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tools.conformance import results
+from tools.conformance.check import Settings, check
+from tools.conformance.results import Result
+from tools.conformance.workers import check_all
+
+from torch_mlc.frontend.decompositions import registry
+
+pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports expecttest")
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def test_a_seeded_slice(tmp_path):
+    saved, page = tmp_path / "results.json", tmp_path / "coverage.md"
+    options = ["--slice=16", "--samples=4", "--seed=1", f"--json={saved}", f"--page={page}"]
+    command = [sys.executable, "-m", "tools.conformance", *options]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    found = results.load(saved)
+    assert {result.status for result in found} >= {results.GENERATED, results.LIBRARY}
+    assert sum(result.passed for result in found) > 100
+    assert all(f"| `{result.op}` |" in page.read_text() for result in found)
+
+
+@pytest.mark.parametrize(
+    "rule, status",
+    [(lambda out, x: x * -1.0001, results.WRONG), (lambda out, x: 1 / 0, results.ERROR)],
+    ids=["wrong", "error"],
+)
+def test_a_planted_fault_is_reported(monkeypatch, rule, status):
+    assert check("neg", "float32", Settings()).status == results.GENERATED
+    monkeypatch.setitem(registry._RULES, "aten.neg", rule)
+    assert check("neg", "float32", Settings()).status == status
+
+
+def dies_on_request(op, dtype):
+    if op == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return Result(op, dtype, results.GENERATED)
+
+
+def test_a_crash_is_one_result():
+    found = check_all(dies_on_request, [("die", "bool"), ("add", "bool")], jobs=1)
+    assert [result.status for result in found] == [results.CRASH, results.GENERATED]
