@@ -1,6 +1,7 @@
 """All that is done for one seed."""
 
 import faulthandler
+import gc
 import logging
 import os
 import textwrap
@@ -28,6 +29,7 @@ class Finding:
 
 def prepare_process() -> None:
     faulthandler.enable()
+    gc.freeze()  # Each full collection would otherwise walk all of torch.
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*degrees of freedom")
     logging.disable()  # Torch would log a traceback for every step of shrinking.

@@ -12,7 +12,8 @@ from .program import Program
 from .reference import Reference
 from .schedules import random_schedules
 
-DEVICES = {"cpu": "cpu", "sim": "cpu", "cuda": "cuda"}
+DEVICES = {"cpu": "cpu", "sim": "cpu", "cuda": "cuda", "ptx": "cpu"}
+"""The target `ptx` only compiles, through ptxas: the simulator stops short of that."""
 
 TRACER = "aot_eager"
 """As a target: PyTorch's tracing alone, with none of our code."""
@@ -31,6 +32,9 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
     arguments = reference.fresh_arguments()
     try:
         with random_schedules(program.schedule_seed), torch.no_grad():
+            if target == "ptx":
+                torch_mlc.compile(program.function(), [*arguments.values()], target="sm_90")
+                return None
             compiled = _compile(program, [*arguments.values()], target)
             problem = reference.judge(arguments, compiled(*arguments.values()))
     except Exception as error:

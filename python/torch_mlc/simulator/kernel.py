@@ -1,13 +1,12 @@
 """A kernel that is loaded on the simulator, and its launches."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from torch_mlc.simulator.interpreter import Interpreter, check_supported
-from torch_mlc.simulator.memory import GlobalMemory
+from torch_mlc.simulator.memory import GlobalMemory, watch
 from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.program import read_program
 from torch_mlc.simulator.threads import Threads
@@ -50,27 +49,22 @@ class SimulatedKernel:
         if wanted != (len(tensors), len(sizes)):
             raise TypeError(f"{program.name} takes {wanted[0]} tensors and {wanted[1]} sizes")
         memories = self._memories(tensors)
-        pairs = itertools.permutations(memories, 2)
-        overlapping = [(one, other) for one, other in pairs if one.history and one.overlaps(other)]
-        for _, other in overlapping:
-            other.watch()
         arguments = [*memories, *(np.array([size], np.int64) for size in sizes)]
         together = max(self._group_size // threads, 1)
         with np.errstate(all="ignore"):
             for first in range(0, blocks, together):
                 group = Threads(program.name, range(first, min(first + together, blocks)), threads)
                 Interpreter(program, group, blocks).run(program.body, arguments)
-        for one, other in overlapping:
-            one.check_distinct(other, program.name)
         for memory in memories:
             memory.check_filled(program.name)
 
     def _memories(self, tensors: Sequence[Array]) -> list[GlobalMemory]:
-        memories, inputs = [], len(tensors) - self._program.outputs
-        for position, (number, tensor) in enumerate(zip(self._buffers, tensors, strict=True)):
-            dtype = self._program.types[number].dtype
-            memory = GlobalMemory(f"argument {position}", tensor, dtype, fresh=position >= inputs)
-            if number in self._may_be_written:
-                memory.watch()
-            memories.append(memory)
-        return memories
+        types, inputs = self._program.types, len(tensors) - self._program.outputs
+        memories = {
+            number: GlobalMemory(
+                f"argument {i}", tensors[i], types[number].dtype, fresh=i >= inputs
+            )
+            for i, number in enumerate(self._buffers)
+        }
+        watch([*memories.values()], [memories[n] for n in memories.keys() & self._may_be_written])
+        return [*memories.values()]

@@ -1,7 +1,7 @@
 """Global and shared memory, where every access is checked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -108,10 +108,10 @@ class GlobalMemory(Memory):
         size = last + 1 if tensor.size else 0
         data = as_strided(tensor, (size,), (tensor.itemsize,)).view(dtype)
         super().__init__(name, data, size, tensor.ctypes.data, fresh=fresh)
+        self.end = self.address + data.nbytes
 
-    def watch(self) -> None:
-        """Turns on the checks that are only worth their cost if the memory may be written."""
-        self.history, gaps = History(self.size), np.ones(self.size, bool)
+    def find_gaps(self) -> None:
+        gaps = np.ones(self.size, bool)
         as_strided(gaps, self._shape, self._steps)[...] = False
         self._gaps = gaps if gaps.any() else None
 
@@ -126,14 +126,21 @@ class GlobalMemory(Memory):
                 f"({missing.sum()} of {missing.size} are unwritten)"
             )
 
-    def overlaps(self, other: "GlobalMemory") -> bool:
-        return np.may_share_memory(self.data, other.data)
 
-    def check_distinct(self, other: "GlobalMemory", kernel: str) -> None:
-        """LLVM is told that what a kernel writes through one argument, it reaches by no other."""
-        if np.isin(self._bytes(WRITE, ATOMIC), other._bytes(READ, WRITE, ATOMIC)).any():
-            raise KernelFault(f"{kernel}: writes through {self.name} what it uses as {other.name}")
-
-    def _bytes(self, *kinds: str) -> Array:
-        elements = np.flatnonzero(self.history.touched(*kinds) if self.history else [])
-        return self.address + elements[:, None] * self.data.itemsize + np.arange(self.data.itemsize)
+def watch(memories: Sequence[GlobalMemory], written: Collection[GlobalMemory]) -> None:
+    """Turns on the checks that are only worth their cost for memory that may be written. A result
+    may lie over an input, so buffers that overlap get one history."""
+    groups: list[list[GlobalMemory]] = []
+    for memory in sorted(memories, key=lambda memory: memory.address):
+        if not groups or memory.address >= max(member.end for member in groups[-1]):
+            groups.append([])
+        groups[-1].append(memory)
+    for group in groups:
+        if any(member in written for member in group):
+            start, unit = group[0].address, min(member.data.itemsize for member in group)
+            history = History((max(member.end for member in group) - start) // unit + 1)
+            for member in group:
+                place = (member.address - start) // unit, member.data.itemsize // unit
+                member.history = history.seen_from(*place)
+    for memory in written:
+        memory.find_gaps()

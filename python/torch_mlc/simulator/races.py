@@ -7,6 +7,8 @@ several blocks came, these are in different blocks. Otherwise they are the first
 thread that came since the latest barrier.
 """
 
+import copy
+
 import numpy as np
 
 from torch_mlc.simulator.numbers import Array
@@ -23,15 +25,18 @@ _ORDERS = (np.uint64(0), _BLOCK | _THREAD)
 
 
 class History:
-    """Who has accessed each element of one buffer."""
+    """Who has accessed each unit of a stretch of memory, as seen through one buffer. The buffer's
+    first element is unit `first`, and each takes `width` units."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, units: int) -> None:
+        self._units, self._first, self._width = units, 0, 1
         self._stamps: dict[str, Array] = {}
 
-    def touched(self, *kinds: str) -> Array:
-        seen = [self._stamps[kind][0] != 0 for kind in kinds if kind in self._stamps]
-        return np.any(seen, axis=0) if seen else np.zeros(self._size, bool)
+    def seen_from(self, first: int, width: int) -> "History":
+        """The same records, for one of several buffers that overlap."""
+        view = copy.copy(self)
+        view._first, view._width = first, width
+        return view
 
     def record(
         self, kind: str, elements: Array, threads: Threads, who: Array
@@ -39,19 +44,23 @@ class History:
         """Notes that thread `who[i]` accesses `elements[i]`. If that is a race, gives the first
         such `i`, and a description of the other access."""
         packed = threads.block_id << 32 | threads.barriers_passed << 10 | threads.thread_id
-        own = (packed.view(np.uint64) | _IN_USE)[who]
+        own = (packed.view(np.uint64) | _IN_USE)[who].repeat(self._width)
+        units = (self._first + elements[:, None] * self._width + np.arange(self._width)).ravel()
         if kind not in self._stamps:
-            self._stamps[kind] = np.zeros((len(_ORDERS), self._size), np.uint64)
+            self._stamps[kind] = np.zeros((len(_ORDERS), self._units), np.uint64)
         for kept, order in zip(self._stamps[kind], _ORDERS, strict=True):
-            np.maximum.at(kept, elements, own ^ order)
+            np.maximum.at(kept, units, own ^ order)
         for other_kind in _CONFLICTS[kind]:
             for kept, order in zip(self._stamps.get(other_kind, ()), _ORDERS, strict=False):
-                other = kept[elements] ^ order
+                other = kept[units] ^ order
                 differs = other ^ own
                 same_interval = (differs & _BARRIERS == 0) & (differs != 0)
                 races = (other >= _IN_USE) & ((differs & _BLOCK != 0) | same_interval)
                 if races.any():
                     first = int(races.argmax())
                     block, thread = int(other[first] & _BLOCK) >> 32, other[first] & _THREAD
-                    return first, f"the {other_kind} by block {block}, thread {thread}"
+                    return (
+                        first // self._width,
+                        f"the {other_kind} by block {block}, thread {thread}",
+                    )
         return None

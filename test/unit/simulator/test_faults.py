@@ -166,11 +166,19 @@ def test_atomics_race_only_with_plain_accesses():
         run(f"{body}\n{LOAD}", aligned(32))
 
 
-def test_written_memory_is_reached_through_one_argument():
+def test_race_through_two_arguments_that_overlap():
     body, memory = f"{LOAD}\n memref.store %v, %m1[%g] : !m", aligned(128)
     run(body, memory[:40], memory[32:])
-    with fault("k: writes through argument 1 what it uses as argument 0"):
+    run(body, memory[:32], memory[:32], outputs=1)
+    with fault("thread 0: racing write of element 0 of argument 1.* read by block 0, thread 31"):
         run(body, memory[:40], memory[31:])
+
+
+def test_race_through_arguments_whose_elements_differ_in_size():
+    body, memory = f"%v = memref.load %m1[%t] : memref<4096xi8>\n{STORE}", aligned(64)
+    run(body, memory, memory.view(np.int8)[3:], threads=1)
+    with fault("thread 0: racing write of element 0 of argument 0.* read by block 0, thread 1"):
+        run(body, memory, memory.view(np.int8)[2:], threads=2)
 
 
 def test_barrier_that_some_threads_skip():
