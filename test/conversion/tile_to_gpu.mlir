@@ -51,13 +51,14 @@ module {
   }
 
   module @ragged_tail_code {
-    // Only the thread that straddles the end pays for a mask.
+    // Only the thread that straddles the end goes element by element.
     // CHECK-LABEL: gpu.func @ragged_tail
     // CHECK: scf.if
     // CHECK-NEXT: vector.load {{.*}} vector<4xf32>
     // CHECK: else
-    // CHECK: vector.maskedload
-    // CHECK: vector.maskedstore
+    // CHECK: vector.load {{.*}} vector<1xf32>
+    // CHECK: vector.store {{.*}} vector<4xf32>
+    // CHECK: vector.store {{.*}} vector<1xf32>
     func.func @ragged_tail(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[128, 1], [32, 1], [4, 1]>} {
       %tile = "mlc.load"(%x) {offset = #row, guards = affine_map<(i, j) -> (101 - i)>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<128x1xf32>
       "mlc.store"(%tile, %y) {offset = #row, guards = affine_map<(i, j) -> (101 - i)>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<128x1xf32>, memref<1024xf32>) -> ()
@@ -68,7 +69,8 @@ module {
   module @even_tail_code {
     // CHECK-LABEL: gpu.func @even_tail
     // CHECK: scf.if
-    // CHECK-NOT: vector.masked
+    // CHECK-NOT: vector<1xf32>
+    // CHECK: gpu.return
     func.func @even_tail(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[128, 1], [32, 1], [4, 1]>} {
       %tile = "mlc.load"(%x) {offset = #row, guards = affine_map<(i, j) -> (99 - i)>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<128x1xf32>
       "mlc.store"(%tile, %y) {offset = #row, guards = affine_map<(i, j) -> (99 - i)>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<128x1xf32>, memref<1024xf32>) -> ()

@@ -134,3 +134,20 @@ def test_a_lowered_file_remembers_what_it_assumed(mlc_opt, mlc_run):
 def test_integers_have_no_sign(mlc_run):
     text = "func.func @main(%x: tensor<2xi8>) -> tensor<2xi8> { return %x : tensor<2xi8> }"
     assert mlc_run(text, np.uint8([255, 1]))[0].tolist() == [-1, 1]
+
+
+def test_math_ops_that_are_expanded(mlc_run):
+    text = """
+    !t = tensor<5xf32>
+    func.func @main(%x: !t, %n: tensor<5xi32>) -> (!t, !t, tensor<5xi1>) {
+      %low = arith.constant dense<-1.0> : !t
+      %high = arith.constant dense<2.0> : !t
+      %clamped = math.clampf %x to [%low, %high] : !t
+      %power = math.fpowi %x, %n : !t, tensor<5xi32>
+      %infinite = math.isinf %x : !t
+      return %clamped, %power, %infinite : !t, !t, tensor<5xi1>
+    }"""
+    x, n = np.float32([-1, 4, -np.inf, np.nan, 0.5]), np.int32([2**24 + 1, -2, 3, 0, 3])
+    expected = x.clip(-1, 2), [-1, 1 / 16, -np.inf, 1, 1 / 8], np.isinf(x)
+    for result, wanted in zip(mlc_run(text, x, n, results=3), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)

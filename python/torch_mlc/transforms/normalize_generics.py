@@ -1,5 +1,7 @@
 """Brings the `linalg.generic`s of other producers into the one form that fusion knows."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -14,6 +16,8 @@ from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, clone, erase, is_unused, operations, replace, terminator, used_values
 
+_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
+
 
 @dataclass(frozen=True)
 class NormalizeGenerics(Pass):
@@ -23,17 +27,17 @@ class NormalizeGenerics(Pass):
         %s = tensor.extract %t[]; generic { ... %s }   ->   generic { ... tensor.extract %t[] }
         tensor<?xf32> of size 4             ->   tensor<4xf32>
 
-    A scalar result becomes a tensor of rank zero, and `math.fpowi` becomes what targets have.
+    A scalar result becomes a tensor of rank zero, and `math` ops that a target lacks are expanded.
     """
 
     name = "mlc-normalize-generics"
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
-        for op in find_operations(entry, {"math.fpowi"}):
+        for op in find_operations(entry, _EXPANSIONS):
             with ir.InsertionPoint(op), op.location:
-                power = _integer_power(*op.operands)
-            replace(op, [power])
+                expanded = _EXPANSIONS[op.name](*op.operands)
+            replace(op, [expanded])
         _box_results(terminator(body(entry)))
         _sink_scalar_data(entry)
         shapes, sizes = TensorShapes(entry), size_arguments(entry)
@@ -56,6 +60,23 @@ def _integer_power(base: ir.Value, exponent: ir.Value) -> ir.Value:
         return builder.value("math.powf", [base, power])
     result = builder.value("math.powf", [builder.cast("arith.extf", base, wide), power])
     return builder.cast("arith.truncf", result, element)
+
+
+def _clamp(value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
+    return builder.value("arith.maximumf", [builder.value("arith.minimumf", [value, high]), low])
+
+
+def _is_infinite(value: ir.Value) -> ir.Value:
+    operands = [builder.value("math.absf", [value]), builder.constant(value.type, math.inf)]
+    flag = builder.with_element(value.type, builder.integer_type(1))
+    return builder.value("arith.cmpf", operands, flag, predicate=builder.integer_attr(_EQUAL))
+
+
+_EXPANSIONS: dict[str, Callable[..., ir.Value]] = {
+    "math.clampf": _clamp,
+    "math.fpowi": _integer_power,
+    "math.isinf": _is_infinite,
+}
 
 
 def _box_results(final: ir.Operation) -> None:
