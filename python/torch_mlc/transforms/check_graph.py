@@ -10,10 +10,10 @@ from torch_mlc.analysis.memory import is_in_memory
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.buffers import dtype_of
-from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.locations import error_at, source_position
 from torch_mlc.ir.module import LIBRARY, callee_name, entry_function, functions
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.ir.rewriting import body, operations, users
 
 _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
@@ -33,7 +33,7 @@ class CheckGraph(Pass):
         shapes = Shapes(entry)
         for op in operations(body(entry)):
             if op.name not in _GRAPH_OPS and not _is_scalar_arithmetic(op):
-                raise error_at(op, f"the op '{op.name}' is not supported")
+                raise error_at(_placed(op), f"the op '{op.name}' is not supported")
             _check_types(op)
             if op.name == "linalg.generic":
                 _check_generic(op, shapes)
@@ -47,6 +47,12 @@ class CheckGraph(Pass):
                         raise error_at(op, f"a result must be a ranked tensor, not {value.type}")
 
 
+def _placed(op: ir.Operation) -> ir.Operation:
+    """Upstream's folder drops the location of a constant, so its user has to stand for it."""
+    nearby = (op, *(user for result in op.results for user in users(result)))
+    return next((each for each in nearby if source_position(each.location)), op)
+
+
 def _is_scalar_arithmetic(op: ir.Operation) -> bool:
     return (
         (op.name.startswith(("arith.", "math.")) or op.name == "affine.apply")
@@ -58,10 +64,12 @@ def _is_scalar_arithmetic(op: ir.Operation) -> bool:
 def _check_types(op: ir.Operation) -> None:
     for type_ in (result.type for result in op.results):
         try:
+            if isinstance(type_, ir.RankedTensorType) and type_.encoding is not None:
+                raise CompileError(f"a tensor with an encoding is not supported: {type_}")
             if not isinstance(type_, ir.IndexType | OpaqueType):
                 dtype_of(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
         except CompileError as error:
-            raise error_at(op, error.message) from None
+            raise error_at(_placed(op), error.message) from None
 
 
 def _check_generic(op: ir.Operation, shapes: Shapes) -> None:
