@@ -17,6 +17,7 @@ from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
     ONE,
     ZERO,
+    Atom,
     Expr,
     Index,
     Shape,
@@ -55,20 +56,32 @@ class Placement:
 
     def is_per_row(self, anchor: Anchor) -> bool:
         """Whether the anchor's value has one element a row, and not one a point."""
-        return product(anchor.shape) == self.rows
+        return self.columns == 1 or product(anchor.shape) == self.rows
 
     def check(self, links: Sequence[Link]) -> None:
+        reduces = any(anchor.reduces for anchor in self.orders)
         for anchor, order in self.orders.items():
             sizes = (product(anchor.shape), product(anchor.space[len(anchor.shape) :]))
             if anchor.reduces and sizes != (self.rows, self.columns):
                 raise Refusal("their reductions are over different sizes")
-            if sizes[0] not in (self.rows, self.rows * self.columns):
+            if anchor.scans and (reduces or _domain(anchor) != (self.rows, self.columns)):
+                raise Refusal("a scan shares a kernel only with scans of the same size")
+            if anchor.scans and order != _rows_first(anchor, order):
+                raise Refusal("a scanned axis would lie across rows")
+            # Independent pointwise values may end before the domain does.
+            is_shorter = self.columns == 1 and not reduces and (self.rows - sizes[0]).low >= 0
+            if sizes[0] not in (self.rows, self.rows * self.columns) and not is_shorter:
                 raise Refusal("they have different numbers of elements")
             if sorted(order[: len(anchor.shape)]) != list(range(len(anchor.shape))):
                 raise Refusal("a reduced axis would lie across rows")
         for link in links:
+            if link.source.scatters or (
+                link.reader.scatters and link.reader.op.operands[1] == link.source.value
+            ):
+                raise Refusal("a scatter may write to any element")
             own = _position(link.reader.space, self.orders[link.reader])
-            if self.is_per_row(link.source) and product(link.reader.space) != self.rows:
+            is_whole = self.columns != 1 and product(link.reader.space) != self.rows
+            if is_whole and self.is_per_row(link.source):
                 own //= self.columns
             elif product(link.source.shape) != product(link.reader.space):
                 raise Refusal("one reads only a part of the other")
@@ -89,8 +102,8 @@ def links_among(anchors: Sequence[Anchor]) -> list[Link]:
 def place(
     anchors: Sequence[Anchor], links: Sequence[Link], preferred: Mapping[Anchor, Order]
 ) -> Placement:
-    """Starts from a reduction, or else the last anchor, and follows the links from there."""
-    seeds = [anchor for anchor in anchors if anchor.reduces] + list(reversed(anchors))
+    """Starts from a reduction or a scan, or else the last anchor, and follows the links from there."""
+    seeds = [anchor for anchor in anchors if anchor.reduces or anchor.scans] + list(reversed(anchors))
     touching: dict[Anchor, list[Link]] = {anchor: [] for anchor in anchors}
     for link in links:
         touching[link.reader].append(link)
@@ -113,31 +126,51 @@ def place(
                     )
                     reached.append(link.source)
     first = seeds[0]
-    columns = product(first.space[len(first.shape) :]) if first.reduces else ONE
-    placement = Placement(product(first.shape), columns, {a: orders[a] for a in anchors})
+    if not first.reduces and not first.scans:
+        first = max(seeds, key=lambda anchor: product(anchor.shape).high)
+    placement = Placement(*_domain(first), {anchor: orders[anchor] for anchor in anchors})
     placement.check(links)
     return placement
 
 
-def memory_order(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> Order:
-    """The order that walks memory best: that of the anchor's buffer if it has one, and otherwise
-    that of the first read which depends on the most axes."""
+def preferred_orders(anchors: Sequence[Anchor], strides: dict[ir.Value, Shape]) -> dict[Anchor, Order]:
+    """The orders that walk memory best. An anchor that has no `strides` gets those of its own."""
+    orders = {}
+    for anchor in anchors:
+        steps = memory_steps(anchor, strides)
+        moving = iter(sorted((i for i, step in enumerate(steps) if step), key=lambda i: -steps[i]))
+        order = [next(moving) if step else i for i, step in enumerate(steps)]
+        orders[anchor] = _rows_first(anchor, order)
+        kept = [axis for axis in order if axis < len(anchor.shape)]
+        strides.setdefault(anchor.value, dense_strides(anchor.shape, kept))
+    return orders
+
+
+def memory_steps(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> list[int]:
+    """How far each axis moves in the anchor's buffer if it has one, and otherwise in the first
+    read which depends on the most axes."""
     axes = identity_index(anchor.space)
-    accesses = [(anchor.value, axes)] if anchor.value in strides else anchor.reads
+    has_buffer = anchor.op.name == "mlc.materialize"
     steps = [0] * len(axes)
-    for value, index in reversed(accesses):
+    for value, index in reversed([(anchor.value, axes)] if has_buffer else anchor.reads):
         offset = linearize(index, strides[value])
         found = [_step(offset, axis) for axis in axes]
         steps = max(steps, found, key=lambda candidate: sum(map(bool, candidate)))
-    moving = iter(sorted((i for i, step in enumerate(steps) if step), key=lambda i: -steps[i]))
-    return _reduced_last(anchor, [next(moving) if step else i for i, step in enumerate(steps)])
+    return steps
+
+
+def _domain(anchor: Anchor) -> tuple[Expr, Expr]:
+    if anchor.scans:
+        axis = anchor.op.attributes["axis"].value
+        return product(anchor.shape[:axis] + anchor.shape[axis + 1 :]), anchor.shape[axis]
+    return product(anchor.shape), product(anchor.space[len(anchor.shape) :])
 
 
 @_remembered
 def _step(offset: Expr, axis: Expr) -> int:
     """How far an offset moves with the first step along an axis, for large symbolic sizes."""
     others = [leaf for leaf in offset.leaves if isinstance(leaf, Variable)]
-    origin = dict.fromkeys(others, ZERO)
+    origin: dict[Atom, Expr] = dict.fromkeys(others, ZERO)
     moved = offset.substitute(origin | bind([axis], [ONE])) - offset.substitute(origin)
     return max(-moved.low, moved.high) or int(offset.depends_on(axis))
 
@@ -159,8 +192,10 @@ def _position_at(index: Index, shape: Shape, order: Order) -> Expr:
     return linearize(index, dense_strides(shape, order))
 
 
-def _reduced_last(anchor: Anchor, order: Sequence[int]) -> Order:
+def _rows_first(anchor: Anchor, order: Sequence[int]) -> Order:
     rank = len(anchor.shape)
+    if anchor.scans:
+        return tuple(sorted(order, key=lambda axis: axis == anchor.op.attributes["axis"].value))
     if anchor.reduces and combiner_of(anchor.value) is None:
         return (*(axis for axis in order if axis < rank), *range(rank, len(anchor.space)))
     return tuple(sorted(order, key=lambda axis: axis >= rank))
@@ -169,7 +204,7 @@ def _reduced_last(anchor: Anchor, order: Sequence[int]) -> Order:
 def _reader_order(link: Link, source_order: Order, preferred: Order) -> Order:
     position, axes = _source_position(link, source_order), identity_index(link.reader.space)
     steps = [_step(position, axis) for axis in axes]
-    return _reduced_last(link.reader, sorted(preferred, key=lambda axis: -steps[axis]))
+    return _rows_first(link.reader, sorted(preferred, key=lambda axis: -steps[axis]))
 
 
 def _source_order(link: Link, reader_order: Order, preferred: Order) -> Order:

@@ -20,7 +20,8 @@ _MOST_WORKERS = 16
 # About what a worker takes to start. Jobs that have waited this long are worth more workers.
 _PATIENCE_SECONDS = 0.25
 _JOBS_PER_NEW_WORKER = 3
-_ATTEMPTS = 3
+# Every worker in turn may have chosen to exit just before a job reached it.
+_ATTEMPTS = 2 * _MOST_WORKERS
 
 
 class JobError(Exception):
@@ -33,7 +34,8 @@ class JobError(Exception):
 class _Task:
     number: int
     job: Job
-    stage: str = NO_STAGE
+    stage: str | None = None
+    """None until a worker has begun."""
     attempts: int = 0
 
 
@@ -151,7 +153,7 @@ class _Batch:
                 task = self._running[worker]
                 if not message.details:  # An error that was raised on purpose leaves it sound.
                     del self._running[worker]
-                raise JobError(task.job, task.stage, message)
+                raise JobError(task.job, task.stage or NO_STAGE, message)
             case None:
                 self._bury(worker)
 
@@ -162,9 +164,9 @@ class _Batch:
             raise CompileError(f"cannot start a compile worker: {failure.message}")
         if task is not None:
             task.attempts += 1
-            if task.stage or task.attempts == _ATTEMPTS:
-                raise JobError(task.job, task.stage, failure)
-            self._waiting.appendleft(task)  # It had been idle too long just as the job came.
+            if task.stage is not None or task.attempts == _ATTEMPTS:
+                raise JobError(task.job, task.stage or NO_STAGE, failure)
+            self._waiting.appendleft(task)
 
 
 def _worker_limit() -> int:

@@ -1,5 +1,6 @@
 """What a worker does for each kind of job."""
 
+import importlib
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from torch_mlc.targets.description import Target
 
 
 def load_dialects() -> None:
-    """The first context imports each dialect's Python module, which takes longer than most jobs."""
-    with mlir_context():
-        pass
+    """Imports what the bindings would on meeting each dialect, which takes longer than a job."""
+    for name in ("torch", "linalg", "tensor", "func", "math", "scf", "vector", "gpu", "nvvm"):
+        importlib.import_module(f"torch_mlir.dialects.{name}")
 
 
 def carry_out(job: jobs.Job, announce: Announce) -> Any:

@@ -1,11 +1,13 @@
 """A worker process, as its parent sees it."""
 
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Pipe
 
 from torch_mlc.driver.fingerprint import CHANGED, package_folders
@@ -15,6 +17,8 @@ from torch_mlc.errors import CompileError
 
 # A worker holds about 100 MB of its own, and takes under half a second to start again.
 IDLE_SECONDS = 60.0
+# The bindings leak a little with each context, and a large graph leaves a large heap.
+MOST_BYTES = 1 << 30
 
 # `multiprocessing` would import the user's script, and refuses to run in a daemonic process.
 PROGRAM = """
@@ -29,27 +33,33 @@ class Worker:
     def __init__(self) -> None:
         self.fingerprint: str | None = None
         """Of the code that the process loaded, once it is ready for jobs."""
-        self.connection, theirs = Pipe()
-        # A pipe would stall the worker once it was full.
-        self._output = open(os.memfd_create("torch-mlc-worker"), "a+b", buffering=0)  # noqa: SIM115
-        arguments = json.dumps([_import_paths(), theirs.fileno(), IDLE_SECONDS])
         try:
+            self._start()
+        except OSError as error:
+            raise CompileError(f"cannot start a compile worker: {error}") from None
+
+    def _start(self) -> None:
+        with ExitStack() as on_failure, ExitStack() as always:
+            # A pipe would stall the worker once it was full.
+            self._output = on_failure.enter_context(tempfile.TemporaryFile(buffering=0))
+            self.connection, other_end = Pipe()
+            on_failure.enter_context(self.connection)
+            always.enter_context(other_end)
+            # In a daemon that has closed its standard streams, it might have one of their numbers.
+            descriptor = fcntl.fcntl(other_end, fcntl.F_DUPFD_CLOEXEC, 3)
+            always.callback(os.close, descriptor)
+            arguments = json.dumps([_import_paths(), descriptor, IDLE_SECONDS, MOST_BYTES])
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", PROGRAM, arguments],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[descriptor],
                 # MLIR's bindings import NumPy, which would start a thread for each core.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 process_group=0,  # Ctrl-C goes to the parent alone, which decides what to stop.
             )
-        except OSError as error:
-            self.connection.close()
-            self._output.close()
-            raise CompileError(f"cannot start a compile worker: {error}") from None
-        finally:
-            theirs.close()
+            on_failure.pop_all()
 
     def send(self, job: Job) -> None:
         with suppress(ConnectionError):  # `receive` will tell of its death.
@@ -68,7 +78,8 @@ class Worker:
         """What the process has printed since the last call."""
         self._output.seek(0)
         data = self._output.read()
-        self._output.truncate(0)
+        self._output.seek(0)
+        self._output.truncate()
         return data.decode(errors="replace")
 
     def cause_of_death(self) -> Failed:

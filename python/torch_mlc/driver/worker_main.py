@@ -19,7 +19,7 @@ from torch_mlc.driver.serialization import deserialize, serialize
 from torch_mlc.errors import CompileError
 
 
-def main(descriptor: int, idle_seconds: float) -> None:
+def main(descriptor: int, idle_seconds: float, most_bytes: int) -> None:
     _die_with_parent()
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -40,6 +40,8 @@ def main(descriptor: int, idle_seconds: float) -> None:
         while connection.poll(idle_seconds):
             connection.send_bytes(_answer(work.carry_out, connection.recv_bytes(), send))
             gc.collect()
+            if _resident_bytes() > most_bytes:
+                break
     os._exit(0)
 
 
@@ -50,8 +52,14 @@ def _die_with_parent() -> None:
     `PR_SET_PDEATHSIG` would fire as soon as the thread that started us ended."""
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
-    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+    with suppress(OSError):  # Where a sandbox lacks this, we exit after the current job.
+        fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _resident_bytes() -> int:
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[1]) * resource.getpagesize()
 
 
 def _answer(carry_out: Callable[..., Any], job: bytes, send: Callable[[Message], None]) -> bytes:

@@ -26,7 +26,9 @@ for _module in ("torch_mlir.dialects.mlc", "torch_mlir.dialects.torch_c"):
 @contextmanager
 def mlir_context(*, torch_dialects: bool = True) -> Iterator[ir.Context]:
     """Enters a fresh context, so that a compile's types and attributes are freed after it."""
-    context = ir.Context(load_on_create_dialects=_DIALECTS)  # type: ignore[call-arg]
+    context = ir.Context(load_on_create_dialects=())
+    for name in _DIALECTS:
+        context.get_dialect_descriptor(name)  # Loads it, but not its slow Python module.
     # A second thread would wait for the GIL in our Python verifiers, and hang.
     context.enable_multithreading(False)
     with context, ir.Location.unknown():
