@@ -5,10 +5,10 @@ The bindings never call an attribute's verifier, so the pass that reads one chec
 
 from torch_mlir import ir
 
-from mlc_dialects.dialect import MlcDialect, TypedAttr
+from mlc_dialects.dialect import Type, TypedAttr
 
 
-class OpaqueType(MlcDialect.Type, name="opaque"):
+class OpaqueType(Type, name="opaque"):
     """A value that only library calls touch: a Python object, or a tensor that kernels cannot
     read because it is complex, sparse, on another device or of a data-dependent size."""
 
@@ -40,7 +40,7 @@ class ScheduleAttr(TypedAttr, name="schedule"):
     """How a kernel's domain is cut up, each as `[rows, columns]`: the `tile` that a block holds
     at once, the `threads` that share it, and the `vector` of neighbours that a thread holds.
     All are powers of two, but a tile may be any multiple of threads times vector. A row wider
-    than the tile is walked in a loop.
+    than the tile is walked in a loop. More than 1024 threads form a cluster of blocks.
 
         #mlc.schedule<[2, 1024], [2, 64], [1, 8]>
     """

@@ -1,6 +1,8 @@
 """The dialect itself, and what its verifiers share."""
 
 from collections.abc import Iterator
+from itertools import chain
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import ext
@@ -15,7 +17,13 @@ class MlcDialect(ext.Dialect, name="mlc"):
     """
 
 
-class TypedAttr(MlcDialect.Attribute):
+# The dialect makes these base classes at run time, where a type checker cannot see them.
+Type: Any = MlcDialect.Type
+_Attribute: Any = MlcDialect.Attribute
+_Operation: Any = MlcDialect.Operation
+
+
+class TypedAttr(_Attribute):
     """An attribute whose fields come as their own classes, and not as plain `Attribute`s."""
 
     @property
@@ -23,7 +31,7 @@ class TypedAttr(MlcDialect.Attribute):
         return [param.maybe_downcast() for param in super().params]
 
 
-class CheckedOp(MlcDialect.Operation):
+class CheckedOp(_Operation):
     """An op whose verifier reports the first of its `faults`, so each may rely on those before."""
 
     def faults(self) -> Iterator[str]:
@@ -31,10 +39,25 @@ class CheckedOp(MlcDialect.Operation):
 
     # Unlike `verify_invariants`, this runs after the declared types and attributes are checked.
     def verify_region_invariants(self) -> bool:
-        for fault in self.faults():
+        for fault in chain(self._segment_faults(), self.faults()):
             self.location.emit_error(f"'{self.OPERATION_NAME}' op {fault}")
             return False
         return True
+
+    def _segment_faults(self) -> Iterator[str]:
+        """The operands' accessors rely on this attribute, and nothing upstream checks it."""
+        kinds = [f.variadicity.name for f in self._fields if isinstance(f, ext.OperandDef)]
+        if set(kinds) <= {"single"}:
+            return
+        sizes = self.attributes.get("operandSegmentSizes")
+        sizes = list(sizes) if isinstance(sizes, ir.DenseI32ArrayAttr) else []
+        allowed = {"single": [1], "optional": [0, 1], "variadic": range(len(self.operands) + 1)}
+        if (
+            len(sizes) != len(kinds)
+            or sum(sizes) != len(self.operands)
+            or any(size not in allowed[kind] for size, kind in zip(sizes, kinds, strict=True))
+        ):
+            yield f"expects 'operandSegmentSizes' to divide its operands into {len(kinds)} groups"
 
 
 def map_faults(op: CheckedOp, name: str, dims: int, results: int | None = None) -> Iterator[str]:
@@ -57,3 +80,14 @@ def element_faults(first: ir.Value, second: ir.Value) -> Iterator[str]:
 def alignment_faults(alignment: ir.IntegerAttr) -> Iterator[str]:
     if alignment.value not in (1, 2, 4, 8, 16):
         yield f"expects an alignment of 1, 2, 4, 8 or 16, not {alignment.value}"
+
+
+def combine_faults(combine: ir.StringAttr) -> Iterator[str]:
+    if combine.value not in ("replace", "add"):
+        yield f"expects 'combine' to be 'replace' or 'add', not '{combine.value}'"
+
+
+def combiner_faults(combiner: ir.StringAttr, element: ir.Type) -> Iterator[str]:
+    kind = "f" if isinstance(element, ir.FloatType) else "i"
+    if combiner.value not in (f"arith.add{kind}", f"arith.mul{kind}"):
+        yield f"cannot combine elements of {element} with '{combiner.value}'"

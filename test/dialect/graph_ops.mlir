@@ -189,3 +189,11 @@ func.func @f(%x: tensor<4xf32>, %y: tensor<2xf32>) {
   "mlc.write"(%x, %y) : (tensor<4xf32>, tensor<2xf32>) -> ()
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{expects 'operandSegmentSizes' to divide its operands into 2 groups}}
+  %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 7>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}

@@ -6,9 +6,7 @@
 // CHECK-LABEL: @graph
 // CHECK-SAME: #mlc.buffer<"float32", affine_map<()[s0] -> (s0, 4)>, affine_map<()[s0] -> (4, 1)>, 16 : i64>
 // CHECK-SAME: !mlc.opaque
-// CHECK-SAME: #mlc.domain<affine_map<()[s0] -> (s0, 4)>>
-func.func @graph(%x: tensor<?x4xf32> {mlc.buffer = #dense}, %i: tensor<2xi64>, %n: index, %object: !mlc.opaque)
-    attributes {mlc.domain = #mlc.domain<affine_map<()[n] -> (n, 4)>>} {
+func.func @graph(%x: tensor<?x4xf32> {mlc.buffer = #dense}, %i: tensor<2xi64>, %n: index, %object: !mlc.opaque) {
   // CHECK: "mlc.view"(%arg0, %arg2) {map = affine_map<(d0)[s0] -> (d0 - 1, 0)>, {{.*}}padded, shape = affine_map<()[s0] -> (s0 + 1)>}
   %view = "mlc.view"(%x, %n) {map = affine_map<(i)[n] -> (i - 1, 0)>, shape = affine_map<()[n] -> (n + 1)>, padded, operandSegmentSizes = array<i32: 1, 1>} : (tensor<?x4xf32>, index) -> tensor<?xf32>
   // CHECK: "mlc.gather"(%arg0, %arg1) {map = affine_map<(d0, d1) -> (d1, d0)>
@@ -23,6 +21,10 @@ func.func @graph(%x: tensor<?x4xf32> {mlc.buffer = #dense}, %i: tensor<2xi64>, %
   "mlc.write"(%copy, %alias) : (tensor<?x4xf32>, tensor<?x4xf32>) -> ()
   return
 }
+
+// CHECK-LABEL: @kernel
+// CHECK-SAME: #mlc.domain<affine_map<()[s0] -> (s0, 4)>>
+func.func private @kernel(index) attributes {mlc.domain = #mlc.domain<affine_map<()[n] -> (n, 4)>>}
 
 !tile = tensor<8xf32, #mlc.layout<[2], [4], [1]>>
 

@@ -69,10 +69,3 @@ func.func @main(%x: memref<4xf32>) {
 func.func @main(%x: tensor<4xcomplex<f32>>) {
   return
 }
-
-// -----
-
-// expected-error @below {{does not describe a tensor<4xf32>}}
-func.func @main(%x: tensor<4xf32> {mlc.buffer = #mlc.buffer<"int8", affine_map<() -> (4)>, affine_map<() -> (1)>, 16>}) {
-  return
-}

@@ -58,12 +58,11 @@ class TensorShapes(Shapes):
         if op is None:
             return super().size(value)
         if value not in self._sizes:
+            found = None
             if op.name == "tensor.dim":
                 found = self._dimension(op)
             elif op.name.startswith(("arith.", "affine.")) and len(op.results) == 1:
                 found = self.arithmetic.apply(op, self.size)
-            else:
-                found = None
             if found is None:
                 raise error_at(op, f"a size or offset that '{op.name}' computes is not supported")
             self._sizes[value] = found

@@ -2,6 +2,7 @@
 
 from torch_mlir import ir
 
+from torch_mlc.cli.annotations import check_annotations
 from torch_mlc.cli.isolation import Progress
 from torch_mlc.cli.source import Source
 from torch_mlc.errors import CompileError
@@ -21,6 +22,7 @@ def parse_module(source: Source, progress: Progress) -> ir.Module:
             raise _in_file(error, source) from None
         if not source.is_bytecode:
             _name_locations(module, source.name)
+        check_annotations(module)
         return module
 
 

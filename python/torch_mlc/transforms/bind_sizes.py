@@ -39,11 +39,7 @@ class BindSizes(Pass):
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
-        block, known = body(entry), len(size_arguments(entry))
-        try:
-            specs = argument_specs(entry)
-        except CompileError as error:
-            raise error_at(entry, error.message) from None
+        block, specs, known = body(entry), argument_specs(entry), len(size_arguments(entry))
         pairs = zip(block.arguments, specs, strict=True)
         bare = [a for a, s in pairs if not s and not isinstance(a.type, ir.IndexType | OpaqueType)]
         if not bare:

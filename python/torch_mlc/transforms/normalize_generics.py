@@ -14,7 +14,16 @@ from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.functions import find_operations, update_signature
 from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, clone, erase, is_unused, operations, replace, terminator, used_values
+from torch_mlc.ir.rewriting import (
+    body,
+    clone,
+    erase,
+    is_unused,
+    operations,
+    replace,
+    terminator,
+    used_values,
+)
 
 _EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
 

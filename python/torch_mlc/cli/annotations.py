@@ -1,0 +1,128 @@
+"""Verifies the `mlc.*` attributes on upstream's ops, which a dialect in Python has no hook for.
+
+The passes trust them, since they write them. A file may have been edited.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch_mlir import ir
+
+from mlc_dialects import DomainAttr, ScheduleAttr
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Expr, Symbol
+from torch_mlc.ir.buffers import argument_specs, read_buffer, result_specs
+from torch_mlc.ir.functions import find_operations
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import (
+    BLOCKS,
+    KERNEL,
+    LIBRARY,
+    OUTPUTS,
+    SCHEDULE,
+    TARGET,
+    THREADS,
+    WRITTEN,
+    callee_name,
+    functions,
+    has_body,
+    size_arguments,
+    tile_programs,
+)
+from torch_mlc.ir.rewriting import body, integers, operations
+from torch_mlc.plan import TensorSpec
+
+
+def _is(kind: type) -> Callable[[ir.Attribute], bool]:
+    return lambda attribute: isinstance(attribute, kind)
+
+
+def _is_integers(attribute: ir.Attribute) -> bool:
+    return isinstance(attribute, ir.ArrayAttr) and all(map(_is(ir.IntegerAttr), attribute))
+
+
+def _is_sizes(attribute: ir.Attribute, count: int) -> bool:
+    if not isinstance(attribute, ir.AffineMapAttr):
+        return False
+    return attribute.value.n_dims == 0 and len(attribute.value.results) == count
+
+
+_EXPECTED: dict[str, tuple[str, Callable[[ir.Attribute], bool]]] = {
+    BLOCKS: ("a map from symbols to one size", lambda a: _is_sizes(a, 1)),
+    KERNEL: (
+        "a #mlc.domain of two sizes",
+        lambda a: isinstance(a, DomainAttr) and _is_sizes(a.sizes, 2),
+    ),
+    LIBRARY: ("a string", _is(ir.StringAttr)),
+    OUTPUTS: ("an integer", _is(ir.IntegerAttr)),
+    SCHEDULE: ("a #mlc.schedule", _is(ScheduleAttr)),
+    TARGET: ("a string", _is(ir.StringAttr)),
+    THREADS: ("an integer", _is(ir.IntegerAttr)),
+    WRITTEN: ("a list of integers", _is_integers),
+}
+
+
+def check_annotations(module: ir.Module) -> None:
+    for op in find_operations(module.operation, {"builtin.module", "gpu.module", "func.func"}):
+        for name, (expected, is_valid) in _EXPECTED.items():
+            if name in op.attributes and not is_valid(op.attributes[name]):
+                raise error_at(op, f"'{name}' must be {expected}")
+    for program in tile_programs(module):
+        if "sym_name" not in program.parent.attributes or not has_body(program):
+            raise error_at(program, "a tile program needs a body, and a module with a name")
+    callees = functions(module)
+    for function in callees.values():
+        _blame(function, _signature_faults(function))
+        for op in operations(body(function)) if has_body(function) else ():
+            if op.name in ("func.call", "mlc.alias", "mlc.materialize"):
+                _blame(op, _size_faults(_sizes_of(op, callees), len(size_arguments(function))))
+
+
+def _blame(op: ir.Operation, faults: Iterator[str]) -> None:
+    try:
+        fault = next(faults, None)
+    except CompileError as error:
+        fault = error.message
+    if fault:
+        raise error_at(op, fault)
+
+
+def _signature_faults(function: ir.Operation) -> Iterator[str]:
+    attributes, signature = function.attributes, function.attributes["function_type"].value
+    arguments, results = argument_specs(function), result_specs(function)
+    is_size = [isinstance(type_, ir.IndexType) for type_ in signature.inputs]
+    if LIBRARY in attributes:
+        pairs = zip(signature.results, results, strict=True)
+        if any(isinstance(type_, ir.ShapedType) and not spec for type_, spec in pairs):
+            yield "each tensor that a library function gives needs 'mlc.buffer'"
+        return
+    if KERNEL in attributes:
+        tensors = arguments[: is_size.count(False)]
+        if not all((*tensors, *results)):
+            yield "a kernel takes tensors, then sizes, and each tensor needs 'mlc.buffer'"
+        if any(not 0 <= n < len(tensors) for n in integers(attributes.get(WRITTEN, ()))):
+            yield f"'{WRITTEN}' must list positions of the kernel's tensors"
+        yield from _size_faults(apply_map(attributes[KERNEL].sizes.value), sum(is_size))
+    yield from _size_faults(_spec_sizes([*arguments, *results]), sum(is_size))
+
+
+def _sizes_of(op: ir.Operation, callees: dict[str, ir.Operation]) -> Iterator[Expr]:
+    if op.name == "func.call":
+        yield from _spec_sizes(result_specs(callees[callee_name(op)]))
+    else:
+        yield from _spec_sizes([read_buffer(op.attributes["buffer"], op.result.type)])
+    if op.name == "mlc.alias":
+        yield from apply_map(op.attributes["offset"].value)
+
+
+def _spec_sizes(specs: list[TensorSpec | None]) -> Iterator[Expr]:
+    return (size for spec in specs if spec for size in (*spec.shape, *spec.strides))
+
+
+def _size_faults(sizes: Iterable[Expr], count: int) -> Iterator[str]:
+    for size in sizes:
+        if size.high < 0:
+            yield f"a size, stride or offset is negative: {size}"
+        for leaf in size.leaves:
+            if isinstance(leaf, Symbol) and leaf.position >= count:
+                yield f"the function has no 'index' argument for the symbol {leaf.key}"
