@@ -99,7 +99,7 @@ class CompiledGraph:
         target = _choose_target(self._options.target, self._device)
         metadata = Metadata(self._device, dict(zip(self._size_readers, sizes, strict=True)))
         with mlir_context():
-            imported = import_graph(self._module, metadata, misaligned)
+            imported = import_graph(self._module, metadata, misaligned, target.is_gpu)
             source = io.BytesIO()
             imported.module.operation.write_bytecode(source)
         plan = plan_for(source.getvalue(), target)
