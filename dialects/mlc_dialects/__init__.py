@@ -1,6 +1,6 @@
 """The `mlc` dialect: what torch-mlc needs to say that upstream's dialects cannot."""
 
-from mlc_dialects import graph_ops, tile_ops
+from mlc_dialects import graph_ops, thread_ops, tile_ops
 from mlc_dialects.attributes import BufferAttr, DomainAttr, LayoutAttr, OpaqueType, ScheduleAttr
 from mlc_dialects.dialect import MlcDialect
 
@@ -12,5 +12,6 @@ __all__ = [
     "OpaqueType",
     "ScheduleAttr",
     "graph_ops",
+    "thread_ops",
     "tile_ops",
 ]

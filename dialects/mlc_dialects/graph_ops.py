@@ -6,7 +6,14 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
 
 from mlc_dialects.attributes import BufferAttr
-from mlc_dialects.dialect import CheckedOp, alignment_faults, element_faults, map_faults
+from mlc_dialects.dialect import (
+    CheckedOp,
+    alignment_faults,
+    combine_faults,
+    combiner_faults,
+    element_faults,
+    map_faults,
+)
 
 Tensor = ir.RankedTensorType
 
@@ -26,6 +33,20 @@ def _buffer_faults(buffer: BufferAttr, tensor: Tensor) -> Iterator[str]:
     if len(buffer.strides.value.results) != tensor.rank:
         yield f"expects {tensor.rank} strides"
     yield from alignment_faults(buffer.alignment)
+
+
+def _indexing_faults(op: CheckedOp, space: Tensor, indexed: Tensor) -> Iterator[str]:
+    indices, value = op.indices, op.map.value
+    if not indices or not isinstance(indices[0].type.element_type, ir.IntegerType):
+        yield "expects at least one tensor of integer indices"
+    elif indices[0].type.shape != space.shape:
+        yield f"expects indices of the shape of {space}"
+    if value.n_dims != space.rank + len(indices) or value.n_symbols:
+        yield f"expects 'map' to have {space.rank + len(indices)} dimensions and no symbols"
+    if len(value.results) != indexed.rank:
+        yield f"expects 'map' to have {indexed.rank} results"
+    if not all(isinstance(index, ir.AffineDimExpr) for index in value.results):
+        yield "expects each result of 'map' to be one dimension"
 
 
 class ViewOp(CheckedOp, name="view", traits=[Pure]):
@@ -60,17 +81,7 @@ class GatherOp(CheckedOp, name="gather", traits=[Pure]):
 
     def faults(self) -> Iterator[str]:
         yield from element_faults(self.source, self.gathered)
-        indices, value, result = self.indices, self.map.value, self.gathered.type
-        if not indices or not isinstance(indices[0].type.element_type, ir.IntegerType):
-            yield "expects at least one tensor of integer indices"
-        if indices[0].type.shape != result.shape:
-            yield "expects indices of the result's shape"
-        if value.n_dims != result.rank + len(indices) or value.n_symbols:
-            yield f"expects 'map' to have {result.rank + len(indices)} dimensions and no symbols"
-        if len(value.results) != self.source.type.rank:
-            yield f"expects 'map' to have {self.source.type.rank} results"
-        if not all(isinstance(index, ir.AffineDimExpr) for index in value.results):
-            yield "expects each result of 'map' to be one dimension"
+        yield from _indexing_faults(self, self.gathered.type, self.source.type)
 
 
 class ImplicitCastOp(CheckedOp, name="implicit_cast", traits=[Pure]):
@@ -128,3 +139,44 @@ class WriteOp(CheckedOp, name="write"):
     def faults(self) -> Iterator[str]:
         if self.source.type != self.destination.type:
             yield "expects its operands to have one type"
+
+
+class ScatterOp(CheckedOp, name="scatter"):
+    """The destination with `destination[map(i, indices[0][i], ...)]` set to `updates[i]`, or with
+    `combine = "add"` increased by it. Updates of one element land in any order. An index outside
+    the destination is an error at run time.
+
+    The result takes over the destination's memory. So the destination must be an argument, an
+    `mlc.materialize` or another scatter, and have no other use.
+    """
+
+    updates: Operand[Tensor]
+    destination: Operand[Tensor]
+    indices: Sequence[Operand[Tensor]]
+    map: ir.AffineMapAttr
+    combine: ir.StringAttr
+    scattered: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.updates, self.destination)
+        yield from combine_faults(self.combine)
+        if self.destination.type != self.scattered.type:
+            yield "expects its result to have the destination's type"
+        yield from _indexing_faults(self, self.updates.type, self.destination.type)
+
+
+class ScanOp(CheckedOp, name="scan", traits=[Pure]):
+    """Running totals along `axis`: each element is combined with all those before it, by the
+    associative op `combiner`, such as `"arith.addf"`."""
+
+    source: Operand[Tensor]
+    axis: ir.IntegerAttr
+    combiner: ir.StringAttr
+    scanned: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        if self.source.type != self.scanned.type:
+            yield "expects its result to have its operand's type"
+        if not 0 <= self.axis.value < self.source.type.rank:
+            yield f"has no axis {self.axis.value}"
+        yield from combiner_faults(self.combiner, self.source.type.element_type)

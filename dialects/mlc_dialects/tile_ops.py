@@ -9,7 +9,14 @@ from collections.abc import Iterator, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
 
-from mlc_dialects.dialect import CheckedOp, alignment_faults, element_faults, map_faults
+from mlc_dialects.dialect import (
+    CheckedOp,
+    alignment_faults,
+    combine_faults,
+    combiner_faults,
+    element_faults,
+    map_faults,
+)
 
 Tile = ir.RankedTensorType
 Index = ir.IndexType
@@ -22,13 +29,17 @@ def _tile_faults(tile: Tile, element: str | None = None) -> Iterator[str]:
         yield f"expects a tile of {element}"
 
 
-def _access_faults(op: CheckedOp, tile: Tile) -> Iterator[str]:
-    if op.buffer.type.rank != 1 or not op.buffer.type.has_static_shape:
+def _buffer_faults(buffer: ir.MemRefType, tile: Tile) -> Iterator[str]:
+    if buffer.rank != 1 or not buffer.has_static_shape:
         yield "expects a flat buffer of static size"
     stored = "i8" if str(tile.element_type) == "i1" else str(tile.element_type)
-    if str(op.buffer.type.element_type) != stored:
+    if str(buffer.element_type) != stored:
         yield f"expects a buffer of {stored}"
     yield from _tile_faults(tile)
+
+
+def _access_faults(op: CheckedOp, tile: Tile) -> Iterator[str]:
+    yield from _buffer_faults(op.buffer.type, tile)
     yield from alignment_faults(op.alignment)
     yield from map_faults(op, "offset", tile.rank, 1)
     yield from map_faults(op, "guards", tile.rank)
@@ -133,3 +144,53 @@ class CheckOp(CheckedOp, name="check"):
         yield from _tile_faults(self.failed.type, "i1")
         if self.fault.value not in ("index", "division"):
             yield f"does not know the fault '{self.fault.value}'"
+
+
+class StoreAtOp(CheckedOp, name="store_at"):
+    """Writes each element of a tile to `buffer[offsets]`, or with `combine = "add"` adds it there
+    atomically. An element whose offset is negative is left out."""
+
+    tile: Operand[Tile]
+    buffer: Operand[ir.MemRefType]
+    offsets: Operand[Tile]
+    combine: ir.StringAttr
+
+    def faults(self) -> Iterator[str]:
+        yield from _buffer_faults(self.buffer.type, self.tile.type)
+        yield from _tile_faults(self.offsets.type, "i64")
+        yield from combine_faults(self.combine)
+        if self.offsets.type.shape != self.tile.type.shape:
+            yield "expects offsets of the tile's shape"
+
+
+class PrefixOp(CheckedOp, name="prefix", traits=[Pure]):
+    """Running totals along the columns of a tile, which start from the column `carry`.
+    `total` is the last of them, and so the carry for the next tile of the row."""
+
+    source: Operand[Tile]
+    carry: Operand[Tile]
+    combiner: ir.StringAttr
+    tile: Result[Tile]
+    total: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from _tile_faults(self.source.type)
+        yield from element_faults(self.source, self.carry)
+        yield from combiner_faults(self.combiner, self.source.type.element_type)
+        if self.source.type.rank != 2 or self.carry.type.shape != [self.source.type.shape[0], 1]:
+            yield "expects a tile of rank 2, and a carry of one column"
+        if (self.tile.type, self.total.type) != (self.source.type, self.carry.type):
+            yield "expects its results to have its operands' types"
+
+
+class ConvertLayoutOp(CheckedOp, name="convert_layout", traits=[Pure]):
+    """The same tile in another layout. Its elements change threads through shared memory."""
+
+    source: Operand[Tile]
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.source, self.tile)
+        yield from _tile_faults(self.tile.type)
+        if self.source.type.shape != self.tile.type.shape or self.tile.type.rank != 2:
+            yield "expects one shape, of rank 2"

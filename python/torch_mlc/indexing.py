@@ -176,7 +176,16 @@ class Expr:
         return self.is_nonnegative() and (as_expr(extent) - 1 - self).is_nonnegative()
 
     def is_multiple_of(self, divisor: int) -> bool:
-        return all(factor % divisor == 0 for factor in self.terms.values())
+        """True only where it can be proved. `x - x % 8` is one of 8."""
+        congruent = self
+        for atom, scale in _remainder_terms(self):
+            if (
+                scale.constant
+                and scale.constant % divisor
+                and (atom.divisor * scale).is_multiple_of(divisor)
+            ):
+                congruent += (atom.dividend - as_expr(atom)) * scale
+        return all(factor % divisor == 0 for factor in congruent.terms.values())
 
     def substitute(self, values: Mapping[Atom, Expr]) -> Expr:
         if self.leaves.isdisjoint(values):

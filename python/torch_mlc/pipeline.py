@@ -2,6 +2,7 @@
 
 from torch_mlir import ir
 
+from torch_mlc.conversion.cluster_to_nvvm import ClusterToNvvm
 from torch_mlc.conversion.tile_to_gpu import TileToGpu
 from torch_mlc.conversion.tile_to_vector import TileToVector
 from torch_mlc.errors import CompileError
@@ -21,6 +22,7 @@ from torch_mlc.transforms.normalize_generics import NormalizeGenerics
 from torch_mlc.transforms.overlap_launches import OverlapLaunches
 from torch_mlc.transforms.plan_memory import PlanMemory
 from torch_mlc.transforms.resolve_sizes import ResolveSizes
+from torch_mlc.transforms.split_reductions import SplitReductions
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 
@@ -52,6 +54,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             Upstream("cse"),
             MaterializeResults(),
             CheckGraph(),
+            SplitReductions(target.name),
             Fuse(),
             PlanMemory(),
             ChooseSchedule(target.name),
@@ -67,6 +70,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [
+                ClusterToNvvm(),
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),
                 Upstream(

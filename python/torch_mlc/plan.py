@@ -107,8 +107,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Place:
-    """Where an intermediate lives that nothing outside the plan sees: `offset` bytes into the
-    arena, `over` the dead value in another slot, or else in memory of its own."""
+    """Where a step's output lives: `offset` bytes into the arena, `over` the dead value in
+    another slot, or else in memory of its own that nothing outside the plan sees."""
 
     slot: int
     offset: int | None = None

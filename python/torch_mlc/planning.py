@@ -25,6 +25,7 @@ from torch_mlc.ir.module import (
     functions,
     kernel_name,
     size_arguments,
+    tied_operands,
 )
 from torch_mlc.ir.passes import Upstream
 from torch_mlc.ir.places import read_places
@@ -70,6 +71,10 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
             steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes))
             positions = integers(callee.attributes[WRITTEN]) if WRITTEN in callee.attributes else ()
             written.update(slots[memory_root(op.operands[position])] for position in positions)
+            for (slot, _), position in zip(outputs, tied_operands(callee), strict=False):
+                places.append(Place(slot, over=operands[position]))
+                if operands[position] < len(arguments):
+                    written.add(operands[position])
         elif op.name == "mlc.alias":
             (offset,) = apply_map(op.attributes["offset"].value)
             steps.append(Alias((operands[0],), (tensors[0],), offset))

@@ -39,8 +39,11 @@ def output_axes(result: ir.Value) -> tuple[int, ...]:
 
 
 def iteration_shape(value: ir.Value, shapes: Shapes) -> Shape:
-    """The value's shape, followed by the sizes that are reduced to compute it."""
+    """The value's shape, followed by the sizes that are reduced to compute it. A scatter
+    has a point for each of its updates."""
     op = producer(value)
+    if op is not None and op.name == "mlc.scatter":
+        return shapes.of(op.operands[0])
     if op is None or not is_reduction(op):
         return shapes.of(value)
     loops = shapes.loops(op)
@@ -122,8 +125,12 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
     op = value.owner.operation
     if op.name == "mlc.view":
         yield op.operands[0], view_index(op, point, shapes)
-    elif op.name == "mlc.materialize":
+    elif op.name in ("mlc.materialize", "mlc.scan"):
         yield op.operands[0], point
+    elif op.name == "mlc.scatter":
+        updates, destination, *indices = op.operands
+        yield from ((operand, point) for operand in (updates, *indices))
+        yield destination, tuple(map(data_index, shapes.of(destination)))
     elif op.name == "linalg.generic":
         yield from _generic_reads(value, op, loop_index(value, point), shapes)
 

@@ -9,28 +9,29 @@ straight to other anchors and to memory.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import Read, is_reduction, iteration_shape, reads_of
 from torch_mlc.analysis.memory import is_in_memory
+from torch_mlc.analysis.recomputation import cheap_values, is_slow
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, Shape, identity_index, product
 from torch_mlc.ir.rewriting import body, operations
 
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _DEEPEST_FOLD = 96
-# A value made of indices and constants is recomputed by each user if it takes this few ops.
-_CHEAP_OPS = 24
-# These take tens of instructions, so are not repeated along a broadcast.
-_SLOW_OPS = {"math.sin", "math.cos", "math.tan", "math.powf", "math.erf", "math.tanh", "math.log"}
+_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter")
+_MOST_PICKS = 3
+# A slow op is repeated along a broadcast at most this many times more.
 _NEGLIGIBLE_ELEMENTS = 1 << 16
 
 
 @dataclass(eq=False)
 class Anchor:
     """`reads` are indexed by `identity_index(space)`. The space is the value's shape, followed
-    by the sizes that are reduced to compute it."""
+    by the sizes that are reduced to compute it. A scatter has the shape of its updates."""
 
     value: ir.Value
     shape: Shape
@@ -46,13 +47,21 @@ class Anchor:
     def reduces(self) -> bool:
         return len(self.space) > len(self.shape)
 
+    @cached_property
+    def scans(self) -> bool:
+        return self.op.name == "mlc.scan"
+
+    @cached_property
+    def scatters(self) -> bool:
+        return self.op.name == "mlc.scatter"
+
 
 def find_anchors(
     function: ir.Operation, shapes: Shapes, chosen: Callable[[ir.Operation], bool] | None = None
 ) -> list[Anchor]:
     """The live anchors in program order. `chosen` replaces the choice of the optional ones."""
     ops = operations(body(function))
-    free = _free_values(ops)
+    free = cheap_values(ops, shapes) if chosen is None else set()
     anchors: list[Anchor] = []
     # For each value, the anchors that read it, where, and through how many ops.
     wanted: dict[ir.Value, dict[tuple[Anchor, Index], int]] = defaultdict(dict)
@@ -63,9 +72,9 @@ def find_anchors(
             continue
         for value in reversed(list(op.results)):
             uses = wanted.pop(value, {})
-            if not uses and value not in kept:
+            if not uses and value not in kept and op.name != "mlc.scatter":
                 continue
-            if op.name == "mlc.materialize" or is_reduction(op) or value in kept:
+            if op.name in _ALWAYS_ANCHORS or is_reduction(op) or value in kept:
                 is_anchor = True
             elif chosen is not None:
                 is_anchor = chosen(op)
@@ -74,9 +83,10 @@ def find_anchors(
             if is_anchor or is_in_memory(value):
                 for reader, index in uses:
                     reader.reads.append((value, index))
-                if op.name != "mlc.materialize" and is_in_memory(value):
+                if op.name not in _ALWAYS_ANCHORS and is_in_memory(value):
                     continue
-                anchor = Anchor(value, shapes.of(value), iteration_shape(value, shapes))
+                space = iteration_shape(value, shapes)
+                anchor = Anchor(value, shapes.of(value) if is_reduction(op) else space, space)
                 anchors.append(anchor)
                 uses = {(anchor, identity_index(anchor.space)): 0}
             for (reader, point), depth in uses.items():
@@ -100,32 +110,9 @@ def _worth_keeping(
         return True
     if free:
         return False
-    if len(uses) > 1:
+    # A reader that picks out a few elements, such as a gather, may as well compute them again.
+    size = product(shapes.of(value)).high
+    sizes = [n for reader, _ in uses if 16 * (n := product(reader.space).high) > size]
+    if len(sizes) > 1 or len(uses) > _MOST_PICKS:
         return True
-    ((reader, _),) = uses
-    repeats = product(reader.space).high - product(shapes.of(value)).high
-    return repeats > _NEGLIGIBLE_ELEMENTS and not _SLOW_OPS.isdisjoint(_payload_names(op))
-
-
-def _payload_names(op: ir.Operation) -> list[str]:
-    return [inner.name for inner in operations(body(op))[:-1]] if op.regions else []
-
-
-def _free_values(ops: list[ir.Operation]) -> set[ir.Value]:
-    """The values that cost less to compute again than to store and load."""
-    free: set[ir.Value] = set()
-    generated: dict[ir.Value, int] = {}
-    for op in ops:
-        if op.name == "tensor.empty" or op.name == "arith.constant":
-            if not is_in_memory(op.result):
-                generated[op.result] = 0
-        elif op.name == "mlc.view" or (op.name == "linalg.generic" and not is_reduction(op)):
-            names = _payload_names(op)
-            costs = [generated.get(v) for v in op.operands if isinstance(v.type, ir.ShapedType)]
-            if None not in costs and "tensor.extract" not in names:
-                cost = len(names) + sum(filter(None, costs))
-                if cost <= _CHEAP_OPS:
-                    generated.update(dict.fromkeys(op.results, cost))
-            if names in ([], ["arith.extf"]):
-                free.update(op.results)
-    return free | generated.keys()
+    return max(sizes, default=0) - size > _NEGLIGIBLE_ELEMENTS and is_slow(op)

@@ -3,7 +3,7 @@
 Anchors are taken in program order. Each joins the kernels that it reads from, and then kernels
 that read the same memory, largest saving first. Every node has a position in the schedule, and
 two merge only if one position lies after all their inputs and before all their users. So a cycle
-cannot form, and no search of the graph is needed.
+cannot form, and no search of the graph is needed. Last, small kernels are merged.
 """
 
 from collections import defaultdict
@@ -18,15 +18,14 @@ from torch_mlc.analysis.anchors import Anchor, find_anchors
 from torch_mlc.analysis.memory import memory_root, memory_specs
 from torch_mlc.analysis.placement import (
     Link,
-    Order,
     Placement,
     Refusal,
     links_among,
-    memory_order,
     place,
+    preferred_orders,
 )
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Shape, dense_strides, product
+from torch_mlc.indexing import Shape, product
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import callee_name
 from torch_mlc.ir.rewriting import body, operations
@@ -36,6 +35,7 @@ _MOST_ANCHORS = 48
 _MOST_REDUCTIONS = 12
 _MOST_BUFFERS = 96
 _SIBLINGS_TRIED = 4
+_SMALL_ELEMENTS, _EARLY_ELEMENTS = 1 << 17, 1 << 22
 
 
 @dataclass(eq=False)
@@ -64,7 +64,7 @@ class FusionGroups:
         self.strides: dict[ir.Value, Shape] = {v: s.strides for v, s in self.specs.items()}
         self.anchors = {anchor.value: anchor for anchor in find_anchors(function, self.shapes)}
         self._program_order = {anchor: i for i, anchor in enumerate(self.anchors.values())}
-        self._preferred: dict[Anchor, Order] = {}
+        self._preferred = preferred_orders(list(self.anchors.values()), self.strides)
         self._nodes: dict[Node, None] = {}
         self._node_of: dict[ir.Value, Node] = {}
         self._readers: dict[ir.Value, list[Anchor | Node]] = defaultdict(list)
@@ -83,6 +83,7 @@ class FusionGroups:
         for op in ops:
             if op.name == "mlc.write":
                 self._add_write(op)
+        self._merge_small_kernels()
 
     def schedule(self) -> list[Node]:
         return sorted(self._nodes, key=lambda node: node.position)
@@ -107,9 +108,6 @@ class FusionGroups:
             self._fence, self._since_fence = [node], []
 
     def _add_anchor(self, anchor: Anchor) -> None:
-        order = self._preferred[anchor] = memory_order(anchor, self.strides)
-        rank = len(anchor.shape)
-        self.strides.setdefault(anchor.value, dense_strides(anchor.shape, order[:rank]))
         values = list(dict.fromkeys(value for value, _ in anchor.reads))
         node = self._node_of[anchor.value] = self._new_node(values)
         node.anchors, node.placement = [anchor], place([anchor], [], self._preferred)
@@ -120,7 +118,7 @@ class FusionGroups:
         for value in values:
             readers = self._readers[memory_root(value)]
             # Sharing a small operand, such as a bias, saves nothing.
-            if product(self.shapes.of(value)) == product(anchor.space):
+            if 2 * product(self.shapes.of(value)).high > product(anchor.space).high:
                 for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
                     if isinstance(other, Anchor):
                         self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
@@ -143,6 +141,21 @@ class FusionGroups:
         node.writes = [write]
         node.placement = Placement(product(anchor.shape), product([]), {})
         self._try_merge(self._node_of[source], node, note=True)
+
+    def _merge_small_kernels(self) -> None:
+        """A small kernel costs its launch and little else, so independent ones share a launch.
+        Those that read only arguments can all run at the start, and are kept apart."""
+        recent: dict[bool, list[Node]] = defaultdict(list)
+        for node in self.schedule():
+            is_early = not node.inputs
+            most = _EARLY_ELEMENTS if is_early else _SMALL_ELEMENTS
+            if not _is_small([node], most):
+                continue
+            for other in recent[is_early][: -_SIBLINGS_TRIED - 1 : -1]:
+                if node in self._nodes and _is_small([other, node], most):
+                    self._try_merge(other, node)
+            if node in self._nodes:
+                recent[is_early].append(node)
 
     def _try_merge(self, first: Node, second: Node, *, note: bool = False) -> None:
         if first is second:
@@ -186,6 +199,18 @@ class FusionGroups:
         if len({memory_root(write.operands[1]) for write in writes}) < len(writes):
             raise Refusal("both write to one argument")
         return links
+
+
+def _is_small(nodes: list[Node], most: int) -> bool:
+    """Every thread of a shared kernel computes every anchor, so the largest sets the cost."""
+    sizes = []
+    for node in nodes:
+        if not node.anchors or any(anchor.reduces or anchor.scans for anchor in node.anchors):
+            return False
+        sizes += [product(anchor.shape) for anchor in node.anchors]
+    if not all(size.constant for size in sizes):
+        return False
+    return len(sizes) * max(size.high for size in sizes) <= most
 
 
 def _common_position(first: Node, second: Node) -> Fraction:

@@ -15,6 +15,7 @@ from torch_mlc.indexing import (
     delinearize,
     identity_index,
     linearize,
+    product,
     variable,
 )
 from torch_mlc.ir.buffers import argument_specs, result_specs
@@ -71,13 +72,33 @@ class FusedKernel:
         reduced = delinearize(self.column, anchor.space[rank:], [a - rank for a in order[rank:]])
         return delinearize(self.row, anchor.shape, order[:rank]) + reduced
 
+    def guards(self, anchor: Anchor) -> tuple[Expr, ...]:
+        """What is not negative at the anchor's points, if it is shorter than the domain."""
+        size = product(anchor.shape)
+        return (size - 1 - self.row,) if self.columns == 1 and size != self.rows else ()
+
+    def sources(self, anchor: Anchor) -> list[Anchor]:
+        return [self.anchors[value] for value, _ in anchor.reads if value in self.anchors]
+
+    def stages(self) -> dict[Anchor, int]:
+        """How many reductions must finish, one after another, before each anchor can start."""
+        stages: dict[Anchor, int] = {}
+        for anchor in self.anchors.values():
+            stages[anchor] = max((stages[s] + s.reduces for s in self.sources(anchor)), default=0)
+        return stages
+
+    def rereads_rows(self) -> bool:
+        """Whether a row is needed again after a reduction of it."""
+        is_per_row = self.placement.is_per_row
+        return any(n and (a.reduces or not is_per_row(a)) for a, n in self.stages().items())
+
     def store_offset(self, store: Store) -> Expr:
         index = self.point(store.anchor)[: len(store.anchor.shape)]
         return linearize(index, self.buffers[store.buffer].strides)
 
     def accesses(self) -> list[tuple[TensorSpec, Expr]]:
         """The buffer and the offset of every store and load."""
-        stores = [(store.buffer, self.store_offset(store)) for store in self.stores]
+        stores = [(s.buffer, self.store_offset(s)) for s in self.stores if not s.anchor.scatters]
         return [(self.buffers[buffer], offset) for buffer, offset in stores + self.loads()]
 
     def loads(self) -> list[tuple[int, Expr]]:

@@ -23,7 +23,7 @@ def is_in_memory(value: ir.Value) -> bool:
     op = producer(value)
     return (
         op is None
-        or op.name in ("func.call", "mlc.materialize", "mlc.alias")
+        or op.name in ("func.call", "mlc.materialize", "mlc.alias", "mlc.scatter")
         or is_dense_constant(op)
     )
 
@@ -44,20 +44,21 @@ def memory_specs(
 ) -> dict[ir.Value, TensorSpec]:
     """The spec of every tensor in the function that is in memory."""
     block = body(function)
-    pairs = list(zip(block.arguments, argument_specs(function), strict=True))
+    specs = dict(zip(block.arguments, argument_specs(function), strict=True))
     results: dict[str, list[TensorSpec | None]] = {}
     for op in operations(block):
         if op.name == "func.call":
             name = callee_name(op)
             if name not in results:
                 results[name] = result_specs(callees[name])
-            pairs += zip(op.results, results[name], strict=True)
+            specs.update(zip(op.results, results[name], strict=True))
         elif op.name in ("mlc.materialize", "mlc.alias"):
-            pairs.append((op.result, read_buffer(op.attributes["buffer"], op.result.type)))
+            specs[op.result] = read_buffer(op.attributes["buffer"], op.result.type)
+        elif op.name == "mlc.scatter":
+            specs[op.result] = specs.get(op.operands[1])
         elif is_dense_constant(op):
-            type_ = op.result.type
-            pairs.append((op.result, dense_spec(static_shape(type_), type_.element_type)))
-    return {value: spec for value, spec in pairs if spec}
+            specs[op.result] = dense_spec(static_shape(op.result.type), op.result.type.element_type)
+    return {value: spec for value, spec in specs.items() if spec}
 
 
 def static_shape(type_: ir.RankedTensorType) -> Shape:

@@ -16,7 +16,7 @@ def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     for store in kernel.stores:
         # All the threads of a row read what belongs to the row.
         is_shared = kernel.columns != 1 and kernel.placement.is_per_row(store.anchor)
-        if store.buffer >= count and not is_shared:
+        if store.buffer >= count and not is_shared and not store.anchor.scatters:
             dtype, own = kernel.buffers[store.buffer].dtype, {kernel.store_offset(store)}
             found[store.buffer - count] = [
                 buffer

@@ -103,7 +103,9 @@ def place(
     anchors: Sequence[Anchor], links: Sequence[Link], preferred: Mapping[Anchor, Order]
 ) -> Placement:
     """Starts from a reduction or a scan, or else the last anchor, and follows the links from there."""
-    seeds = [anchor for anchor in anchors if anchor.reduces or anchor.scans] + list(reversed(anchors))
+    seeds = [anchor for anchor in anchors if anchor.reduces or anchor.scans] + list(
+        reversed(anchors)
+    )
     touching: dict[Anchor, list[Link]] = {anchor: [] for anchor in anchors}
     for link in links:
         touching[link.reader].append(link)
@@ -133,7 +135,9 @@ def place(
     return placement
 
 
-def preferred_orders(anchors: Sequence[Anchor], strides: dict[ir.Value, Shape]) -> dict[Anchor, Order]:
+def preferred_orders(
+    anchors: Sequence[Anchor], strides: dict[ir.Value, Shape]
+) -> dict[Anchor, Order]:
     """The orders that walk memory best. An anchor that has no `strides` gets those of its own."""
     orders = {}
     for anchor in anchors:

@@ -110,9 +110,9 @@ class Shapes:
                 return apply_map(op.attributes["shape"].value, (), [*map(self.size, operands[1:])])
             case "mlc.materialize" | "mlc.alias":
                 return read_buffer(op.attributes["buffer"], tensor.type).shape
-            case "mlc.implicit_cast" | "tensor.cast":
+            case "mlc.implicit_cast" | "mlc.scan" | "tensor.cast":
                 return self.of(operands[0])
-            case "mlc.gather":
+            case "mlc.gather" | "mlc.scatter":
                 return self.of(operands[1])
             case name if name.startswith("linalg."):
                 return self.of(operands[output_operand(ir.OpResult(tensor))])

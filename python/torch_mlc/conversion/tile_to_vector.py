@@ -61,11 +61,14 @@ class _CpuDistributor(Distributor):
     def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
         return partial
 
+    def exchange(self, vector: ir.Value, distance: int) -> ir.Value:
+        raise AssertionError("a CPU's block has one thread")
+
+    def redistribute(self, op: ir.Operation) -> ir.Value:
+        return self.values[op.operands[0]]
+
     def fail_if(self, failed: ir.Value, fault: str) -> None:
-        with ir.InsertionPoint(builder.entry_block(builder.create("scf.if", [failed], regions=2))):
+        with builder.only_if(failed):
             bits = builder.value("memref.load", [self._status], builder.integer_type(32))
-            bits = builder.value(
-                "arith.ori", [bits, builder.constant(bits.type, FAULT_BITS[fault])]
-            )
-            builder.create("memref.store", [bits, self._status])
-            builder.create("scf.yield")
+            bit = builder.constant(bits.type, FAULT_BITS[fault])
+            builder.create("memref.store", [builder.value("arith.ori", [bits, bit]), self._status])

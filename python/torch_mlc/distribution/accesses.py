@@ -55,9 +55,7 @@ class Access:
         self.item = element_bytes(self.element)
         tiles = [v for v in op.operands if is_load and isinstance(v.type, ir.RankedTensorType)]
         self.displacement = tiles[0] if tiles else None
-        # Of the threads that hold the same element, only the first stores it.
-        shared = zip(thread.position, self.tile.shape, strict=False)
-        self.owner = () if is_load else tuple(place * -1 for place, size in shared if size == 1)
+        self.owner = [] if is_load else thread.owner_guards(self.tile)
 
     def load(self) -> ir.Value:
         loaded: dict[tuple[object, ...], tuple[int, ir.Value]] = {}

@@ -7,7 +7,9 @@ from torch_mlir import ir
 
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
-from torch_mlc.distribution.thread import Thread
+from torch_mlc.distribution.prefixes import running_totals
+from torch_mlc.distribution.scatters import store_at
+from torch_mlc.distribution.thread import WARP, Thread
 from torch_mlc.indexing import as_expr, symbol, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
@@ -31,6 +33,14 @@ class Distributor(ABC):
     @abstractmethod
     def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
         """Reduces over the threads that share a row, and gives each the result."""
+
+    @abstractmethod
+    def exchange(self, vector: ir.Value, distance: int) -> ir.Value:
+        """The vector of the thread whose number differs in the bit `distance`."""
+
+    @abstractmethod
+    def redistribute(self, op: ir.Operation) -> ir.Value:
+        """The result of an `mlc.convert_layout`."""
 
     @abstractmethod
     def fail_if(self, failed: ir.Value, fault: str) -> None: ...
@@ -94,7 +104,22 @@ class Distributor(ABC):
         return [vectors.pick(self.values[op.operands[0]], positions)]
 
     def _load(self, op: ir.Operation) -> list[ir.Value]:
-        return [Access(op, self.thread, self.widest_access).load()]
+        return [Access(op, self.thread.holder_of(op.result.type), self.widest_access).load()]
+
+    def _store_at(self, op: ir.Operation) -> list[ir.Value]:
+        store_at(op, self.thread)
+        return []
+
+    def _prefix(self, op: ir.Operation) -> list[ir.Value]:
+        layout = self.thread.layout
+        if layout.threads[1] > 1 and layout.threads[1] * layout.strides[1] > WARP:
+            raise error_at(op, "the threads that share a row of a scan must lie in one warp")
+        return running_totals(op, self.thread, self.exchange)
+
+    def _convert_layout(self, op: ir.Operation) -> list[ir.Value]:
+        if self._loop_depth:
+            raise error_at(op, "a layout cannot be converted inside a loop")
+        return [self.redistribute(op)]
 
     def _store(self, op: ir.Operation) -> list[ir.Value]:
         Access(op, self.thread, self.widest_access).store()
@@ -172,9 +197,12 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.block_id": Distributor._block_id,
     "mlc.broadcast": Distributor._broadcast,
     "mlc.check": Distributor._check,
+    "mlc.convert_layout": Distributor._convert_layout,
     "mlc.index": Distributor._index_or_mask,
     "mlc.load": Distributor._load,
     "mlc.mask": Distributor._index_or_mask,
+    "mlc.prefix": Distributor._prefix,
     "mlc.store": Distributor._store,
+    "mlc.store_at": Distributor._store_at,
     "scf.for": Distributor._for,
 }

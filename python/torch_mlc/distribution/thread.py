@@ -1,5 +1,6 @@
 """One thread's view of a tile program: its position, and the elements that it holds."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.rewriting import producer
 from torch_mlc.ir.schedule import Layout, Sizes
 
+WARP = 32
+
 
 class Thread:
     """`values` maps the program's values to this thread's: a tile becomes a flat vector of the
@@ -24,15 +27,35 @@ class Thread:
     """
 
     def __init__(self, layout: Layout, thread_id: ir.Value | None) -> None:
-        self.layout, self.indices = layout, Indices()
+        self.layout, self.indices, self._id = layout, Indices(), thread_id
         self.values: dict[ir.Value, ir.Value] = {}
         self.exprs: dict[ir.Value, Expr] = {}
-        self.position = tuple(variable(f"thread{a}", n) for a, n in enumerate(layout.threads))
-        for place, count, stride in zip(self.position, layout.threads, layout.strides, strict=True):
-            if thread_id is not None and count > 1:
-                sizes = [builder.constant(thread_id.type, n) for n in (stride, count)]
-                coarse = builder.value("arith.divui", [thread_id, sizes[0]])
-                self.indices.define(place, builder.value("arith.remui", [coarse, sizes[1]]))
+        self.position = self._locate()
+
+    def _locate(self) -> Index:
+        position = []
+        for count, stride in zip(self.layout.threads, self.layout.strides, strict=True):
+            position.append(variable(f"thread{stride}", count))
+            if self._id is not None and count > 1:
+                sizes = [builder.constant(self._id.type, n) for n in (stride, count)]
+                coarse = builder.value("arith.divui", [self._id, sizes[0]])
+                self.indices.define(position[-1], builder.value("arith.remui", [coarse, sizes[1]]))
+        return tuple(position)
+
+    def holder_of(self, tile: ir.Type) -> "Thread":
+        """This thread as it stands in the tile's layout, which may not be the schedule's."""
+        layout = Layout.read(tile.encoding) if isinstance(tile.encoding, LayoutAttr) else None
+        if layout is None or layout != self.layout.transposed():
+            return self
+        holder = copy.copy(self)
+        holder.layout = layout
+        holder.position = holder._locate()
+        return holder
+
+    def owner_guards(self, tile: ir.Type) -> list[Expr]:
+        """Of the threads that hold the same element, only the first stores it."""
+        pairs = zip(self.position, tile.shape, strict=False)
+        return [place * -1 for place, size in pairs if size == 1 and place != 0]
 
     def held(self, tile: ir.Type) -> Sizes:
         if not isinstance(tile.encoding, LayoutAttr) or Layout.read(tile.encoding) != self.layout:

@@ -131,6 +131,13 @@ def loop(
     return op, entry_block(op, [start.type, *types])
 
 
+def only_if(condition: ir.Value) -> ir.InsertionPoint:
+    """The inside of a new `scf.if` that has no results."""
+    block = entry_block(create("scf.if", [condition], regions=2))
+    with ir.InsertionPoint(block):
+        return ir.InsertionPoint(create("scf.yield"))
+
+
 def generic(
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],

@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.ir.rewriting import body, integers, operations
 
 BLOCKS = "mlc.blocks"
 KERNEL = "mlc.domain"
@@ -22,6 +22,7 @@ REFUSALS = "mlc.refusals"
 SCHEDULE = "mlc.schedule"
 TARGET = "mlc.target"
 THREADS = "mlc.threads"
+TIED = "mlc.tied"
 WRITTEN = "mlc.written"
 
 
@@ -80,6 +81,11 @@ def tile_programs(module: ir.Module) -> list[ir.Operation]:
 def size_arguments(function: ir.Operation) -> list[ir.Value]:
     """The arguments that the symbols `s0, s1, ...` stand for."""
     return [a for a in body(function).arguments if isinstance(a.type, ir.IndexType)]
+
+
+def tied_operands(function: ir.Operation) -> tuple[int, ...]:
+    """For each of a kernel's first results, the operand whose memory it takes over."""
+    return integers(function.attributes.get(TIED, ()))
 
 
 def callee_name(call: ir.Operation) -> str:

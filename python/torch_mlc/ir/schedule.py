@@ -16,6 +16,7 @@ from torch_mlc.ir.rewriting import integers
 Sizes = tuple[int, ...]
 
 _MOST_THREADS = 1024
+_MOST_BLOCKS = 8  # In a cluster.
 # Beyond this a thread's elements cannot stay in registers, and compiling takes minutes.
 _MOST_ELEMENTS = 256
 
@@ -43,6 +44,9 @@ class Layout:
         repeat, lane = divmod(local, self.vector[axis])
         return (thread + repeat * self.threads[axis]) * self.vector[axis] + lane
 
+    def transposed(self) -> "Layout":
+        return Layout(self.vector[::-1], self.threads[::-1], self.strides[::-1])
+
     def attribute(self) -> LayoutAttr:
         return LayoutAttr.get(*map(integers_attr, (self.vector, self.threads, self.strides)))
 
@@ -65,14 +69,24 @@ class Schedule:
         for size, threads, vector in zip(self.tile, self.threads, self.vector, strict=True):
             if size < 1 or size % (threads * vector):
                 raise CompileError(f"a tile of {size} is no multiple of {threads} x {vector}")
-        if self.thread_count > _MOST_THREADS:
-            raise CompileError(f"a block has at most {_MOST_THREADS} threads")
+        is_one_row = self.threads[0] == 1 and self.thread_count <= _MOST_THREADS * _MOST_BLOCKS
+        if self.thread_count > _MOST_THREADS and not is_one_row:
+            raise CompileError(
+                f"a block has at most {_MOST_THREADS} threads, and a cluster of up to "
+                f"{_MOST_BLOCKS} blocks needs them all along one row"
+            )
         if math.prod(self.tile) > _MOST_ELEMENTS * self.thread_count:
             raise CompileError(f"a thread holds at most {_MOST_ELEMENTS} elements of a tile")
 
     @property
     def thread_count(self) -> int:
         return math.prod(self.threads)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that share a tile. Two blocks to an SM hide each other's barriers."""
+        count = self.thread_count
+        return 1 if count <= _MOST_THREADS else min(2 * count // _MOST_THREADS, _MOST_BLOCKS)
 
     def layout(self) -> Layout:
         """Neighbouring threads lie along the axis of the wider vector, so accesses coalesce."""

@@ -25,12 +25,19 @@ class Target:
     """The most that one block can opt in to. Static allocations are limited to 48 KiB."""
     vector_bytes: int
     """The widest load or store of one thread."""
+    blocks_per_cluster: int = 1
+    """The most blocks that can run together and reach each other's shared memory."""
     overlaps_launches: bool = False
     """Whether a kernel can start while the one before it ends: programmatic dependent launch."""
     simulated: bool = False
 
+    @property
+    def max_threads_per_cluster(self) -> int:
+        return self.max_threads_per_block * self.blocks_per_cluster
+
 
 def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Target:
+    since_hopper = int(chip.strip("sm_a")) >= 90
     return Target(
         name=chip.removesuffix("a"),
         is_gpu=True,
@@ -41,7 +48,8 @@ def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Tar
         max_threads_per_block=1024,
         shared_memory_bytes=shared_memory_kib * 1024,
         vector_bytes=16,
-        overlaps_launches=int(chip.strip("sm_a")) >= 90,
+        blocks_per_cluster=8 if since_hopper else 1,
+        overlaps_launches=since_hopper,
     )
 
 

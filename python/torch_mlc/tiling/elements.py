@@ -58,7 +58,8 @@ class Elements:
         with op.location:
             if op.name == "arith.constant":
                 return self.tiles.constant(element, op.attributes["value"].get_splat_value())
-            if op.name == "mlc.materialize":
+            # A scatter's tile holds its updates, and a scan of one column is that column.
+            if op.name in ("mlc.materialize", "mlc.scatter", "mlc.scan"):
                 return self.at(op.operands[0], index, guards)
             if op.name == "mlc.view":
                 return self._view(op, index, guards)

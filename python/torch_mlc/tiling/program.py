@@ -14,7 +14,7 @@ from torch_mlc.analysis.anchors import Anchor
 from torch_mlc.analysis.kernel import FusedKernel, Store
 from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
 from torch_mlc.analysis.shapes import output_operand
-from torch_mlc.indexing import Expr, as_expr
+from torch_mlc.indexing import ZERO, Expr, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body
@@ -27,13 +27,10 @@ _LONGEST_CHAIN = 16
 class TileProgram:
     def __init__(self, kernel: FusedKernel, tiles: TileBuilder) -> None:
         self.kernel, self.tiles, self.elements = kernel, tiles, Elements(kernel, tiles)
-        self.is_per_row = kernel.placement.is_per_row
+        self.is_per_row, self._sources = kernel.placement.is_per_row, kernel.sources
 
     def build(self) -> None:
-        stages: dict[Anchor, int] = {}
-        for anchor in self.kernel.anchors.values():
-            ready = (stages[source] + source.reduces for source in self._sources(anchor))
-            stages[anchor] = max(ready, default=0)
+        stages = self.kernel.stages()
         for stage in range(max(stages.values(), default=0) + 1):
             current = [anchor for anchor in stages if stages[anchor] == stage]
             self._compute(a for a in current if self.is_per_row(a) and not a.reduces)
@@ -43,15 +40,30 @@ class TileProgram:
             for anchor in (anchor for anchor in combiners if anchor not in unordered):
                 self._reduce_in_order(anchor)
         if whole := [store for store in self.kernel.stores if not self.is_per_row(store.anchor)]:
-            with self.tiles.column_loop([]), self.elements.scope():
-                # Every load comes before any store, since a store may overwrite an input.
-                self._compute(store.anchor for store in whole)
+            scans = [anchor for anchor in stages if anchor.scans]
+            with (
+                self.tiles.column_loop([*map(self._no_carry, scans)]) as carries,
+                self.elements.scope(),
+            ):
+                for number, anchor in enumerate(scans):
+                    carries[number] = self._scan(anchor, carries[number])
                 self._store(whole)
         self._store([store for store in self.kernel.stores if store not in whole])
 
-    def _sources(self, anchor: Anchor) -> list[Anchor]:
-        anchors = self.kernel.anchors
-        return [anchors[value] for value, _ in anchor.reads if value in anchors]
+    def _no_carry(self, anchor: Anchor) -> ir.Value:
+        name, element = anchor.op.attributes["combiner"].value, anchor.value.type.element_type
+        neutral = self.tiles.constant(element, identity_of(name, element))
+        return self.tiles.broadcast(neutral, (self.tiles.tile[0], 1))
+
+    def _scan(self, anchor: Anchor, carry: ir.Value) -> ir.Value:
+        self._compute(self._sources(anchor))
+        with anchor.op.location:
+            tile = self.elements.at(anchor.op.operands[0], self.kernel.point(anchor))
+            operands = [self.tiles.broadcast(tile, self.tiles.tile), carry]
+            attributes = {"combiner": anchor.op.attributes["combiner"]}
+            op = builder.create("mlc.prefix", operands, [v.type for v in operands], attributes)
+        self.elements.anchors[anchor] = op.results[0]
+        return op.results[1]
 
     def _compute(self, wanted: Iterable[Anchor]) -> None:
         needed, known = set(wanted), self.elements.anchors
@@ -60,13 +72,47 @@ class TileProgram:
                 needed.update(self._sources(anchor))
         for anchor in self.kernel.anchors.values():
             if anchor in needed and anchor not in known:
-                known[anchor] = self.elements.compute(anchor.value, self.kernel.point(anchor))
+                point, guards = self.kernel.point(anchor), self.kernel.guards(anchor)
+                known[anchor] = self.elements.compute(anchor.value, point, guards)
 
     def _store(self, stores: list[Store]) -> None:
+        # Every load comes before any store, since a store may overwrite an input.
+        kernel, tiles = self.kernel, self.tiles
+        self._compute(store.anchor for store in stores)
+        offsets = {store: self._scattered(store) for store in stores if store.anchor.scatters}
         for store in stores:
-            tile, offset = self.elements.anchors[store.anchor], self.kernel.store_offset(store)
-            with store.anchor.op.location:
-                self.tiles.store(store.buffer, offset, tile, per_row=self.is_per_row(store.anchor))
+            anchor, guards = store.anchor, kernel.guards(store.anchor)
+            shape = (tiles.tile[0], 1) if self.is_per_row(anchor) else tiles.tile
+            with anchor.op.location:
+                tile = tiles.broadcast(self.elements.anchors[anchor], shape)
+                if anchor.scatters:
+                    combine = anchor.op.attributes["combine"]
+                    tiles.store_at(store.buffer, offsets[store], tile, guards, combine)
+                else:
+                    tiles.store(store.buffer, kernel.store_offset(store), tile, guards)
+
+    def _scattered(self, store: Store) -> ir.Value:
+        """The offsets of a scatter's updates, or -1 where an index is out of range."""
+        tiles, op, spec = self.tiles, store.anchor.op, self.kernel.buffers[store.buffer]
+        point, guards = self.kernel.point(store.anchor), self.kernel.guards(store.anchor)
+        i64, dims = builder.integer_type(64), op.attributes["map"].value.results
+        offsets, failed = tiles.index(ZERO), tiles.constant(builder.integer_type(1), 0)
+        with op.location:
+            for dim, size, stride in zip(dims, spec.shape, spec.strides, strict=True):
+                if dim.position < len(point):
+                    term = tiles.index(point[dim.position] * stride)
+                else:
+                    index = self.elements.at(
+                        op.operands[2 + dim.position - len(point)], point, guards
+                    )
+                    if index.type.element_type != i64:
+                        index = tiles.apply("arith.extsi", [index], i64)
+                    outside = tiles.compare("uge", index, tiles.index(size))
+                    failed = tiles.apply("arith.ori", [failed, outside])
+                    term = tiles.apply("arith.muli", [index, tiles.index(stride)])
+                offsets = tiles.apply("arith.addi", [offsets, term])
+            tiles.check(failed, guards, "index")
+            return tiles.apply("arith.select", [failed, tiles.index(as_expr(-1)), offsets])
 
     def _initial(self, anchor: Anchor, result: ir.Value) -> ir.Value:
         loops = loop_index(anchor.value, self.kernel.point(anchor))

@@ -10,6 +10,7 @@ from functools import reduce
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.access_patterns import row_shift
 from torch_mlc.analysis.accesses import data_index
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.indexing import ZERO, Atom, Expr, FloorDiv, Mod, as_expr, bind, product, variable
@@ -18,23 +19,29 @@ from torch_mlc.ir.graph_builder import size_value
 from torch_mlc.ir.index_arithmetic import divide
 from torch_mlc.ir.maps import map_attr, size_symbols
 from torch_mlc.ir.rewriting import produced_by
-from torch_mlc.ir.schedule import Sizes
+from torch_mlc.ir.schedule import Schedule
 
 Guards = tuple[Expr, ...]
 """Conditions, each of which holds where its expression is not negative."""
 
 
 class TileBuilder:
-    def __init__(self, kernel: FusedKernel, tile: Sizes, arguments: Sequence[ir.Value]) -> None:
-        self.kernel, self.tile = kernel, tile
+    def __init__(
+        self, kernel: FusedKernel, schedule: Schedule, arguments: Sequence[ir.Value]
+    ) -> None:
+        self.kernel, self.tile, tile = kernel, schedule.tile, schedule.tile
         self._buffers = arguments[: len(kernel.buffers)]
         self._sizes = arguments[len(kernel.buffers) :]
         self._axes = (kernel.row, kernel.column)
         self._dims = (variable("i", tile[0]), variable("j", tile[1]))
         self._data: dict[Atom, ir.Value] = {}
-        self.steps = kernel.columns.ceil_div(tile[1])
-        # Without a reduction, nothing ties the tiles of a row to one block.
-        self.loops = self.steps != 1 and any(a.reduces for a in kernel.anchors.values())
+        reduces = any(anchor.reduces for anchor in kernel.anchors.values())
+        scans = any(anchor.scans for anchor in kernel.anchors.values())
+        width = schedule.vector[1]
+        self._shift = row_shift(kernel, width) if reduces and schedule.thread_count > 1 else ZERO
+        self.steps = (kernel.columns + (width - 1) * (self._shift != 0)).ceil_div(tile[1])
+        # Without a reduction or a scan, nothing ties the tiles of a row to one block.
+        self.loops = self.steps != 1 and (reduces or scans)
         per_row = product([] if self.loops else [self.steps])
         self.blocks = kernel.rows.ceil_div(tile[0]) * per_row
         self.block_count = map_attr([self.blocks], (), size_symbols(len(self._sizes)))
@@ -129,7 +136,8 @@ class TileBuilder:
     def inside(self, shape: Sequence[int]) -> Guards:
         """The guards that keep a tile of this shape within the domain."""
         limits = zip((self.kernel.rows, self.kernel.columns), self._axes, shape, strict=True)
-        return tuple(size - 1 - axis for size, axis, extent in limits if extent > 1)
+        guards = tuple(size - 1 - axis for size, axis, extent in limits if extent > 1)
+        return (*guards, self.kernel.column) if self._shift != 0 and shape[1] > 1 else guards
 
     def load(self, buffer: int, offset: Expr, guards: Guards) -> ir.Value:
         known, varying = self._split_data(offset)
@@ -144,10 +152,18 @@ class TileBuilder:
         attributes = self._access(buffer, known, guards + self.inside(shape))
         return self._create("mlc.load", [[self._buffers[buffer]], displacement], type_, attributes)
 
-    def store(self, buffer: int, offset: Expr, tile: ir.Value, *, per_row: bool) -> None:
-        shape = (self.tile[0], 1) if per_row else self.tile
-        groups = [[self.broadcast(tile, shape)], [self._buffers[buffer]], self._symbol_values()]
-        builder.segmented("mlc.store", groups, [], self._access(buffer, offset, self.inside(shape)))
+    def store(self, buffer: int, offset: Expr, tile: ir.Value, guards: Guards) -> None:
+        attributes = self._access(buffer, offset, guards + self.inside(tile.type.shape))
+        groups = [[tile], [self._buffers[buffer]], self._symbol_values()]
+        builder.segmented("mlc.store", groups, [], attributes)
+
+    def store_at(
+        self, buffer: int, offsets: ir.Value, tile: ir.Value, guards: Guards, combine: ir.Attribute
+    ) -> None:
+        shape, nowhere = tile.type.shape, self.index(as_expr(-1))
+        offsets = self.broadcast(self.where(guards + self.inside(shape), offsets, nowhere), shape)
+        operands = [tile, self._buffers[buffer], offsets]
+        builder.create("mlc.store_at", operands, [], {"combine": combine})
 
     def check(self, failed: ir.Value, guards: Guards, fault: str) -> None:
         shapes = zip(failed.type.shape, self._shape(guards), strict=True)
@@ -180,10 +196,9 @@ class TileBuilder:
         return divide(atom, *self._broadcast_together(operands))
 
     def _shape(self, exprs: Sequence[Expr]) -> list[int]:
-        return [
-            size if any(expr.depends_on(axis) for expr in exprs) else 1
-            for axis, size in zip(self._axes, self.tile, strict=True)
-        ]
+        down, across = (any(expr.depends_on(axis) for expr in exprs) for axis in self._axes)
+        down |= across and self._shift.depends_on(self.kernel.row)
+        return [self.tile[0] if down else 1, self.tile[1] if across else 1]
 
     def _type(self, exprs: Sequence[Expr], element: ir.Type) -> ir.Type:
         return ir.RankedTensorType.get(self._shape(exprs), element)
@@ -191,6 +206,8 @@ class TileBuilder:
     def _local(self, expr: Expr) -> Expr:
         """The expression in terms of the block, the loop step and the position in the tile."""
         places = [origin + dim for origin, dim in zip(self._origin, self._dims, strict=True)]
+        if self._shift != 0:
+            expr = expr.substitute(bind([self.kernel.column], [self.kernel.column - self._shift]))
         return expr.substitute(bind(self._axes, places))
 
     def _open(self, guards: Sequence[Expr]) -> list[Expr]:

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from torch_mlc.indexing import ONE, ZERO
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.module import tile_programs
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import size_arguments, tile_programs
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import nested_operations
-from torch_mlc.ir.schedule import schedule_of
+from torch_mlc.ir.rewriting import body, nested_operations, operations
+from torch_mlc.ir.schedule import Schedule, schedule_of
+
+# Of the 48 KiB that a kernel may declare, this leaves some for reductions.
+_SHARED_BYTES = 40 * 1024
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,8 @@ class AssignLayouts(Pass):
 
         tensor<2x1024xf32>   ->   tensor<2x1024xf32, #mlc.layout<[1, 8], [2, 64], [64, 1]>>
 
-    All the tiles of a program share one, so only a reduction moves data between threads.
+    The exception is a load that is contiguous down the tile, while the threads lie across it. It
+    gets the transposed layout, so that it is coalesced, and an `mlc.convert_layout` after it.
     """
 
     name = "mlc-assign-layouts"
@@ -40,6 +48,41 @@ class AssignLayouts(Pass):
                     value.set_type(ir.RankedTensorType.get(type_.shape, type_.element_type, layout))
                     if op.name == "arith.constant":
                         _retype_constant(op)
+            if not size_arguments(program):
+                _transpose_loads(program, schedule)
+
+
+def _transpose_loads(program: ir.Operation, schedule: Schedule) -> None:
+    layout, (rows, columns) = schedule.layout().transposed(), schedule.tile
+    fits = rows % layout.threads[0] == 0 and columns % layout.threads[1] == 0
+    if schedule.vector != (1, 1) or min(schedule.threads) == 1 or not fits:
+        return
+    room = _SHARED_BYTES
+    for op in operations(body(program)):
+        if op.name != "mlc.load" or not _runs_down(op, schedule):
+            continue
+        tile = op.result.type
+        room -= rows * (columns + 4) * element_bytes(tile.element_type)
+        if room < 0:
+            return
+        with ir.InsertionPoint.after(op), op.location:
+            converted = builder.create("mlc.convert_layout", [op.result], [tile])
+        op.result.replace_all_uses_except(converted.result, converted)
+        op.result.set_type(
+            ir.RankedTensorType.get(tile.shape, tile.element_type, layout.attribute())
+        )
+
+
+def _runs_down(load: ir.Operation, schedule: Schedule) -> bool:
+    is_gather = any(isinstance(operand.type, ir.RankedTensorType) for operand in load.operands)
+    if is_gather or tuple(load.result.type.shape) != schedule.tile:
+        return False
+    offset = load.attributes["offset"].value
+    start, below, beside = (
+        apply_map(offset, point, [ZERO] * offset.n_symbols)[0]
+        for point in ((ZERO, ZERO), (ONE, ZERO), (ZERO, ONE))
+    )
+    return below - start == 1 and (beside - start).high > 1
 
 
 def _retype_constant(op: ir.Operation) -> None:

@@ -13,11 +13,11 @@ from torch_mlc.ir.buffers import dtype_of
 from torch_mlc.ir.locations import error_at, source_position
 from torch_mlc.ir.module import LIBRARY, callee_name, entry_function, functions
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, operations, users
+from torch_mlc.ir.rewriting import body, operations, producer, users
 
 _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
-    *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write"),
+    *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
 }
 _PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply"}
 
@@ -41,6 +41,8 @@ class CheckGraph(Pass):
                 raise error_at(op, f"@{callee_name(op)} has no body and is no library function")
             elif op.name == "mlc.alias" and not is_in_memory(op.operands[0]):
                 raise error_at(op, "the source of 'mlc.alias' must be in memory")
+            elif op.name == "mlc.scatter":
+                _check_scatter(op, shapes)
             elif op.name == "func.return":
                 for value in op.operands:
                     if not isinstance(value.type, ir.RankedTensorType | OpaqueType):
@@ -70,6 +72,20 @@ def _check_types(op: ir.Operation) -> None:
                 dtype_of(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_)
         except CompileError as error:
             raise error_at(_placed(op), error.message) from None
+
+
+def _check_scatter(op: ir.Operation, shapes: Shapes) -> None:
+    updates, destination, *indices = op.operands
+    source = producer(destination)
+    is_own = source is None or source.name in ("mlc.materialize", "mlc.scatter")
+    if not is_own or len(users(destination)) > 1:
+        raise error_at(op, "the destination must be memory that nothing else uses")
+    space = shapes.of(updates)
+    if any(shapes.of(index) != space for index in indices):
+        raise error_at(op, "the sizes of the indices and the updates cannot be proved equal")
+    for dim, size in zip(op.attributes["map"].value.results, shapes.of(destination), strict=True):
+        if dim.position < len(space) and not (size - space[dim.position]).is_nonnegative():
+            raise error_at(op, "the updates cannot be proved to fit in the destination")
 
 
 def _check_generic(op: ir.Operation, shapes: Shapes) -> None:

@@ -21,6 +21,7 @@ from torch_mlc.ir.module import (
     NODES,
     ORDER,
     REFUSALS,
+    TIED,
     WRITTEN,
     entry_function,
     functions,
@@ -34,6 +35,7 @@ from torch_mlc.ir.rewriting import (
     is_unused,
     nested_operations,
     operations,
+    produced_by,
     producer,
     used_values,
     users,
@@ -83,7 +85,8 @@ class _Outliner:
                         self._resolve(operand)
                     clone(node.call, self.current)
                 else:
-                    self._call_kernel(node, [a.value for a in node.anchors if a.value in stored])
+                    anchors = sorted(node.anchors, key=lambda anchor: not anchor.scatters)
+                    self._call_kernel(node, [a.value for a in anchors if a.value in stored])
             for position, operand in enumerate(final.operands):
                 final.operands[position] = self._resolve(operand)
         for op in reversed(old):
@@ -97,6 +100,7 @@ class _Outliner:
             reads = [value for anchor in node.anchors for value, _ in anchor.reads]
             reads += [write.operands[0] for write in node.writes]
             needed += [value for value in reads if value not in own]
+            needed += [anchor.value for anchor in node.anchors if anchor.scatters]
             needed += node.call.operands if node.call is not None else []
         return {memory_root(value) for value in needed} & self.groups.anchors.keys()
 
@@ -150,6 +154,9 @@ class _Outliner:
         kernel.attributes[KERNEL] = DomainAttr.get(map_attr(domain, (), symbols))
         if written := [inputs.index(write.operands[1]) for write in node.writes]:
             kernel.attributes[WRITTEN] = builder.integers_attr(written)
+        scatters = filter(None, (produced_by(value, "mlc.scatter") for value in results))
+        if tied := [inputs.index(scatter.operands[1]) for scatter in scatters]:
+            kernel.attributes[TIED] = builder.integers_attr(tied)
         mapping = dict(zip(arguments, block.arguments, strict=True))
         orders = {anchor.value: order for anchor, order in node.placement.orders.items()}
         with ir.InsertionPoint(block):
@@ -234,5 +241,6 @@ def _describe(kernel: ir.Operation) -> str:
     ops = list(nested_operations(kernel))
     names = [op.name.removeprefix("math.") for op in ops if op.name.startswith("math.")]
     names += ["gather" for op in ops if op.name == "tensor.extract"]
+    names += [op.name.removeprefix("mlc.") for op in ops if op.name in ("mlc.scan", "mlc.scatter")]
     kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
     return "_".join([kind, *list(dict.fromkeys(names))[:3]])

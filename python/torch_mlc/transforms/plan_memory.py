@@ -17,6 +17,7 @@ from torch_mlc.ir.module import (
     functions,
     fused_kernels,
     symbol_name,
+    tied_operands,
 )
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.places import set_places
@@ -97,5 +98,7 @@ def _liveness(
         if op.name == "mlc.alias" or (MUTATES in marks and BORROWS in marks and used):
             owners.update(dict.fromkeys(op.results, used[0]))
         elif op.name == "func.call" and not lets_escape:
-            last_uses.update(dict.fromkeys(op.results, step))
+            tied = [used[position] for position in tied_operands(callees[callee_name(op)])]
+            owners.update(zip(op.results, tied, strict=False))
+            last_uses.update(dict.fromkeys(list(op.results)[len(tied) :], step))
     return owners, last_uses

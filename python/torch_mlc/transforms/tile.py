@@ -17,6 +17,7 @@ from torch_mlc.ir.module import (
     fused_kernels,
     size_arguments,
     symbol_name,
+    tied_operands,
 )
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import attributes_of, erase
@@ -50,9 +51,10 @@ class Tile(Pass):
 
 
 def _build_code(function: ir.Operation) -> None:
-    kernel, tile, name = FusedKernel(function), schedule_of(function).tile, symbol_name(function)
+    kernel, schedule, name = FusedKernel(function), schedule_of(function), symbol_name(function)
     if any(
-        size == 1 and n > 1 for size, n in zip((kernel.rows, kernel.columns), tile, strict=True)
+        size == 1 and n > 1
+        for size, n in zip((kernel.rows, kernel.columns), schedule.tile, strict=True)
     ):
         raise error_at(function, "along an axis of size one, the tile must have size one")
     types = [*map(_buffer_type, kernel.buffers, kernel.elements)]
@@ -64,12 +66,13 @@ def _build_code(function: ir.Operation) -> None:
     program.attributes[SCHEDULE] = function.attributes[SCHEDULE]
     block = builder.entry_block(program, types)
     with ir.InsertionPoint(block):
-        tiles = TileBuilder(kernel, tile, list(block.arguments))
+        tiles = TileBuilder(kernel, schedule, list(block.arguments))
         if tiles.blocks != 0:
             TileProgram(kernel, tiles).build()
         builder.create("func.return")
     code.attributes[BLOCKS] = tiles.block_count
-    code.attributes[OUTPUTS] = builder.integer_attr(len(kernel.buffers) - len(kernel.inputs))
+    fresh = len(kernel.buffers) - len(kernel.inputs) - len(tied_operands(function))
+    code.attributes[OUTPUTS] = builder.integer_attr(fresh)
 
 
 def _buffer_type(spec: TensorSpec, element: ir.Type) -> ir.MemRefType:

@@ -1,0 +1,22 @@
+"""Ops of one GPU thread, where the `gpu` dialect has none."""
+
+from collections.abc import Iterator
+
+from torch_mlir import ir
+from torch_mlir.dialects.ext import Operand
+
+from mlc_dialects.dialect import CheckedOp, element_faults
+
+
+class ClusterStoreOp(CheckedOp, name="cluster_store"):
+    """Writes a vector to `buffer[index]` in the shared memory of block `rank` of this cluster."""
+
+    vector: Operand[ir.VectorType]
+    buffer: Operand[ir.MemRefType]
+    index: Operand[ir.IndexType]
+    rank: Operand[ir.IndexType]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.vector, self.buffer)
+        if self.buffer.type.rank != 1 or self.buffer.type.memory_space is None:
+            yield "expects a flat buffer in shared memory"

@@ -1,0 +1,78 @@
+"""Which values cost less to compute again in each user than to store and load.
+
+Storing a value costs its bytes once, and again for each kernel that reads it. Computing it again
+costs its instructions and the bytes of the values that it is computed from. So `x - mean` in f32
+is never stored for a bf16 `x`, while `x + residual` in bf16 is.
+"""
+
+from typing import NamedTuple
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.accesses import is_reduction
+from torch_mlc.analysis.memory import is_in_memory
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.indexing import product
+from torch_mlc.ir.rewriting import body, operations
+
+# The instructions that hide behind a load, and those that are worth saving a buffer and a kernel.
+_MOST_INSTRUCTIONS = 8
+_MOST_WITHOUT_READS = 24
+# These take tens of instructions.
+_SLOW_OPS = {"math.sin", "math.cos", "math.tan", "math.powf", "math.erf", "math.tanh", "math.log"}
+
+
+class _Recipe(NamedTuple):
+    instructions: int
+    sources: frozenset[ir.Value]
+
+
+def is_slow(op: ir.Operation) -> bool:
+    return not _SLOW_OPS.isdisjoint(_payload_names(op))
+
+
+def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
+    recipes: dict[ir.Value, _Recipe] = {}
+    cheap: set[ir.Value] = set()
+
+    def bits(value: ir.Value) -> int:
+        element = value.type.element_type
+        return product(shapes.of(value)).high * max(getattr(element, "width", 64), 8)
+
+    for op in ops:
+        if op.name in ("tensor.empty", "arith.constant") and not is_in_memory(op.result):
+            recipes[op.result] = _Recipe(0, frozenset())
+        if op.name != "mlc.view" and (op.name != "linalg.generic" or is_reduction(op)):
+            continue
+        names = _payload_names(op)
+        tensors = {value for value in op.operands if isinstance(value.type, ir.ShapedType)}
+        parts = [recipes.get(value, _Recipe(0, frozenset([value]))) for value in tensors]
+        instructions = sum(map(_instructions, names)) + sum(part.instructions for part in parts)
+        recipe = _Recipe(instructions, frozenset().union(*(part.sources for part in parts)))
+        if names in ([], ["arith.extf"]):
+            is_cheap = True
+        elif "tensor.extract" in names:
+            is_cheap = False
+        elif recipe.sources:
+            # The tenth allows for operands that are broadcast.
+            size = bits(op.results[0])
+            is_cheap = instructions <= _MOST_INSTRUCTIONS and (
+                sum(map(bits, recipe.sources)) <= 1.1 * size
+            )
+        else:
+            is_cheap = instructions <= _MOST_WITHOUT_READS
+        if is_cheap:
+            recipes.update(dict.fromkeys(op.results, recipe))
+            cheap.update(op.results)
+    return cheap
+
+
+def _instructions(name: str) -> int:
+    if name in _SLOW_OPS:
+        return 20
+    is_long = name.startswith(("math.", "arith.div", "arith.rem")) and name != "math.absf"
+    return 10 if is_long else 1
+
+
+def _payload_names(op: ir.Operation) -> list[str]:
+    return [inner.name for inner in operations(body(op))[:-1]] if op.regions else []

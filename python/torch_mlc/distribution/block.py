@@ -1,0 +1,150 @@
+"""How the threads of a GPU pass values to each other: by shuffles within a warp, through shared
+memory within a block, and through each other's shared memory within a cluster of blocks."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torch_mlc.distribution import vectors
+from torch_mlc.distribution.distributor import Combine
+from torch_mlc.distribution.thread import WARP, Thread
+from torch_mlc.indexing import Expr
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes, stored_element
+from torch_mlc.plan import FULL_ALIGNMENT
+
+_SHARED_MEMORY = 3
+
+
+class Block:
+    """Each exchange has shared buffers of its own, so no second barrier need protect them."""
+
+    def __init__(self, kernel: ir.Operation, thread: Thread, cluster: int) -> None:
+        self._kernel, self._thread, self._cluster = kernel, thread, cluster
+        self._buffers, self._has_started = 0, cluster == 1
+        if cluster > 1:
+            # A block may write to another only once that has started, which this announces.
+            builder.create("nvvm.cluster.arrive.relaxed")
+
+    def exchange(self, vector: ir.Value, distance: int) -> ir.Value:
+        """The vector of the lane whose number differs in one bit. A shuffle moves 32 bits."""
+        i32, element = builder.integer_type(32), vector.type.element_type
+        bits = builder.cast("arith.bitcast", vector, builder.integer_type(element.width))
+        count = vectors.length_of(vector) * max(element.width // 32, 1)
+        if element.width > 32:
+            words = builder.value("vector.bitcast", [bits], vectors.vector_type(count, i32))
+        else:
+            words = _resize(bits, i32)
+        rows, columns = self._thread.layout.threads
+        settings = [builder.constant(i32, n) for n in (distance, min(WARP, rows * columns))]
+        mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode xor>")}
+        types = [i32, builder.integer_type(1)]
+        shuffles = [
+            builder.create("gpu.shuffle", [vectors.element_at(words, i), *settings], types, mode)
+            for i in range(count)
+        ]
+        moved = vectors.from_elements([shuffle.results[0] for shuffle in shuffles])
+        if element.width > 32:
+            moved = builder.value("vector.bitcast", [moved], bits.type)
+        return builder.cast("arith.bitcast", _resize(moved, bits.type.element_type), element)
+
+    def reduce(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
+        """Combines the vectors of the threads that share a row, and gives each the result."""
+        layout = self._thread.layout
+        lanes = min(layout.threads[1], max(WARP // layout.strides[1], 1))
+        partial, warps = self._butterfly(partial, combine, lanes), layout.threads[1] // lanes
+        if warps == 1:
+            return partial
+        (row, column), rows = self._thread.position, vectors.length_of(partial[0])
+        buffers = [self._buffer(layout.threads[0] * warps * rows, v.type) for v in partial]
+        self._publish(partial, buffers, (row * warps + column // lanes) * rows, column % lanes)
+        # Each lane reads a share of the warps' results, unless they are too few to be worth it.
+        readers = min(warps, lanes) if warps > 4 else 1
+        parts = [
+            [
+                self._load(buffer, (row * warps + first + column % readers) * rows, vector.type)
+                for buffer, vector in zip(buffers, partial, strict=True)
+            ]
+            for first in range(0, warps, readers)
+        ]
+        while len(parts) > 1:
+            parts = [combine(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        return self._butterfly(parts[0], combine, readers)
+
+    def redistribute(
+        self, vector: ir.Value, holder: Thread, source: ir.Type, tile: ir.Type
+    ) -> ir.Value:
+        """This thread's part of `tile`, given its part of the same tile in `holder`'s layout."""
+        rows, columns = tile.shape
+        # With one more word in each row, the elements of a column lie in different banks.
+        pitch = columns + max(4 // element_bytes(tile.element_type), 1)
+        buffer, one = self._buffer(rows * pitch, tile), vectors.vector_type(1, tile.element_type)
+
+        def places(thread: Thread, type_: ir.Type) -> list[Expr]:
+            points = (thread.coordinates(type_, element) for element in thread.elements(type_))
+            return [row * pitch + column for row, column in points]
+
+        for position, place in enumerate(places(holder, source)):
+            part = _resize(vectors.pick(vector, [position]), buffer.type.element_type)
+            builder.create("vector.store", [part, buffer, holder.indices.index(place)])
+        builder.create("gpu.barrier")
+        return vectors.concatenate([self._load(buffer, p, one) for p in places(self._thread, tile)])
+
+    def _butterfly(self, partial: list[ir.Value], combine: Combine, lanes: int) -> list[ir.Value]:
+        """Every lane ends with the same bits, since `combine` is commutative."""
+        stride = self._thread.layout.strides[1]
+        for distance in (stride << n for n in range(lanes.bit_length() - 1)):
+            partial = combine(partial, [self.exchange(vector, distance) for vector in partial])
+        return partial
+
+    def _publish(
+        self, partial: Sequence[ir.Value], buffers: Sequence[ir.Value], slot: Expr, lane: Expr
+    ) -> None:
+        """Lane `n` writes its warp's result to block `n`, so that all reads after it are local."""
+        indices = self._thread.indices
+        if not self._has_started:
+            builder.create("nvvm.cluster.wait")
+            self._has_started = True
+        place = indices.index(slot)
+        with builder.only_if(indices.holds([self._cluster - 1 - lane])), indices.scope():
+            for vector, buffer in zip(partial, buffers, strict=True):
+                operands = [_resize(vector, buffer.type.element_type), buffer, place]
+                if self._cluster == 1:
+                    builder.create("vector.store", operands)
+                else:
+                    builder.create("mlc.cluster_store", [*operands, indices.index(lane)])
+        if self._cluster == 1:
+            builder.create("gpu.barrier")
+        else:
+            builder.create("nvvm.cluster.arrive")
+            builder.create("nvvm.cluster.wait")
+
+    def _load(self, buffer: ir.Value, place: Expr, type_: ir.Type) -> ir.Value:
+        operands = [buffer, self._thread.indices.index(place)]
+        stored = builder.with_element(type_, buffer.type.element_type)
+        return _resize(builder.value("vector.load", operands, stored), type_.element_type)
+
+    def _buffer(self, size: int, like: ir.Type) -> ir.Value:
+        space = builder.integer_attr(_SHARED_MEMORY)
+        type_ = ir.MemRefType.get([size], stored_element(like.element_type), memory_space=space)
+        name = f"shared{self._buffers}"
+        self._buffers += 1
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": ir.StringAttr.get("private"),
+            "type": ir.TypeAttr.get(type_),
+            "initial_value": ir.UnitAttr.get(),
+            "alignment": builder.integer_attr(FULL_ALIGNMENT),
+        }
+        with ir.InsertionPoint(self._kernel):
+            builder.create("memref.global", attributes=attributes)
+        symbol = {"name": ir.FlatSymbolRefAttr.get(name)}
+        return builder.create("memref.get_global", [], [type_], symbol).result
+
+
+def _resize(vector: ir.Value, element: ir.Type) -> ir.Value:
+    have = vector.type.element_type
+    if have == element:
+        return vector
+    name = "arith.extui" if have.width < element.width else "arith.trunci"
+    return builder.cast(name, vector, element)

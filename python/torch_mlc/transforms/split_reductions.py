@@ -1,0 +1,152 @@
+"""Splits reductions that have too few results to keep a GPU busy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.accesses import is_reduction, output_axes, payload_slice
+from torch_mlc.analysis.anchors import Anchor, find_anchors
+from torch_mlc.analysis.memory import memory_specs
+from torch_mlc.analysis.placement import Order, memory_steps, preferred_orders
+from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
+from torch_mlc.analysis.schedules import ROW_ELEMENTS
+from torch_mlc.analysis.shapes import Shapes, indexing_maps, output_operand, reduced_axes
+from torch_mlc.indexing import Expr, Index, as_expr, delinearize, product
+from torch_mlc.ir import builder, graph_builder
+from torch_mlc.ir.buffers import tensor_type
+from torch_mlc.ir.module import entry_function, functions
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, clone, erase, is_unused, operations
+from torch_mlc.targets.description import Target, find_target
+
+# A reduction of fewer elements is over in the time that a second kernel takes to start.
+_FEWEST_ELEMENTS = 1 << 18
+_FEWEST_COLUMNS = 2048
+_CHUNK = 16_384
+
+
+@dataclass(frozen=True)
+class SplitReductions(Pass):
+    """Reduces parts of each row in many blocks, and then the parts, always in the same order.
+
+        sum(%x : 1000000)   ->   sum(sum(view(%x) : 64 x 15625))
+
+    A part is a stretch of the row. If memory runs across the rows instead, it is every nth
+    element, so that the parts lie side by side like more rows.
+    """
+
+    name = "mlc-split-reductions"
+    target: str = "sm_90"
+
+    def run(self, module: ir.Module) -> None:
+        entry, target = entry_function(module), find_target(self.target)
+        shapes = Shapes(entry)
+        large = {op for op in operations(body(entry)) if is_reduction(op) and _is_long(op, shapes)}
+        if not target.is_gpu or not large:
+            return
+        anchors = find_anchors(entry, shapes)
+        strides = {value: s.strides for value, s in memory_specs(entry, functions(module)).items()}
+        orders = preferred_orders(anchors, strides)
+        for anchor in anchors:
+            combiner = combiner_of(anchor.value) if anchor.op in large else None
+            if combiner is None:
+                continue
+            rank, steps = len(anchor.shape), memory_steps(anchor, strides)
+            lies_down = 1 in steps[:rank] and 1 not in steps[rank:]
+            if parts := _part_count(anchor, target, lies_down):
+                with ir.InsertionPoint(anchor.op), anchor.op.location:
+                    terms = _terms(anchor, combiner, shapes)
+                    total = _split(anchor, terms, combiner.name, orders[anchor], parts, lies_down)
+                anchor.value.replace_all_uses_with(total)
+        for op in filter(is_unused, large):
+            erase(op)
+
+
+def _is_long(op: ir.Operation, shapes: Shapes) -> bool:
+    loops = shapes.loops(op)
+    columns = product(loops[axis] for axis in reduced_axes(op)).high
+    return columns >= _FEWEST_COLUMNS and (product(loops).constant or 0) >= _FEWEST_ELEMENTS
+
+
+def _part_count(anchor: Anchor, target: Target, lies_down: bool) -> int | None:
+    rows = product(anchor.shape).high
+    columns = product(anchor.space).high // rows
+    if lies_down:
+        # A block takes 32 rows, which are one cache line or half of one.
+        if rows >= 28 * target.processors:
+            return None
+        wanted = max(min(256 * target.processors // rows, columns // 64), 2)
+    else:
+        fits_registers = columns <= ROW_ELEMENTS * target.max_threads_per_cluster
+        if fits_registers or rows >= 2 * target.processors:
+            return None
+        wanted = -(-columns // _CHUNK)
+    # Parts that divide the row need no mask, and multiples of 8 keep vectors aligned.
+    exact = [n for n in range(wanted, 2 * wanted + 1) if columns % n == 0]
+    aligned = [n for n in exact if (n * rows if lies_down else columns // n) % 8 == 0]
+    return (aligned or [-(-wanted // 8) * 8])[0]
+
+
+def _terms(anchor: Anchor, combiner: Combiner, shapes: Shapes) -> ir.Value:
+    """What the reduction combines at each point of its loops."""
+    op, loops = anchor.op, shapes.loops(anchor.op)
+    count, type_ = (
+        len(op.operands) - len(op.results),
+        tensor_type(loops, combiner.contribution.type),
+    )
+    maps = [*indexing_maps(op)[:count], ir.AffineMap.get_identity(len(loops))]
+    empty = graph_builder.empty_tensor(type_, loops, [])
+    terms, block = builder.generic(list(op.operands)[:count], [empty], maps)
+    mapping = dict(zip(list(body(op).arguments)[:count], block.arguments, strict=False))
+    with ir.InsertionPoint(block):
+        for inner in payload_slice(op, [combiner.contribution])[0]:
+            clone(inner, mapping)
+        builder.create("linalg.yield", [mapping.get(combiner.contribution, combiner.contribution)])
+    return terms.result
+
+
+def _split(
+    anchor: Anchor, terms: ir.Value, name: str, order: Order, parts: int, lies_down: bool
+) -> ir.Value:
+    op, rank, element = anchor.op, len(anchor.shape), terms.type.element_type
+    reduced = anchor.space[rank:]
+    columns = product(reduced).high
+    length = -(-columns // parts)
+    is_ragged = parts * length != columns
+    if is_ragged and not lies_down:
+        length = -(-length // 8) * 8
+    shape = (*anchor.shape, as_expr(parts), as_expr(length))
+    axes = output_axes(anchor.value) + reduced_axes(op)
+
+    def column(index: Index) -> Expr:
+        part, within = index[rank:]
+        return within * parts + part if lies_down else part * length + within
+
+    def source(index: Index) -> Sequence[Expr]:
+        point = index[:rank] + delinearize(column(index), reduced, [a - rank for a in order[rank:]])
+        return [point[axes.index(axis)] for axis in range(len(axes))]
+
+    neutral = builder.constant(element, identity_of(name, element))
+    cut = graph_builder.view(terms, shape, source, [], padded=is_ragged)
+    if is_ragged:
+        true = builder.constant(tensor_type((as_expr(columns),), builder.integer_type(1)), 1)
+        inside = graph_builder.view(true, shape, lambda index: [column(index)], [], padded=True)
+        cut = graph_builder.pointwise(
+            [inside, cut], cut.type, shape, [], lambda *pair: builder.select(*pair, neutral)
+        )
+    start = graph_builder.pointwise(
+        [], tensor_type(shape[:-1], element), shape[:-1], [], lambda: neutral
+    )
+    initial = op.operands[output_operand(ir.OpResult(anchor.value))]
+    return _reduce_last(name, _reduce_last(name, cut, start), initial)
+
+
+def _reduce_last(name: str, tensor: ir.Value, initial: ir.Value) -> ir.Value:
+    last = tensor.type.rank - 1
+    maps = [ir.AffineMap.get_identity(last + 1)]
+    maps.append(ir.AffineMap.get(last + 1, 0, [ir.AffineDimExpr.get(axis) for axis in range(last)]))
+    reduction, block = builder.generic([tensor], [initial], maps, [last])
+    with ir.InsertionPoint(block):
+        builder.create("linalg.yield", [builder.value(name, list(block.arguments))])
+    return reduction.result
