@@ -1,4 +1,4 @@
-"""Lines that compute: pointwise ops, casts, reductions, norms and library calls."""
+"""Lines that compute: pointwise ops, casts, reductions, norms, scans, pools and library calls."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _NUMBERS, _BITS = (*FLOATS, *INTEGERS), (*INTEGERS, torch.bool)
 
 _Family = tuple[Freedom, Sequence[torch.dtype], str]
 
-# {x}, {y} and {z} broadcast together, {m} is a mask, {c} a number and {n} a small integer.
+# {x}, {y} and {z} broadcast together, {m} is a mask, {c} a number {n} and {s} small integers.
 _POINTWISE: tuple[_Family, ...] = (
     *[(Freedom.ROUNDING, ANY, "{x} + {y}; {x} * {y}; {x} - {y}; {x} / {y}")] * 4,
     (Freedom.ROUNDING, ANY, "{x} + {c}; {x} * {c}; {c} - {x}; {x} / {c}; {c} / {x}; {x} * {n}"),
@@ -99,8 +99,26 @@ _REDUCTIONS: tuple[_Family, ...] = (
     ),
 )
 
+_SCANS_AND_POOLS: tuple[_Family, ...] = (
+    (Freedom.CANCELLATION, ANY, "{x}.cumsum({d}); {x}.cumsum({d}); {x}.cumprod({d})"),
+    (
+        Freedom.CANCELLATION,
+        FLOATS,
+        "F.avg_pool2d({x}[None], {n} + 1, {s}, 1, ceil_mode={k}); F.avg_pool1d({x}, {n}, {s});"
+        "F.adaptive_avg_pool2d({x}[None], ({n}, {s})); {x}.logcumsumexp({d});"
+        "F.interpolate({x}[None, None], scale_factor={n} + 0.5, mode='bilinear', align_corners={k})",
+    ),
+    (
+        Freedom.ZERO_SIGN,
+        FLOATS,
+        "F.max_pool2d({x}[None], {n} + 1, {s}, 1, ceil_mode={k}); F.max_pool1d({x}, {n}, {s});"
+        "F.max_pool2d({x}[None], {n}, {s}, return_indices=True)[1];"
+        "F.interpolate({x}[None, None], scale_factor={n})",
+    ),
+)
+
 _LIBRARY_CALLS: tuple[_Family, ...] = (
-    (Freedom.CANCELLATION, FLOATS, "{x} @ {w}; {x} @ {w}; {x}.cumsum({d})"),
+    (Freedom.CANCELLATION, FLOATS, "{x} @ {w}"),
     (Freedom.ZERO_SIGN, _NUMBERS, "{x}.sort({d})[0]; {x}.cummax({d})[0]"),
 )
 
@@ -110,7 +128,7 @@ class _Blanks(dict[str, object]):
 
     def __init__(self, draft: Draft, dtypes: Sequence[torch.dtype]) -> None:
         x, rng = draft.pick(dtypes), draft.rng
-        super().__init__(x=x, n=rng.randint(1, 3), k=draft.chance(0.6))
+        super().__init__(x=x, n=rng.randint(1, 3), s=rng.randint(1, 3), k=draft.chance(0.6))
         self["c"] = rng.choice((0.1, 0.5, 2.0, -1.25, 3, 1e-3, 7.0))
         self._draft, self._dtypes, self._x = draft, dtypes, x
 
@@ -146,6 +164,10 @@ def pointwise(draft: Draft) -> None:
 
 def reduction(draft: Draft) -> None:
     _add_from(draft, _REDUCTIONS)
+
+
+def scan_or_pool(draft: Draft) -> None:
+    _add_from(draft, _SCANS_AND_POOLS)
 
 
 def library_call(draft: Draft) -> None:

@@ -1,5 +1,6 @@
 """All that is done for one seed."""
 
+import atexit
 import faulthandler
 import gc
 import logging
@@ -30,6 +31,7 @@ class Finding:
 def prepare_process() -> None:
     faulthandler.enable()
     gc.freeze()  # Each full collection would otherwise walk all of torch.
+    atexit.register(gc.unfreeze)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*degrees of freedom")
     logging.disable()  # Torch would log a traceback for every step of shrinking.

@@ -19,6 +19,8 @@ _SMALL = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 11, 12, 13, 16, 17, 24, 31, 32,
 # From a row of a few warps to one that no longer fits in a block's registers.
 _WIDE = (64, 65, 96, 127, 128, 200, 256, 257, 768, 1021, 1024, 2056, 4099, 8200, 33000, 40009)
 _MOST_ELEMENTS = 90_000
+# Matrices that are transposed in tiles, and rows that several blocks share.
+_MEDIUM, _LONG = (40, 63, 64, 72, 97, 128, 130, 201), (50257, 65536, 100003, 131080)
 
 
 class Draft:
@@ -49,6 +51,13 @@ class Draft:
         return 0 if self.chance(0.015) else self.rng.choice(_SMALL)
 
     def shape(self) -> list[int]:
+        if self.chance(0.06):
+            return [
+                *[self.rng.randint(2, 3)] * self.rng.randint(0, 1),
+                *self.rng.choices(_MEDIUM, k=2),
+            ]
+        if self.chance(0.02):
+            return self.rng.sample([self.rng.randint(1, 3), self.rng.choice(_LONG)], 2)
         while True:
             shape = [self.size() for _ in range(self.rng.choice((0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4)))]
             if shape and self.chance(0.45):
@@ -112,6 +121,9 @@ class Draft:
     def new_indices(self, shape: Sequence[int], size: int, *, negative: bool = False) -> str:
         low = -size if negative else 0
         return self.argument(f"indices({tuple(shape)}, {low}, {size}, seed={self._seed()})")
+
+    def new_permutation(self, shape: Sequence[int], axis: int) -> str:
+        return self.argument(f"permutations({tuple(shape)}, {axis}, seed={self._seed()})")
 
     def argument(self, expression: str) -> str:
         return self._append(self.inputs, Statement(f"x{len(self.inputs)}", expression))

@@ -12,12 +12,14 @@ from .reference import Reference, Unusable
 _WEIGHTS = {
     arithmetic.pointwise: 32,
     arithmetic.reduction: 22,
+    arithmetic.scan_or_pool: 8,
     arithmetic.cast: 6,
     arithmetic.library_call: 3,
     movement.view: 20,
     movement.concatenation: 5,
     movement.padding: 4,
     movement.gather: 6,
+    movement.scatter: 6,
     movement.write: 8,
     movement.aliased_argument: 2,
 }

@@ -31,3 +31,8 @@ def values(
 
 def indices(shape: tuple[int, ...], low: int, high: int, seed: int) -> torch.Tensor:
     return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def permutations(shape: tuple[int, ...], axis: int, seed: int) -> torch.Tensor:
+    """Indices of which none comes twice along `axis`."""
+    return values(shape, torch.float64, seed).argsort(dim=axis)

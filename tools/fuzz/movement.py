@@ -1,4 +1,4 @@
-"""Lines that move data: views, concatenation, padding, gathers and in-place writes."""
+"""Lines that move data: views, concatenation, padding, gathers, scatters and in-place writes."""
 
 import math
 
@@ -106,6 +106,31 @@ def gather(draft: Draft) -> None:
             draft.add(f"F.embedding({draft.new_indices(few, shape[0])}, {x})")
         case _:
             draft.add(f"{x}.gather({axis}, {draft.add(f'{x}.argmax({axis}, keepdim=True)')})")
+
+
+def scatter(draft: Draft) -> None:
+    """Only a sum may have an index twice, as otherwise either value may win."""
+    x, rng = draft.pick(), draft.rng
+    axis, shape = draft.axis(x) % draft[x].ndim, list(draft[x].shape)
+    kind, adds = rng.choice(("scatter", "index", "put")), draft.chance(0.5)
+    size, count = shape[axis], draft.size() if adds else rng.randint(0, shape[axis])
+    whole, along = (shape.copy(), axis) if kind == "scatter" else ([size], 0)
+    shape[axis] = count
+    if adds:
+        index = draft.new_indices([*whole[:along], count, *whole[along + 1 :]], size)
+    else:
+        index = f"{draft.new_permutation(whole, along)}.narrow({along}, 0, {count})"
+    source = draft.new(shape, draft[x].dtype)
+    if draft.chance(0.3):
+        source = draft.add(f"{source} * 2", Freedom.ROUNDING)
+    in_place = "_" if draft.chance(0.4) else ""
+    if kind == "put":
+        x = draft.add(f"{x}.movedim({axis}, 0)") if axis else x
+        call = f"index_put{in_place}(({index},), {source}.movedim({axis}, 0), accumulate={adds})"
+    else:
+        name = f"{kind}_add" if adds else {"scatter": "scatter", "index": "index_copy"}[kind]
+        call = f"{name}{in_place}({axis}, {index}, {source})"
+    draft.add(f"{x}.{call}", Freedom.CANCELLATION if adds else Freedom.NONE)
 
 
 def write(draft: Draft) -> None:

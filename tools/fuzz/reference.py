@@ -18,7 +18,7 @@ from torch import Tensor
 from .program import Freedom, Program, Statement, storage_of
 
 _IMITATIONS = 10
-_MOST_ELEMENTS = 1 << 18
+_MOST_ELEMENTS = 1 << 19
 
 
 class Unusable(Exception):

@@ -11,6 +11,7 @@ from torch_mlc.simulator import float_ops, integer_ops, vector_ops
 from torch_mlc.simulator.memory import Memory, SharedMemory
 from torch_mlc.simulator.numbers import Array, unsigned
 from torch_mlc.simulator.program import Instruction, Program, Region, Rule
+from torch_mlc.simulator.races import UNORDERED, WRITE
 from torch_mlc.simulator.threads import Threads
 
 # These run for inactive threads too, whose results are never looked at.
@@ -32,8 +33,7 @@ class Interpreter:
     def __init__(self, program: Program, threads: Threads, grid: int) -> None:
         self.program, self.threads, self.grid = program, threads, grid
         self.shared = {
-            name: SharedMemory(name, buffer, len(threads.blocks))
-            for name, buffer in program.shared.items()
+            name: SharedMemory(name, buffer, threads) for name, buffer in program.shared.items()
         }
         self._values: list[Any] = [None] * len(program.types)
 
@@ -61,8 +61,7 @@ class Interpreter:
     def _for(
         self, op: Instruction, position: Array, stop: Array, step: Array, *initial: Array
     ) -> list[Array]:
-        if (stuck := self.threads.active & (step <= 0)).any():
-            raise self.threads.fault(int(stuck.argmax()), "a loop's step is not positive")
+        self.threads.forbid(self.threads.active & (step <= 0), "a loop's step is not positive")
         reading = unsigned if "unsignedCmp" in op.attributes else np.asarray
         carried, running = list(initial), np.array([True])
         while True:
@@ -109,14 +108,22 @@ class Interpreter:
         return np.where(mask, values, other)
 
     def _store(self, op: Instruction, values: Array, memory: Memory, *indices: Array) -> None:
-        start, mask = self._start(op, 1, indices), _whole(values.shape[:-1])
-        memory.store(self.threads, start, mask, _alignment(op, memory), values)
+        self._write(op, memory, self._start(op, 1, indices), _whole(values.shape[:-1]), values)
 
     def _masked_store(self, op: Instruction, memory: Memory, *rest: Array) -> None:
         *indices, mask, values = rest
-        memory.store(
-            self.threads, self._start(op, 0, indices), mask, _alignment(op, memory), values
-        )
+        self._write(op, memory, self._start(op, 0, indices), mask, values)
+
+    def _cluster_store(
+        self, op: Instruction, values: Array, memory: SharedMemory, index: Array, rank: Array
+    ) -> None:
+        self._store(op, values, memory.of_blocks(self.threads.reach_block(rank)), index)
+
+    def _write(
+        self, op: Instruction, memory: Memory, start: Array, mask: Array, values: Array
+    ) -> None:
+        kind = UNORDERED if "mlc.unordered" in op.attributes else WRITE
+        memory.store(self.threads, start, mask, _alignment(op, memory), values, kind)
 
     def _atomic(self, op: Instruction, operand: Array, memory: Memory, *indices: Array) -> Array:
         kind, given = _ATOMIC_KINDS[op.attributes["kind"]], self.threads.spread(operand)
@@ -163,6 +170,7 @@ _EFFECTS: dict[str, Callable[..., Any]] = {
     "gpu.barrier": lambda self, op: self.threads.barrier(),
     "gpu.block_dim": _along_x(lambda self: self.threads.per_block, 1),
     "gpu.block_id": _along_x(lambda self: self.threads.block_id, 0),
+    "gpu.cluster_block_id": _along_x(lambda self: self.threads.rank, 0),
     "gpu.grid_dim": _along_x(lambda self: self.grid, 1),
     "gpu.shuffle": lambda self, op, *given: self.threads.shuffle(op.attributes["mode"], *given),
     "gpu.thread_id": _along_x(lambda self: self.threads.thread_id, 0),
@@ -171,6 +179,10 @@ _EFFECTS: dict[str, Callable[..., Any]] = {
     "memref.get_global": lambda self, op: self.shared[op.attributes["name"]],
     "memref.load": Interpreter._load,
     "memref.store": Interpreter._store,
+    "mlc.cluster_store": Interpreter._cluster_store,
+    "nvvm.cluster.arrive": lambda self, op: self.threads.arrive_in_cluster(releases=True),
+    "nvvm.cluster.arrive.relaxed": lambda self, op: self.threads.arrive_in_cluster(releases=False),
+    "nvvm.cluster.wait": lambda self, op: self.threads.wait_for_cluster(),
     "nvvm.griddepcontrol": lambda self, op: None,  # A launch here ends before the next starts.
     "scf.for": Interpreter._for,
     "scf.if": Interpreter._if,

@@ -9,7 +9,7 @@ from torch_mlc.simulator.interpreter import Interpreter, check_supported
 from torch_mlc.simulator.memory import GlobalMemory, watch
 from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.program import read_program
-from torch_mlc.simulator.threads import Threads
+from torch_mlc.simulator.threads import KernelFault, Threads
 
 # Enough threads run together to hide Python's cost per op, unless their values get too large.
 _MOST_THREADS, _MOST_BYTES = 1 << 14, 1 << 27
@@ -50,11 +50,16 @@ class SimulatedKernel:
             raise TypeError(f"{program.name} takes {wanted[0]} tensors and {wanted[1]} sizes")
         memories = self._memories(tensors)
         arguments = [*memories, *(np.array([size], np.int64) for size in sizes)]
-        together = max(self._group_size // threads, 1)
+        cluster = program.cluster_size
+        if blocks % cluster:
+            raise KernelFault(f"{program.name}: {blocks} blocks do not form clusters of {cluster}")
+        together = max(self._group_size // (threads * cluster), 1) * cluster
         with np.errstate(all="ignore"):
             for first in range(0, blocks, together):
-                group = Threads(program.name, range(first, min(first + together, blocks)), threads)
+                some = range(first, min(first + together, blocks))
+                group = Threads(program.name, some, threads, cluster)
                 Interpreter(program, group, blocks).run(program.body, arguments)
+                group.exit()
         for memory in memories:
             memory.check_filled(program.name)
 

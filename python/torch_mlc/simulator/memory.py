@@ -1,5 +1,6 @@
 """Global and shared memory, where every access is checked."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from torch_mlc.simulator.numbers import Array, poison
 from torch_mlc.simulator.program import SharedBuffer
-from torch_mlc.simulator.races import ATOMIC, READ, WRITE, History
+from torch_mlc.simulator.races import ATOMIC, READ, History
 from torch_mlc.simulator.threads import KernelFault, Threads
 
 
@@ -17,13 +18,12 @@ class Memory:
     """A flat buffer. `start` is each thread's first element, and `mask` has a row for each of the
     elements that follow it, which says whether the thread accesses that one."""
 
-    is_shared = False
-
     def __init__(self, name: str, data: Array, size: int, address: int, *, fresh: bool) -> None:
         self.name, self.data, self.size, self.address = name, data, size, address
         self.history: History | None = None
         self._unwritten = np.ones(len(data), bool) if fresh else None
         self._gaps: Array | None = None
+        self._origins: Array | None = None  # Where in `data` each thread's copy starts.
 
     def load(self, threads: Threads, start: Array, mask: Array, alignment: int) -> Array:
         elements, mask = self._access(READ, threads, start, mask, alignment)
@@ -32,9 +32,15 @@ class Memory:
         return values
 
     def store(
-        self, threads: Threads, start: Array, mask: Array, alignment: int, values: Array
+        self,
+        threads: Threads,
+        start: Array,
+        mask: Array,
+        alignment: int,
+        values: Array,
+        kind: str,
     ) -> None:
-        elements, mask = self._access(WRITE, threads, start, mask, alignment)
+        elements, mask = self._access(kind, threads, start, mask, alignment)
         self.data[elements] = np.broadcast_to(values, mask.shape)[mask]
         if self._unwritten is not None:
             self._unwritten[elements] = False
@@ -74,12 +80,12 @@ class Memory:
         forbid(offsets.view(np.uint64) >= self.size, "out-of-bounds", f", which has {self.size}")
         addresses = self.address + starts * self.data.itemsize
         forbid(addresses & alignment - 1, "misaligned", f", which claims {alignment} bytes")
-        elements = offsets + threads.local_block[who] * self.size if self.is_shared else offsets
+        elements = offsets if self._origins is None else offsets + self._origins[who]
         if kind != READ and self._gaps is not None:
             forbid(self._gaps[elements], "out-of-bounds", ", which its strides skip")
         if self.history and (race := self.history.record(kind, elements, threads, who)):
             raise fault(race[0], "racing", f": no barrier orders it with {race[1]}")
-        if kind != WRITE and self._unwritten is not None:
+        if kind in (READ, ATOMIC) and self._unwritten is not None:
             forbid(self._unwritten[elements], "uninitialized", ", which was never written")
         return elements, mask
 
@@ -87,14 +93,18 @@ class Memory:
 class SharedMemory(Memory):
     """One `memref.global`, with a copy for each of the blocks that run together."""
 
-    is_shared = True
-
-    def __init__(self, name: str, buffer: SharedBuffer, blocks: int) -> None:
+    def __init__(self, name: str, buffer: SharedBuffer, threads: Threads) -> None:
         size = math.prod(buffer.type.shape)
-        data = np.repeat(poison(buffer.type.dtype), size * blocks)
+        data = np.repeat(poison(buffer.type.dtype), size * len(threads.blocks))
         # The least aligned address that the declaration allows.
         super().__init__(f"shared memory @{name}", data, size, buffer.alignment, fresh=True)
-        self.history = History(len(data))
+        self.history, self._origins = History(len(data)), threads.local_block * size
+
+    def of_blocks(self, blocks: Array) -> "SharedMemory":
+        """The same memory, where each thread sees the copy of another block."""
+        remote = copy.copy(self)
+        remote._origins = blocks * self.size
+        return remote
 
 
 class GlobalMemory(Memory):

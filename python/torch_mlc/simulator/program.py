@@ -82,11 +82,13 @@ class Program:
     types: tuple[ValueType, ...]
     shared: dict[str, SharedBuffer]
     outputs: int
+    cluster_size: int
 
 
 def read_program(text: str | bytes) -> Program:
     with ir.Context() as context:
         context.enable_multithreading(False)
+        context.allow_unregistered_dialects = True  # Loading `mlc` takes longer than most launches.
         try:
             return _read_module(ir.Module.parse(text))
         except ir.MLIRError as error:
@@ -104,7 +106,8 @@ def _read_module(module: ir.Module) -> Program:
     reader = _Reader()
     region = reader.region(kernels[0].regions[0])
     count = 0 if outputs is None else outputs.value
-    return Program(symbol_name(kernels[0]), region, tuple(reader.types), shared, count)
+    cluster = kernels[0].attributes.get("known_cluster_size", [1])[0]
+    return Program(symbol_name(kernels[0]), region, tuple(reader.types), shared, count, cluster)
 
 
 class _Reader:

@@ -1,10 +1,11 @@
 """Finds accesses that nothing orders, whichever of them the simulator happened to run first.
 
-Two accesses are ordered if one thread makes both, or if a barrier of their block lies between
-them. So for each element it is enough to keep two of the accesses of each kind: the greatest by
-(block, barriers passed, thread), and the greatest by (-block, barriers passed, -thread). If
+Two accesses are ordered if one thread makes both, or if a barrier of their block or cluster lies
+between them. So for each element, kind of access and rank in a cluster, it is enough to keep two
+accesses: the greatest by (block, time, thread), and the greatest by (-block, time, -thread). If
 several blocks came, these are in different blocks. Otherwise they are the first and the last
-thread that came since the latest barrier.
+thread that came since the latest barrier. (Between an arrival in a cluster and its wait, a race
+with an access from before the arrival can therefore hide behind a later access.)
 """
 
 import copy
@@ -15,13 +16,19 @@ from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.threads import Threads
 
 READ, WRITE, ATOMIC = "read", "write", "atomic update"
+UNORDERED = "unordered write"
+"""A scatter's, where any of the threads that have the same index may win."""
 
-_CONFLICTS = {READ: (WRITE, ATOMIC), WRITE: (READ, WRITE, ATOMIC), ATOMIC: (READ, WRITE)}
+_CONFLICTS = {
+    READ: (WRITE, ATOMIC, UNORDERED),
+    WRITE: (READ, WRITE, ATOMIC, UNORDERED),
+    ATOMIC: (READ, WRITE, UNORDERED),
+    UNORDERED: (READ, WRITE, ATOMIC),
+}
 
-# A stamp packs 31 bits of block, 22 of barriers and 10 of thread, under a bit that says "in use".
-_THREAD, _BARRIERS = np.uint64((1 << 10) - 1), np.uint64((1 << 22) - 1 << 10)
-_BLOCK, _IN_USE = np.uint64((1 << 31) - 1 << 32), np.uint64(1 << 63)
-_ORDERS = (np.uint64(0), _BLOCK | _THREAD)
+# A stamp packs 31 bits of block, 22 of time and 10 of thread. Time starts at 1, so none is zero.
+_THREAD, _TIME, _BLOCK = (1 << 10) - 1, (1 << 22) - 1 << 10, (1 << 31) - 1 << 32
+_ORDERS = (0, _BLOCK | _THREAD)
 
 
 class History:
@@ -43,24 +50,23 @@ class History:
     ) -> tuple[int, str] | None:
         """Notes that thread `who[i]` accesses `elements[i]`. If that is a race, gives the first
         such `i`, and a description of the other access."""
-        packed = threads.block_id << 32 | threads.barriers_passed << 10 | threads.thread_id
-        own = (packed.view(np.uint64) | _IN_USE)[who].repeat(self._width)
         units = (self._first + elements[:, None] * self._width + np.arange(self._width)).ravel()
+        who, ranks = who.repeat(self._width), threads.cluster_size
+        own = (threads.block_id << 32 | threads.time() << 10 | threads.thread_id)[who]
         if kind not in self._stamps:
-            self._stamps[kind] = np.zeros((len(_ORDERS), self._units), np.uint64)
+            self._stamps[kind] = np.zeros((len(_ORDERS), self._units, ranks), np.int64)
+        places = units * ranks + threads.rank[who]
         for kept, order in zip(self._stamps[kind], _ORDERS, strict=True):
-            np.maximum.at(kept, units, own ^ order)
+            np.maximum.at(kept.reshape(-1), places, own ^ order)
         for other_kind in _CONFLICTS[kind]:
             for kept, order in zip(self._stamps.get(other_kind, ()), _ORDERS, strict=False):
-                other = kept[units] ^ order
-                differs = other ^ own
-                same_interval = (differs & _BARRIERS == 0) & (differs != 0)
-                races = (other >= _IN_USE) & ((differs & _BLOCK != 0) | same_interval)
-                if races.any():
-                    first = int(races.argmax())
-                    block, thread = int(other[first] & _BLOCK) >> 32, other[first] & _THREAD
-                    return (
-                        first // self._width,
-                        f"the {other_kind} by block {block}, thread {thread}",
-                    )
+                others = kept[units] ^ order
+                suspect = (others & _TIME != 0) & ((others ^ own[:, None]) & ~_TIME != 0)
+                accesses, other = np.nonzero(suspect)[0], others[suspect]
+                block, time = other >> 32, (other & _TIME) >> 10
+                ordered = threads.has_waited_for(who[accesses], block, time)
+                if not ordered.all():
+                    i = ordered.argmin()
+                    what = f"the {other_kind} by block {block[i]}, thread {other[i] & _THREAD}"
+                    return int(accesses[i]) // self._width, what
         return None

@@ -19,7 +19,7 @@ def aligned(count, dtype=np.int32, *, offset=0):
     return raw[start : start + count]
 
 
-def run(body, *tensors, blocks=1, threads=32, outputs=0):
+def run(body, *tensors, blocks=1, threads=32, outputs=0, cluster=1):
     """The tensors are `%m0`, `%m1`, ... `%t`, `%b` and `%g` number the thread, the block and the
     thread in the grid, and `%n` is `%t` as an i32. `%s` is 64 words of shared memory.
 
@@ -32,7 +32,8 @@ def run(body, *tensors, blocks=1, threads=32, outputs=0):
     !s = memref<64xi32, 3>
     gpu.module @k_code attributes {{mlc.outputs = {outputs}}} {{
       memref.global "private" @s : !s = uninitialized {{alignment = 8}}
-      gpu.func @k({", ".join(arguments)}) kernel {{
+      gpu.func @k({", ".join(arguments)}) kernel
+          attributes {{known_cluster_size = array<i32: {cluster}, 1, 1>}} {{
         {constants}
         %t = gpu.thread_id x
         %b = gpu.block_id x

@@ -41,7 +41,7 @@ def test_the_kernel_as_compiled_is_clean(plan, rows):
     [
         ({"pattern": r"gpu\.barrier.*"}, r"block \d, thread \d+: racing read .* shared memory"),
         ({"pattern": "alignment = 4", "replacement": "alignment = 16"}, ": misaligned read"),
-        ({"more_blocks": 1}, "block 3, thread 0: out-of-bounds read"),
+        ({"more_blocks": 1}, r"block 3, thread \d+: out-of-bounds read"),
         ({"more_blocks": -1}, r"no thread wrote element \[2, 0\]"),
     ],
 )

@@ -166,6 +166,13 @@ def test_atomics_race_only_with_plain_accesses():
         run(f"{body}\n{LOAD}", aligned(32))
 
 
+def test_a_scatter_may_write_one_element_twice():
+    body = "memref.store %n, %m0[%c0] {mlc.unordered} : !m"
+    assert run(body, aligned(32) - 1, blocks=2)[0] in range(32)
+    with fault("racing read .* the unordered write by"):
+        run(f"{body}\n{LOAD}", aligned(32))
+
+
 def test_race_through_two_arguments_that_overlap():
     body, memory = f"{LOAD}\n memref.store %v, %m1[%g] : !m", aligned(128)
     run(body, memory[:40], memory[32:])
