@@ -102,7 +102,7 @@ def links_among(anchors: Sequence[Anchor]) -> list[Link]:
 def place(
     anchors: Sequence[Anchor], links: Sequence[Link], preferred: Mapping[Anchor, Order]
 ) -> Placement:
-    """Starts from a reduction or a scan, or else the last anchor, and follows the links from there."""
+    """Starts from a reduction, a scan or else the last anchor, and follows the links."""
     seeds = [anchor for anchor in anchors if anchor.reduces or anchor.scans] + list(
         reversed(anchors)
     )

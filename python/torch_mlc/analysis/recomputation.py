@@ -34,6 +34,7 @@ def is_slow(op: ir.Operation) -> bool:
 def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     recipes: dict[ir.Value, _Recipe] = {}
     cheap: set[ir.Value] = set()
+    stored = {op.operands[0] for op in ops if op.name == "mlc.materialize"}
 
     def bits(value: ir.Value) -> int:
         element = value.type.element_type
@@ -51,7 +52,7 @@ def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
         recipe = _Recipe(instructions, frozenset().union(*(part.sources for part in parts)))
         if names in ([], ["arith.extf"]):
             is_cheap = True
-        elif "tensor.extract" in names:
+        elif "tensor.extract" in names or (recipe.sources and not stored.isdisjoint(op.results)):
             is_cheap = False
         elif recipe.sources:
             # The tenth allows for operands that are broadcast.

@@ -86,6 +86,8 @@ def _host() -> Target:
     import llvmlite.binding as llvm  # Slow to load, and GPU descriptions do without it.
 
     features = llvm.get_host_cpu_features()
+    # These instructions flush subnormal bf16 to zero, and LLVM uses them even to move a value.
+    features.update({name: False for name in ("avx512bf16", "avxneconvert") if name in features})
     return Target(
         name="cpu",
         is_gpu=False,

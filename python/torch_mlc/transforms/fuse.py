@@ -8,12 +8,13 @@ from torch_mlir import ir
 from mlc_dialects import DomainAttr
 from torch_mlc.analysis.accesses import is_reduction
 from torch_mlc.analysis.fusion_groups import FusionGroups, Node
-from torch_mlc.analysis.memory import memory_root
+from torch_mlc.analysis.memory import is_in_memory, memory_root
 from torch_mlc.analysis.placement import Order
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
 from torch_mlc.ir.casts import keep_rounding
 from torch_mlc.ir.graph_builder import empty_tensor, materialize
+from torch_mlc.ir.library import BORROWS, MUTATES
 from torch_mlc.ir.locations import origins
 from torch_mlc.ir.maps import map_attr, size_symbols
 from torch_mlc.ir.module import (
@@ -23,6 +24,7 @@ from torch_mlc.ir.module import (
     REFUSALS,
     TIED,
     WRITTEN,
+    callee_name,
     entry_function,
     functions,
     size_arguments,
@@ -67,13 +69,17 @@ class _Outliner:
         self.module, self.groups = module, groups
         self.ops = operations(body(entry))
         self.sizes = size_arguments(entry)
-        self.names = set(functions(module))
+        self.callees = functions(module)
+        self.names = set(self.callees)
         # Values of the old function, and what stands for them in the new.
         self.current: dict[ir.Value, ir.Value] = {}
+        self.copies: dict[ir.Value, ir.Value] = {}
 
     def run(self) -> None:
         schedule = self.groups.schedule()
         stored = self._stored_values(schedule)
+        self.copies = self._stored_copies(schedule, stored)
+        stored -= self.copies.keys()
         self.nodes = {value: _traced_node(value) for value in stored}
         for value in stored:
             keep_rounding(value)
@@ -104,8 +110,34 @@ class _Outliner:
             needed += node.call.operands if node.call is not None else []
         return {memory_root(value) for value in needed} & self.groups.anchors.keys()
 
+    def _stored_copies(
+        self, schedule: list[Node], stored: set[ir.Value]
+    ) -> dict[ir.Value, ir.Value]:
+        """Values that a kernel also stores as an `mlc.materialize`, which can stand for them."""
+        changing = {op.operands[1] for op in self.ops if op.name == "mlc.scatter"}
+        for call in (node.call for node in schedule if node.call is not None):
+            if (
+                BORROWS not in (marks := self.callees[callee_name(call)].attributes)
+                or MUTATES in marks
+            ):
+                changing.update(map(memory_root, call.operands))
+        copies = {}
+        for node in schedule:
+            own = {anchor.value for anchor in node.anchors} & stored
+            for anchor in node.anchors:
+                if (
+                    anchor.op.name == "mlc.materialize"
+                    and anchor.value in own
+                    and anchor.value not in changing
+                ):
+                    source = anchor.op.operands[0]
+                    if source in own and not is_in_memory(source):
+                        copies[source] = anchor.value
+        return copies
+
     def _resolve(self, value: ir.Value) -> ir.Value:
         """An operand for a call. Aliases and constants are copied when first needed."""
+        value = self.copies.get(value, value)
         op = producer(value)
         if op is not None and value not in self.current:
             for operand in op.operands:
@@ -114,6 +146,7 @@ class _Outliner:
         return self.current.get(value, value)
 
     def _spec(self, value: ir.Value) -> TensorSpec:
+        value = self.copies.get(value, value)
         if value in self.groups.specs:
             return self.groups.specs[value]
         shape, strides = self.groups.shapes.of(value), self.groups.strides[value]
