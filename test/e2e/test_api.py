@@ -154,8 +154,9 @@ class Remembers(nn.Module):
         (lambda x: x if x.sum() > 0 else -x, "branches on a tensor's value"),
         (lambda x: (x, object()), "returns a object"),
         (Remembers(), "assigns a tensor to its attribute 'last'"),
+        (lambda x: x.unsqueeze_(0), "changes an argument's shape"),
     ],
-    ids=["branch", "result", "attribute"],
+    ids=["branch", "result", "attribute", "shape"],
 )
 def test_what_is_not_one_graph_points_to_torch_compile(function, message):
     with pytest.raises(torch_mlc.CompileError, match=rf"{message}.*torch\.compile"):

@@ -147,6 +147,8 @@ def test_updates_to_weights_are_seen(target, compile_for):
     model[2].bias = nn.Parameter(target.randn(8))
     target.check(model, x, compiled=compiled)
     assert torch_mlc.counters()["graphs_compiled"] == graphs
+    model[0] = target.module(nn.Linear(6, 8, bias=False))
+    target.check(model, x, compiled=compiled)
 
 
 def test_training_mode_updates_running_statistics(target, compile_for):

@@ -92,6 +92,17 @@ def test_embeddings_join_their_normalization(target):
     assert steps(target, function, *arguments) == (1, [])
 
 
+def test_a_value_is_stored_once(host):
+    """Though both a library call and a later kernel read it."""
+
+    def function(x, w):
+        hidden = x.relu()
+        return hidden @ w + hidden
+
+    plan = host.export(function, host.randn(4, 8), host.randn(8, 8)).inference.plan
+    assert [len(step.outputs) for step in plan.steps] == [1, 1, 1]
+
+
 def test_views_cost_no_kernel(target):
     def function(x, w):
         return (x.flatten(0, 1)[2:] @ w.t()).view(2, 5, 4).permute(2, 0, 1)

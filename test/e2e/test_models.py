@@ -10,7 +10,7 @@ from torch import nn
 
 # All that a model may leave to PyTorch: no pointwise op, softmax or normalisation.
 LIBRARY_OPS = {"mm", "addmm", "bmm", "convolution", "scaled_dot_product_attention"}
-LIBRARY_OPS |= {"max_pool2d_with_indices", "index_copy_", "cumsum"}
+LIBRARY_OPS |= {"index_copy_"}
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LAYERS = SIZES | {"intermediate_size": 48}

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_mlc
 from torch_mlc.frontend.decompositions import registry
 
 ARITHMETIC = """
@@ -17,8 +18,8 @@ x + y; x - y; x * y; x.add(y, alpha=3); x.sub(y, alpha=2); 3 - x; x * 5; -x; x.a
 x ** 0; x ** 3; x / y; x.addcmul(x, y, value=2); x.square()
 x.maximum(y); x.minimum(y); x.fmax(y); x.fmin(y); x.clamp(1, 3); x.clamp(y); x.clamp_min(2)
 x.clamp_max(y); x.sign(); x.sgn(); x.heaviside(y); x.signbit()
-x.floor(); x.ceil(); x.trunc(); x.round(); x.nan_to_num(); x.copysign(y); x.relu()
-x % y; x % 3; x.fmod(y); x // y; x // 2; x.div(y, rounding_mode="floor")
+x.floor(); x.ceil(); x.trunc(); x.round(); x.nan_to_num(); x.float().angle(); x.copysign(y)
+x.relu(); x % y; x % 3; x.fmod(y); x // y; x // 2; x.div(y, rounding_mode="floor")
 x.div(y, rounding_mode="trunc"); aten.div.Scalar_mode(x, 2, rounding_mode=None)
 aten._conj_physical(x)
 """
@@ -41,7 +42,7 @@ TRANSCENDENTAL = """
 x.exp(); x.exp2(); x.expm1(); x.log(); x.log1p(); x.log2(); x.log10(); x.sqrt(); x.rsqrt()
 x.erf(); x.erfc(); x.sin(); x.cos(); x.tan(); x.asin(); x.acos(); x.atan(); x.atan2(y)
 x.sinh(); x.cosh(); x.tanh(); x.asinh(); x.acosh(); x.atanh(); x.reciprocal(); x.sinc()
-x.logit(); x.logit(0.125); x.angle(); x.xlogy(y); x.deg2rad(); x.rad2deg(); x.sigmoid()
+x.logit(); x.logit(0.125); x.xlogy(y); x.deg2rad(); x.rad2deg(); x.sigmoid()
 torch.special.xlog1py(x, y); torch.special.entr(x); x ** 0.5; x ** -0.5; x ** 1.5; 2.0 ** x
 """
 
@@ -118,7 +119,26 @@ STATISTICS = """
 x.mean(); x.mean((0, 2)); x.var(); x.var(1, correction=0); x.std(2); torch.var_mean(x, 2)
 torch.std_mean(x, (0, 1), keepdim=True); x.logsumexp(2); x.argmax(2); x.argmin(); x.norm()
 x.norm(1, 2); x.norm(0, 1); x.norm(math.inf, 2); x.norm(-math.inf, 0); x.norm(3, 2)
-F.adaptive_avg_pool2d(x, (2, 5)); F.adaptive_avg_pool3d(x[None], (3, 2, 2))
+"""
+
+POOLING = """
+F.max_pool2d(x, 2); F.max_pool2d(x, 3, 2, 1, return_indices=True)
+F.max_pool1d(x, 3, 2, 1, 2, False, True); F.max_pool2d(x, (5, 7), 2, 2, 1, True, True)
+F.max_pool2d(x, (2, 3), (1, 3), (1, 0), (2, 1), True, True)
+F.max_pool3d(x[None], 2, 1, 1, return_indices=True); F.adaptive_max_pool2d(x, (3, 4), True)
+F.adaptive_max_pool3d(x[None], (1, 1, 3), True); F.avg_pool2d(x, 2); F.avg_pool1d(x, 4, 3, 2)
+F.avg_pool2d(x, 3, 2, 1, True, True); F.avg_pool2d(x, 3, 2, 1, True, False)
+F.avg_pool2d(x, (4, 8), 3, 2, True, False); F.avg_pool2d(x, (2, 3), divisor_override=5)
+F.avg_pool3d(x[None].float(), (2, 2, 3), 2, 1)
+F.adaptive_avg_pool2d(x, (2, 5)); F.adaptive_avg_pool2d(x, (7, 3))
+F.adaptive_avg_pool3d(x[None], (1, 1, 3))
+"""
+
+RESIZING = """
+F.interpolate(x, 23); F.interpolate(x[None], scale_factor=2); F.interpolate(x, 7, mode="linear")
+F.interpolate(x[None], (3, 13), mode="nearest-exact")
+F.interpolate(x[None], (8, 5), mode="bilinear")
+F.interpolate(x[None], (7, 19), mode="bilinear", align_corners=True)
 """
 
 NORMALIZATIONS = """
@@ -172,6 +192,8 @@ TABLES = {
     "ranges": (RANGES, FLOAT_TYPES),
     "reductions": (REDUCTIONS, (*ONE_OF_A_KIND, torch.uint8)),
     "statistics": (STATISTICS, FLOAT_TYPES),
+    "pooling": (POOLING, (torch.float32, torch.bfloat16)),
+    "resizing": (RESIZING, (torch.float32,)),
     "normalizations": (NORMALIZATIONS, FLOAT_TYPES),
     "losses": (LOSSES, (torch.float32, torch.bfloat16)),
     "gradients": (GRADIENTS, (torch.float32, torch.bfloat16)),
@@ -219,7 +241,9 @@ def test_ops(target, table, dtype):
     target.check(function_of(TABLES[table][0]), *operands(target, dtype), generated=True)
 
 
-@pytest.mark.parametrize("table", ["arithmetic", "comparisons", "transcendental", "floats"])
+@pytest.mark.parametrize(
+    "table", ["arithmetic", "comparisons", "transcendental", "floats", "pooling"]
+)
 def test_every_pair_of_special_values(target, table):
     special = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-20, 30.0, -200.0, math.inf, -math.inf, math.nan]
     values = target.tensor(special)
@@ -227,6 +251,15 @@ def test_every_pair_of_special_values(target, table):
         column.contiguous().view(3, 4, 12) for column in torch.cartesian_prod(values, values).t()
     )
     target.check(function_of(TABLES[table][0]), x, y, x > y, None, generated=True)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_ops_assemble_for_a_gpu(host, table):
+    """The simulator stops at the `gpu` level, so this is what takes each op through ptxas."""
+    function, dtypes = function_of(TABLES[table][0]), TABLES[table][1]
+    arguments = operands(host, torch.bfloat16 if torch.bfloat16 in dtypes else dtypes[0])
+    report = torch_mlc.explain(function, arguments, target="sm_90", library_calls=False)
+    assert report.target == "sm_90" and report.kernels
 
 
 def test_the_tables_have_every_decomposed_op(host):

@@ -115,6 +115,17 @@ def test_long_sums_are_as_accurate_as_eagers(target):
     target.check(function, rows, rows.view(-1, 32), generated=True)
 
 
+@pytest.mark.parametrize("shape", [(6, 4, 80, 80), (5, 4, 83, 163)], ids=label)
+def test_variances_of_more_than_a_kernel_can_hold(target, shape):
+    def function(x):
+        normal = F.batch_norm(x, None, None, training=True)
+        return torch.var_mean(x, (0, 2, 3)), x.std(), normal
+
+    # The chunks differ in their means, or else the spread between them would go untested.
+    x = target.randn(*shape) + target.randn(shape[0], 1, shape[2], 1)
+    target.check(function, x, generated=True)
+
+
 def test_sums_of_nothing(target):
     def function(no_rows, no_columns):
         return no_rows.sum(0), no_rows.sum(1), no_rows.softmax(1), no_columns.sum(1) + 1

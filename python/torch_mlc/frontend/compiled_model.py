@@ -69,9 +69,7 @@ class CompiledModel:
     ) -> None:
         self._model, self._options = model, options
         self._arguments = Arguments(model, args, kwargs)
-        self._weights = Weights(model)
-        self._traces: dict[Hashable, list[_Trace]] = {}
-        self._shortcuts: list[_Shortcut] = []
+        self._start_afresh()
         inputs, values = self._arguments.split(args, kwargs)
         with torch.no_grad():
             trace, tensors = self._select(inputs, values)
@@ -79,7 +77,14 @@ class CompiledModel:
         arguments = trace.exported.constants + tensors if program.keeps_arguments else []
         self.inference: Specialization = program.forward.specialize(arguments)
 
+    def _start_afresh(self) -> None:
+        self._shortcuts: list[_Shortcut] = []
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._weights = Weights(self._model)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._weights.is_stale():
+            self._start_afresh()
         inputs, values = self._arguments.split(args, kwargs)
         tensors = [*inputs, *self._weights.read()]
         state = self._state(values)

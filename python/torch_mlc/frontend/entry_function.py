@@ -57,7 +57,7 @@ class EntryFunction:
         marks: Sequence[str] = (),
         aligned: bool = True,
     ) -> list[Value]:
-        """Calls `function`. `results` are the traced values that it gives, or None for opaque."""
+        """Calls `function`. `results` are its traced values or layouts, or None for opaque."""
         operands: list[ir.Value] = []
         encoded = [self._encode(item, operands) for item in arguments]
         named = {key: self._encode(item, operands) for key, item in keywords.items()}

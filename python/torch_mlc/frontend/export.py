@@ -71,7 +71,11 @@ class _Flattened(nn.Module):
 
         def trace(*tensors: torch.Tensor) -> tuple[Any, ...]:
             with fx.traceback.preserve_node_meta(), _SourceLines():
+                layouts = list(map(_shape_and_strides, tensors))
                 result = function(*tensors)
+            if layouts != list(map(_shape_and_strides, tensors)):
+                message = "the model changes an argument's shape or strides in place"
+                raise CompileError(f"{message}, which a graph cannot; {_USE_DYNAMO}")
             outputs, seen["rebuild"] = _flatten_result(result)
             seen["captured"] = _captured_parameters(outputs)
             return outputs
@@ -85,6 +89,10 @@ class _Flattened(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         return self.trace(*tensors)
+
+
+def _shape_and_strides(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.layout == torch.strided and tensor.stride()
 
 
 def _flatten_result(result: Any) -> tuple[tuple[Any, ...], Callable[[Sequence[Any]], Any]]:

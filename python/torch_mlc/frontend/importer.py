@@ -13,8 +13,11 @@ from torch import fx
 from torch_mlir import ir
 
 from torch_mlc.frontend import library_ops
+from torch_mlc.frontend.attention import KEPT_ATTENTION
+from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
 from torch_mlc.frontend.decompositions import Declined, decompose, has_decomposition
 from torch_mlc.frontend.entry_function import EntryFunction
+from torch_mlc.frontend.masks import Masks
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
 from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations
@@ -34,20 +37,21 @@ class Imported:
 
 
 def import_graph(
-    graph: fx.GraphModule, metadata: Metadata, misaligned: Collection[int]
+    graph: fx.GraphModule, metadata: Metadata, misaligned: Collection[int], for_gpu: bool = False
 ) -> Imported:
     """`misaligned` has the positions of the arguments that are aligned only to their elements."""
-    return _Importer(graph, metadata).run(misaligned)
+    return _Importer(graph, metadata, for_gpu).run(misaligned)
 
 
 class _Importer:
-    def __init__(self, module: fx.GraphModule, metadata: Metadata) -> None:
-        self.module, self.metadata = module, metadata
+    def __init__(self, module: fx.GraphModule, metadata: Metadata, for_gpu: bool) -> None:
+        self.module, self.metadata, self.for_gpu = module, metadata, for_gpu
         self.main = EntryFunction(metadata)
         self.locations = node_locations(module.graph)
         self.mutations = Mutations(module.graph)
         # A node is a `Value`, a number that is known by now, or a list of those.
         self.values: dict[fx.Node, Any] = {}
+        self.masks = Masks(metadata, self.values)
 
     def run(self, misaligned: Collection[int]) -> Imported:
         graph = self.module.graph
@@ -89,6 +93,10 @@ class _Importer:
         if in_place := self.mutations.in_place.get(node):
             reason = "it updates part of an argument in place"
             return self._call_library(node, in_place, arguments, keywords, reason)
+        if self.for_gpu and gains_by_channels_last(node, arguments, self.metadata):
+            return convolve_channels_last(node, arguments, self.main, self.metadata)
+        if node.target is KEPT_ATTENTION:
+            arguments, keywords = self.masks.simplify(node, arguments, keywords)
         try:
             return self._generate(node, arguments, keywords)
         except Declined as refusal:
@@ -101,8 +109,9 @@ class _Importer:
         if not has_decomposition(node.target) and node.target is not aten.as_strided.default:
             raise Declined(library_ops.reason_not_generated(node))
         traced = flatten(traced_value(node))
-        # A backward op gives None for each gradient that is not wanted.
-        layouts = {i: self._layout(item) for i, item in enumerate(traced) if item is not None}
+        # A backward op gives None for each gradient that is not wanted. A rule needs the first.
+        wanted = [traced[0], *list(_used_results(node, traced_value(node)))[1:]] if traced else []
+        layouts = {i: self._layout(item) for i, item in enumerate(wanted) if item is not None}
         places = {i: self._place(node, traced[i], layout) for i, layout in layouts.items()}
         if (known := self._known_scalar(node, arguments)) is not None:
             tensors = {0: known}

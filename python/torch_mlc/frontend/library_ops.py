@@ -48,6 +48,12 @@ def viewed_node(node: fx.Node) -> fx.Node:
     return node
 
 
+def is_repeatable(node: fx.Node) -> bool:
+    """Whether the node is an ATen op that gives the same result for the same operands."""
+    name = op_name(node)
+    return name.startswith("aten.") and "empty" not in name and PURE in _effects(node.target)
+
+
 def effect_marks(node: fx.Node) -> list[str]:
     return _effects(node.target) + ([BORROWS] if _only_borrows(node) else [])
 

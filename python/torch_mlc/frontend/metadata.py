@@ -28,6 +28,19 @@ class Layout:
     shape: Sizes
     strides: Sizes
 
+    @classmethod
+    def dense(cls, dtype: torch.dtype, shape: Sizes, order: Sequence[int] = ()) -> "Layout":
+        """With its axes in `order`, outermost first."""
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(order or range(len(shape))):
+            strides[axis], step = step, step * max(shape[axis], 1)
+        return cls(dtype, shape, tuple(strides))
+
+    def is_like(self, other: "Layout") -> bool:
+        """Whether each element lies at the same place in both. The shapes must be equal."""
+        axes = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or ours == theirs for size, ours, theirs in axes)
+
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -63,6 +76,8 @@ class Metadata:
 
     def layout(self, traced: Any) -> Layout | None:
         """None for a value that kernels cannot read."""
+        if isinstance(traced, Layout):
+            return traced
         if not is_plain_tensor(traced) or traced.device != self.device:
             return None
         numbers: list[Any] = [self.number(n) for n in (*traced.shape, *traced.stride())]

@@ -114,10 +114,8 @@ def _is_library_view(value: Value | list[Value]) -> bool:
 def _fresh_copy(source: Value, layout: Layout) -> Value:
     """The source in a dense buffer of its own, with its axes in the order that `layout` has."""
     assert source.tensor is not None
-    strides, step = [0] * len(layout.shape), 1
-    for axis in sorted(range(len(strides)), key=lambda axis: (layout.strides[axis], -axis)):
-        strides[axis], step = step, step * max(layout.shape[axis], 1)
-    dense = Layout(layout.dtype, layout.shape, tuple(strides))
+    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    dense = Layout.dense(layout.dtype, layout.shape, order)
     tensor = source.tensor.to(layout.dtype).expand(layout.shape)
     return Value.of_stored(None, dense, graph_builder.materialize(tensor.builtin, dense.spec()))
 

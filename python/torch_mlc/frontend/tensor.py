@@ -177,6 +177,10 @@ class Tensor:
             return self * Tensor(divisor.shape, self.dtype, 1 / known)  # Exact for a power of two.
         return aten("div.Tensor", self, divisor)
 
+    def __floordiv__(self, divisor: int) -> Tensor:
+        """Only for integers that are not negative, such as positions."""
+        return self if divisor == 1 else scalar_op("arith.divui", self, divisor)
+
     __radd__ = __add__
     __rmul__ = __mul__
 

@@ -1,13 +1,13 @@
 """What each FX value has become in the IR, and how to get it into memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch_mlir import ir
 
 from torch_mlc.frontend.metadata import Layout
-from torch_mlc.frontend.tensor import Tensor, as_shape, builtin_type
+from torch_mlc.frontend.tensor import Sizes, Tensor, as_shape, builtin_type
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import buffer_attr
 from torch_mlc.ir.maps import map_attr
@@ -28,6 +28,8 @@ class Value:
     """For a view, the value whose memory it shares, from `offset` elements on."""
     offset: int = 0
     location: ir.Location | None = None
+    copies: dict[Sizes, "Value"] = field(default_factory=dict)
+    """The same elements, by the order in which their axes lie in memory."""
 
     @classmethod
     def of_stored(
@@ -52,6 +54,17 @@ class Value:
                 else:
                     self.stored = self.base.alias(self.layout, self.offset)
         return self.stored
+
+    def reordered(self, order: Sizes) -> "Value":
+        """The value as a dense tensor whose axes lie in `order`. It is copied at most once."""
+        assert self.layout is not None
+        if order not in self.copies:
+            layout = Layout.dense(self.layout.dtype, self.layout.shape, order)
+            copy = Value(None, layout, self.tensor, location=self.location)
+            if self.layout.is_like(layout):
+                copy.base, copy.offset = self.root, self.offset
+            self.copies[order] = copy
+        return self.copies[order]
 
     def alias(self, layout: Layout, offset: int) -> ir.Value:
         alignment = math.gcd(self.alignment, offset * layout.dtype.itemsize)

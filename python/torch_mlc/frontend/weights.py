@@ -31,6 +31,12 @@ class Weights:
         ]
         self._holders = [table for table, _ in slots]
         self._names = [name for _, name in slots]
+        self._children = [module._modules for module in self._modules if module._modules]
+        self._known_children = [table.copy() for table in self._children]
+
+    def is_stale(self) -> bool:
+        """Whether a submodule has been added, removed or replaced."""
+        return self._children != self._known_children
 
     def read(self) -> list[torch.Tensor]:
         return list(map(operator.getitem, self._holders, self._names))

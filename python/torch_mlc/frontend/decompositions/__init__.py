@@ -13,6 +13,7 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     gradients,
     losses,
     normalization,
+    pooling,
     predicates,
     reductions,
     transcendental,

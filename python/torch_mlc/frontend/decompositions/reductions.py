@@ -6,13 +6,18 @@ from collections.abc import Sequence
 import torch
 
 from torch_mlc.frontend import torch_ops
-from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes, operand
+from torch_mlc.frontend.decompositions.registry import axis_of, decomposes, operand
 from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Tensor, iota, scalar_op, where
 
 Dims = Sequence[int] | int | None
 Axes = Sequence[int]
+
+# The most elements that a kernel can hold between two passes over them. A contiguous row can be
+# shared among a cluster of blocks.
+_LONGEST_HELD, _LONGEST_HELD_ROW = 1 << 15, 1 << 18
+_CHUNK = 4096
 
 
 def axes_of(x: Tensor, dims: Dims) -> list[int]:
@@ -74,9 +79,39 @@ def least(x: Tensor, axes: Axes) -> Tensor:
 def moments(x: Tensor, axes: Axes, correction: Number = 0) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, the deviations from it, and the variance. Summing squared deviations, not squares,
     stays accurate when the mean is far larger than the spread."""
-    mean = average(x, axes)
-    deviation = x - mean
-    return mean, deviation, total(deviation * deviation, axes) / max(count(x, axes) - correction, 0)
+    is_row = list(axes) == list(range(x.rank - len(axes), x.rank))
+    if count(x, axes) > (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD):
+        mean, squares = (y.reshape(_kept_shape(x, axes)) for y in _spread_by_chunks(_rows(x, axes)))
+        deviation = x - mean
+    else:
+        mean = average(x, axes)
+        deviation = x - mean
+        squares = _sum_of_squares(deviation, axes)
+    return mean, deviation, squares / max(count(x, axes) - correction, 0)
+
+
+def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:
+    return total(x * x, axes)
+
+
+def _spread_by_chunks(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's mean and sum of squared deviations, from one pass over memory.
+
+    A chunk is short enough to stay in registers while both are found. By Chan's formula, the
+    row's squares are those within the chunks, plus those of the chunks' means.
+    """
+    *batch, length = rows.shape
+    last = len(batch)
+    size = next((n for n in range(_CHUNK, _CHUNK // 4, -8) if length % n == 0), _CHUNK)
+    whole, rest = divmod(length, size)
+    chunks = rows.narrow(last, 0, whole * size).reshape([*batch, whole, size])
+    means = average(chunks, [last + 1])
+    within = _sum_of_squares(chunks - means, [last + 1]).reshape([*batch, whole])
+    means, tail = means.reshape([*batch, whole]), rows.narrow(last, whole * size, rest)
+    mean = (total(means, [last]) * size + total(tail, [last])) / length
+    offsets = means - mean
+    squares = total(within + offsets * offsets * size, [last])
+    return mean, squares + _sum_of_squares(tail - mean, [last]) if rest else squares
 
 
 @decomposes("sum", takes_empty=True)
@@ -200,14 +235,3 @@ def vector_norm(out: Layout, x: Tensor, order: Number, dims: Dims, keepdim: bool
 @decomposes("trace")
 def trace(out: Layout, x: Tensor) -> Tensor:
     return sum_(out, x.view([min(x.shape)], lambda i: (i[0], i[0])))
-
-
-@decomposes("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def adaptive_average_pool(out: Layout, x: Tensor, sizes: Sequence[int]) -> Tensor:
-    first = x.rank - len(sizes)
-    shape = list(x.shape[:first])
-    for before, after in zip(x.shape[first:], sizes, strict=True):
-        if before % after:
-            raise Declined("its windows overlap")
-        shape += [after, before // after]
-    return average(x.widened().reshape(shape), range(first + 1, len(shape), 2)).reshape(out.shape)

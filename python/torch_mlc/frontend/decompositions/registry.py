@@ -28,7 +28,8 @@ def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rul
     no overload stands for all that are not registered by themselves.
 
     `out` is the layout of the first result, and the arguments are the schema's, with defaults
-    filled in. Results are rounded and broadcast to their layouts afterwards.
+    filled in. Results are rounded and broadcast to their layouts afterwards. One that is costly and
+    seldom used may be given as a function that builds it.
     """
 
     def register(rule: Rule) -> Rule:
@@ -126,8 +127,11 @@ def decompose(
     results = rule(outs[min(outs)], *positional, **named)
     results = [results] if isinstance(results, Tensor) else results
     return {
-        i: results[i].rounded(out.dtype).expand(out.shape)
-        if out.numel
-        else Tensor(out.shape, out.dtype, 0)
+        i: _fitted(results[i], out) if out.numel else Tensor(out.shape, out.dtype, 0)
         for i, out in outs.items()
     }
+
+
+def _fitted(result: Tensor | Callable[[], Tensor], out: Layout) -> Tensor:
+    tensor = result if isinstance(result, Tensor) else result()
+    return tensor.rounded(out.dtype).expand(out.shape)

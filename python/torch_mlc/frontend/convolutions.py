@@ -1,0 +1,63 @@
+"""Runs convolutions channels-last, the order in which a GPU's tensor cores take them.
+
+Given any other, cuDNN converts the operands and the result at each call. Here the kernels between
+convolutions read and write that order directly, and eager's is made only where something needs it.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch_mlir import ir
+
+from torch_mlc.frontend import library_ops
+from torch_mlc.frontend.decompositions.normalization import affine, per_channel
+from torch_mlc.frontend.dtypes import HALVES
+from torch_mlc.frontend.entry_function import EntryFunction
+from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
+from torch_mlc.frontend.values import Value
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def gains_by_channels_last(node: fx.Node, arguments: Any, metadata: Metadata) -> bool:
+    if node.target is not torch.ops.aten.convolution.default:
+        return False
+    x, weight, bias, _, _, _, is_transposed, _, groups = arguments
+    result = metadata.layout(traced_value(node))
+    layouts = [result, *(item.layout for item in (x, weight, bias) if item is not None)]
+    if result is None or not all(layout and layout.numel for layout in layouts):
+        return False
+    # A backward pass is traced for eager's order, so what it needs would be stored in both.
+    filters: Any = node.args[1]
+    is_saved = any(user.op == "output" for user in filters.users)
+    is_plain = len(result.shape) == 4 and groups == 1 and not is_transposed
+    return is_plain and result.dtype in (*HALVES, torch.float32) and not is_saved
+
+
+def convolve_channels_last(
+    node: fx.Node, arguments: Any, main: EntryFunction, metadata: Metadata
+) -> Value:
+    x, weight, bias, *settings = arguments
+    eager = metadata.layout(traced_value(node))
+    assert eager is not None
+    ours = Layout.dense(eager.dtype, eager.shape, _CHANNELS_LAST)
+    (result,) = main.call_library(
+        "aten.convolution.default",
+        [x.reordered(_CHANNELS_LAST), weight.reordered(_CHANNELS_LAST), None, *settings],
+        {},
+        [ours],
+        reason=library_ops.reason_not_generated(node),
+        marks=library_ops.effect_marks(node),
+    )
+    tensor = result.tensor
+    assert tensor is not None
+    value = Value(traced_value(node), eager, tensor, location=ir.Location.current)
+    if bias is not None:  # cuDNN would add it in a kernel of its own.
+        shift = per_channel(bias.tensor, tensor)
+        value.tensor = affine(tensor.widened(), None, shift).rounded(ours.dtype)
+    else:
+        value.copies[_CHANNELS_LAST] = result
+        if eager.is_like(ours):
+            value.stored = result.alias(eager, 0)
+    return value

@@ -1,0 +1,215 @@
+"""Pooling. Each cell of the window is a padded view of the input, of the result's shape.
+
+A small window is unrolled, which leaves a pointwise op. A large one is a reduction.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+
+from torch_mlc.frontend.decompositions.reductions import greatest, least, total
+from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Operand, Tensor, iota, maximum, minimum, where
+from torch_mlc.indexing import Index
+
+_MOST_UNROLLED = 27
+
+_Maxima = tuple[Tensor, Callable[[], Tensor]]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Along an axis of `size`, window `i` of `windows` has up to `cells`, `dilation` apart, from
+    `start(i)` to before `stop(i)`. These take an int, an index expression or a tensor."""
+
+    size: int
+    windows: int
+    cells: int
+    start: Callable[[Any], Any]
+    stop: Callable[[Any], Any]
+    dilation: int = 1
+
+    def numbers(self, shape: Sequence[int], axis: int) -> Tensor:
+        """0, 1, 2, ... along `axis`, in a dtype that `start` and `stop` cannot overflow."""
+        is_large = (self.size + self.cells * self.dilation) * (self.windows + 1) >= 2**31
+        return iota(shape, axis, torch.int64 if is_large else torch.int32)
+
+
+def _sliding(out: Layout, x: Tensor, rank: int, *settings: Sequence[int]) -> list[_Axis]:
+    """`settings` are the kernel size, stride, padding and dilation, for the last `rank` axes."""
+
+    def axis(size: int, windows: int, cells: int, stride: int, pad: int, dilation: int) -> _Axis:
+        reach = (cells - 1) * dilation + 1 - pad
+        start, stop = (lambda i: i * stride - pad), (lambda i: i * stride + reach)
+        return _Axis(size, windows, cells, start, stop, dilation)
+
+    per_axis = (list(given or settings[0]) * rank for given in settings)
+    return list(map(axis, x.shape[-rank:], out.shape[-rank:], *per_axis))
+
+
+def _adaptive(x: Tensor, sizes: Sequence[int]) -> list[_Axis]:
+    def axis(size: int, windows: int) -> _Axis:
+        start, stop = (
+            (lambda i: i * size // windows),
+            (lambda i: ((i + 1) * size - 1) // windows + 1),
+        )
+        return _Axis(size, windows, max(stop(i) - start(i) for i in range(windows)), start, stop)
+
+    return list(map(axis, x.shape[-len(sizes) :], sizes))
+
+
+class _Cells:
+    """For every window, the cells from `first` on, as trailing axes of `counts` elements."""
+
+    def __init__(
+        self, x: Tensor, axes: Sequence[_Axis], first: Sequence[int], counts: Sequence[int]
+    ) -> None:
+        self._axes, self._first = axes, first
+        self._shape = (*(axis.windows for axis in axes), *counts)
+        batch = x.rank - len(axes)
+
+        def index(i: Index) -> Index:
+            places = (self._place(n, i[batch + n], i[x.rank + n]) for n in range(len(axes)))
+            return (*i[:batch], *places)
+
+        self.value = x.view((*x.shape[:batch], *self._shape), index, padded=self._may_be_outside())
+
+    def _place(self, n: int, window: Any, cell: Any) -> Any:
+        axis = self._axes[n]
+        return axis.start(window) + (cell + self._first[n]) * axis.dilation
+
+    def _places(self, n: int) -> tuple[Tensor, Tensor]:
+        """Along axis `n`: where each cell lies, and where its window stops."""
+        axis, rank = self._axes[n], len(self._axes)
+        shape = [size if a % rank == n else 1 for a, size in enumerate(self._shape)]
+        window = axis.numbers(shape, n)
+        return self._place(n, window, axis.numbers(shape, rank + n)), axis.stop(window)
+
+    def _overruns(self, n: int) -> tuple[bool, bool]:
+        """Whether any cell lies before the input, and whether any lies after it or its window."""
+        axis, last = self._axes[n], self._shape[len(self._axes) + n] - 1
+        ends = (
+            (self._place(n, i, last), min(axis.stop(i), axis.size)) for i in range(axis.windows)
+        )
+        return self._place(n, 0, 0) < 0, any(itertools.starmap(operator.ge, ends))
+
+    def _may_be_outside(self) -> bool:
+        return any(any(self._overruns(n)) for n in range(len(self._axes)))
+
+    def masked(self, values: Tensor, outside: Operand) -> Tensor:
+        """Replaces the values of cells that are not part of both their window and the input."""
+        for n, axis in enumerate(self._axes):
+            before, after = self._overruns(n)
+            if before or after:
+                place, stop = self._places(n)
+                values = where((place >= 0) & (place < minimum(stop, axis.size)), values, outside)
+        return values
+
+    def position(self) -> Tensor:
+        """Each cell's index in the pooled axes, flattened."""
+        position = Tensor((), torch.int64, 0)
+        for n, axis in enumerate(self._axes):
+            position = position * axis.size + self._places(n)[0].to(torch.int64)
+        return position
+
+
+class _Windows:
+    def __init__(self, x: Tensor, axes: Sequence[_Axis]) -> None:
+        counts, self._rank = [axis.cells for axis in axes], len(axes)
+        if math.prod(counts) > _MOST_UNROLLED:
+            self._parts = [_Cells(x, axes, [0] * len(axes), counts)]
+        else:
+            places = itertools.product(*map(range, counts))
+            self._parts = [_Cells(x, axes, place, [1] * len(axes)) for place in places]
+
+    def fold(
+        self,
+        term: Callable[[_Cells], Tensor],
+        combine: Callable[[Tensor, Tensor], Tensor],
+        reduction: Callable[[Tensor, Sequence[int]], Tensor],
+    ) -> Tensor:
+        """Combines a term for each cell. The result has axes of size one where the cells were."""
+        terms = (term(part).expand(part.value.shape) for part in self._parts)
+        return reduce(combine, (reduction(t, range(t.rank - self._rank, t.rank)) for t in terms))
+
+
+def _max_pool(out: Layout, x: Tensor, axes: Sequence[_Axis]) -> _Maxima:
+    """As in eager, the index is that of the first maximum, or else of the last NaN."""
+    x = operand(x, x.dtype, exact=True)
+    lowest, beyond = -math.inf if x.is_float else torch.iinfo(x.dtype).min, x.numel
+    windows = _Windows(x, axes)
+    peak = windows.fold(lambda cells: cells.masked(cells.value, lowest), maximum, greatest)
+
+    def if_peak(cells: _Cells) -> Tensor:
+        return cells.masked(where(cells.value.eq(peak), cells.position(), beyond), beyond)
+
+    def if_nan(cells: _Cells) -> Tensor:
+        return cells.masked(where(cells.value.isnan(), cells.position(), 0), 0)
+
+    def indices() -> Tensor:
+        index = windows.fold(if_peak, minimum, least)
+        if x.is_float:
+            index = where(peak.isnan(), windows.fold(if_nan, maximum, greatest), index)
+        return index.reshape(out.shape)
+
+    return peak.reshape(out.shape), indices
+
+
+def _average_pool(
+    out: Layout, x: Tensor, axes: Sequence[_Axis], margins: Sequence[int], divisor: int | None
+) -> Tensor:
+    """Unless a `divisor` is given, the cells count that lie in the input or in its `margins`."""
+    if not x.is_float:
+        raise Declined("it averages integers")
+    windows = _Windows(x.widened(), axes)
+    sums = windows.fold(lambda cells: cells.masked(cells.value, 0), operator.add, total)
+    sums = sums.reshape(out.shape)
+    if divisor is not None:
+        return sums / divisor
+    count = Tensor((), sums.dtype, 1)
+    for n, (axis, margin) in enumerate(zip(axes, margins, strict=True)):
+        count = count * _counted_cells(axis, margin, len(axes) - 1 - n).to(sums.dtype)
+    return sums / count
+
+
+def _counted_cells(axis: _Axis, margin: int, later_axes: int) -> Tensor:
+    low, high = -margin, axis.size + margin
+    counts = {min(axis.stop(i), high) - max(axis.start(i), low) for i in range(axis.windows)}
+    if len(counts) == 1:
+        return Tensor((), torch.int64, counts.pop())
+    window = axis.numbers([axis.windows, *[1] * later_axes], 0)
+    return minimum(axis.stop(window), high) - maximum(axis.start(window), low)
+
+
+def _register(rank: int) -> None:
+    @decomposes(f"max_pool{rank}d_with_indices")
+    def max_pool(out: Layout, x: Tensor, *settings: Any) -> _Maxima:
+        return _max_pool(out, x, _sliding(out, x, rank, *settings[:4]))
+
+    @decomposes(f"avg_pool{rank}d")
+    def average_pool(out: Layout, x: Tensor, *settings: Any) -> Tensor:
+        size, stride, padding, _, counts_padding, divisor = settings
+        margins = (list(padding) * rank)[:rank] if counts_padding else [0] * rank
+        axes = _sliding(out, x, rank, size, stride, padding, [1])
+        return _average_pool(out, x, axes, margins, divisor)
+
+
+_register(2)
+_register(3)
+
+
+@decomposes("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(out: Layout, x: Tensor, sizes: Sequence[int]) -> _Maxima:
+    return _max_pool(out, x, _adaptive(x, sizes))
+
+
+@decomposes("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def adaptive_average_pool(out: Layout, x: Tensor, sizes: Sequence[int]) -> Tensor:
+    return _average_pool(out, x, _adaptive(x, sizes), [0] * len(sizes), None)

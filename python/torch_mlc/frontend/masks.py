@@ -1,0 +1,106 @@
+"""Gives attention the cheapest mask that means the same.
+
+The fused kernels are fastest with no mask, or with `is_causal`. Any other they take as numbers to
+add to the scores, which PyTorch would make of a mask of bools anew in every layer.
+"""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.frontend.constants import constant_value
+from torch_mlc.frontend.library_ops import is_repeatable
+from torch_mlc.frontend.metadata import Layout, Metadata
+from torch_mlc.frontend.tensor import Tensor, where
+from torch_mlc.frontend.values import Value
+
+aten = torch.ops.aten
+
+# Where a mask's rows do not start at multiples of this, PyTorch copies it into one whose rows do.
+_ROW_MULTIPLE = 8
+# How far back two masks are compared. Each layer of a model may take its own view of one.
+_COMPARED_DEPTH = 4
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Masks:
+    def __init__(self, metadata: Metadata, values: Mapping[fx.Node, Any]) -> None:
+        self._metadata, self._values = metadata, values
+        self._simplified: dict[Hashable, tuple[Value | None, bool]] = {}
+
+    def simplify(self, node: fx.Node, arguments: Any, keywords: Any) -> Call:
+        """The arguments to use in place of those of an attention node."""
+        defaults: tuple[Any, ...] = (None, 0.0, False)[len(arguments) - 3 :]
+        query, key, value, mask, dropout, is_causal = tuple(arguments) + defaults
+        if mask is None or is_causal or not all(_has_elements(x) for x in (query, key, mask)):
+            return arguments, keywords
+        source: Any = node.args[3]
+        while source.target is aten.clone.default and self._values[source.args[0]].layout:
+            source = source.args[0]
+        scores = query.layout.shape[-2], key.layout.shape[-2]
+        kind = _expression(source, _COMPARED_DEPTH), scores, query.layout.dtype
+        if kind not in self._simplified:
+            self._simplified[kind] = self._simplest(source, scores, query.layout.dtype)
+        mask, is_causal = self._simplified[kind]
+        return (query, key, value, mask, dropout, is_causal), keywords
+
+    def _simplest(
+        self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype
+    ) -> tuple[Value | None, bool]:
+        """The mask, and `is_causal`."""
+        visible = _visible(constant_value(node, self._metadata))
+        if visible is not None and visible.all():
+            return None, False
+        if visible is not None and scores[0] == scores[1]:
+            causal = torch.ones(scores, dtype=torch.bool, device="cpu").tril()
+            if visible.eq(causal).all():
+                return None, True
+        return _additive(self._values[node], dtype), False
+
+
+def _has_elements(value: Value) -> bool:
+    return value.layout is not None and value.layout.numel > 0 and len(value.layout.shape) > 1
+
+
+def _expression(item: Any, depth: int) -> Hashable:
+    """Equal for nodes that apply the same ops to the same nodes."""
+    if isinstance(item, list | tuple):
+        return tuple(_expression(part, depth) for part in item)
+    if not isinstance(item, fx.Node):
+        return repr(item)
+    if not depth or not is_repeatable(item):
+        return item
+    return item.target, _expression([item.args, *item.kwargs.items()], depth - 1)
+
+
+def _visible(mask: torch.Tensor | None) -> torch.Tensor | None:
+    """Which keys a known mask shows, provided that it shows or hides each outright."""
+    if mask is None:
+        return None
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    if mask.dtype == torch.bool:
+        return mask
+    # No score makes up for this, which is above the least number of every float but f16.
+    is_hidden = mask.double() < -1e38
+    return ~is_hidden if (is_hidden | (mask == 0)).all() else None
+
+
+def _additive(mask: Value, dtype: torch.dtype) -> Value:
+    """Stores only one slice along an axis that the mask is broadcast over."""
+    assert mask.layout is not None and mask.tensor is not None
+    shape, strides, tensor = mask.layout.shape, mask.layout.strides, mask.tensor
+    if tensor.is_float and strides[-1] == 1:
+        return mask
+    if not tensor.is_float:
+        tensor = where(tensor, Tensor((), dtype, 0), -math.inf)
+    sizes = [size if stride else 1 for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
+    padded = Layout.dense(tensor.dtype, (*sizes, -(-shape[-1] // _ROW_MULTIPLE) * _ROW_MULTIPLE))
+    stored = Value(None, padded, tensor.view(padded.shape, lambda i: i, padded=True))
+    steps = [step if stride else 0 for step, stride in zip(padded.strides, strides, strict=True)]
+    layout = replace(padded, shape=shape, strides=(*steps[:-1], 1))
+    return Value(None, layout, tensor, base=stored)
