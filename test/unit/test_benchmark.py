@@ -1,11 +1,13 @@
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 from tools.benchmark import table
 from tools.benchmark.accuracy import Reference
+from tools.benchmark.plot import Point, draw
 from tools.benchmark.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -64,3 +66,16 @@ def test_a_page_without_markers_is_left_alone(tmp_path):
     with pytest.raises(ValueError, match="table:begin"):
         table.write_page([], page)
     assert page.read_text() == "text"
+
+
+def test_the_plot_has_a_line_for_each_program_and_dtype():
+    points = [
+        Point(program, dtype, width, percent)
+        for program in ("sum", "softmax", "relu")
+        for dtype in ("float32", "bfloat16")
+        for width, percent in ((16, 50), (4096, 100))
+    ]
+    lines = ElementTree.fromstring(draw(points)).findall(".//{*}polyline")
+    assert len(lines) == 6
+    (left, low), (right, high) = (map(int, p.split(",")) for p in lines[0].get("points").split())
+    assert left < right and high < low

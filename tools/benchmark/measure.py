@@ -19,7 +19,9 @@ _TORCH_COMPILE: dict[str, dict[str, Any]] = {
     "inductor": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
     "max-autotune": {"mode": "max-autotune"},
+    "max-autotune-no-cudagraphs": {"mode": "max-autotune-no-cudagraphs"},
     "mlc": {"backend": "mlc"},
+    "mlc-autotune": {"backend": "mlc", "mode": "max-autotune"},
 }
 BACKENDS = ("eager", *_TORCH_COMPILE, "mlc-direct")
 

@@ -12,6 +12,8 @@ from .decoder import Decoder, DecoderSizes
 
 Arguments = tuple[Tensor, ...]
 
+_SMALL_TRANSFORMER = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -99,6 +101,19 @@ def _for_inference(model: nn.Module) -> nn.Module:
     return model.to(torch.bfloat16).eval()
 
 
+def linear_768(small: bool) -> Workload:
+    arguments = _normal((32, 768), dtype=torch.float32)
+    return Workload(nn.Linear(768, 768), arguments, memory_bound=False)
+
+
+def small_mlp_stack(small: bool) -> Workload:
+    blocks = (
+        nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256), nn.GELU())
+        for _ in range(2 if small else 16)
+    )
+    return Workload(_for_inference(nn.Sequential(*blocks)), _normal((16, 256)), memory_bound=False)
+
+
 class _Transformers(nn.Module):
     """A model of the transformers package, with random weights, that returns one tensor."""
 
@@ -113,11 +128,12 @@ class _Transformers(nn.Module):
         return self.model(x)[0]
 
 
-def _language_model(architecture: str, small: bool, **settings: Any) -> Workload:
+def _language_model(
+    architecture: str, small: bool, shape: tuple[int, int] = (1, 128), **settings: Any
+) -> Workload:
     if small:
-        settings |= {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+        settings, shape = settings | _SMALL_TRANSFORMER, (min(shape[0], 2), 8)
     model = _for_inference(_Transformers(architecture, **settings))
-    shape = (1, 8 if small else 128)
     return Workload(model, lambda: (torch.randint(30000, shape),), memory_bound=False)
 
 
@@ -129,11 +145,26 @@ def bert_b1(small: bool) -> Workload:
     return _language_model("BertModel", small)
 
 
-def resnet50_b1(small: bool) -> Workload:
+def bert_b32(small: bool) -> Workload:
+    return _language_model("BertModel", small, (32, 512))
+
+
+def vit_b16(small: bool) -> Workload:
+    sizes = _SMALL_TRANSFORMER | {"image_size": 32} if small else {}
+    shape = (2, 3, 32, 32) if small else (16, 3, 224, 224)
+    model = _for_inference(_Transformers("ViTModel", **sizes))
+    return Workload(model, _normal(shape), memory_bound=False)
+
+
+def resnet50_b64(small: bool) -> Workload:
+    return resnet50_b1(small, batch=2 if small else 64)
+
+
+def resnet50_b1(small: bool, batch: int = 1) -> Workload:
     sizes = {"depths": [1, 1], "hidden_sizes": [16, 32], "embedding_size": 8} if small else {}
     model = _for_inference(_Transformers("ResNetForImageClassification", num_labels=1000, **sizes))
     side = 32 if small else 224
-    return Workload(model, _normal((1, 3, side, side)), memory_bound=False)
+    return Workload(model, _normal((batch, 3, side, side)), memory_bound=False)
 
 
 def llama_1b_decode(small: bool) -> Workload:
@@ -156,6 +187,7 @@ def llama_1b_decode(small: bool) -> Workload:
 GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
     "pointwise": [sin_cos_chain, relu_scale_shift, bias_gelu_residual, swiglu, transpose_add],
     "reduction": [softmax, softmax_wide, residual_layer_norm, cross_entropy, column_sum],
-    "model": [gpt2_b1, bert_b1, resnet50_b1, llama_1b_decode],
+    "launch": [linear_768, small_mlp_stack],
+    "model": [gpt2_b1, bert_b1, bert_b32, vit_b16, resnet50_b1, resnet50_b64, llama_1b_decode],
 }
 WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
