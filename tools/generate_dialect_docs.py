@@ -8,10 +8,11 @@ from typing import Any
 
 from torch_mlir.dialects import ext
 
-from mlc_dialects import MlcDialect, graph_ops, tile_ops
+from mlc_dialects import MlcDialect, graph_ops, thread_ops, tile_ops
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "dialect.md"
 
+_SECTIONS = {"Graph ops": graph_ops, "Tile ops": tile_ops, "Thread ops": thread_ops}
 _KINDS = {"OperandDef": "operand", "AttributeDef": "attribute", "ResultDef": "result"}
 _COUNTS = {"single": "", "optional": "optional ", "variadic": "variadic "}
 _CONSTRAINTS = {
@@ -23,6 +24,7 @@ _CONSTRAINTS = {
     "MemRefType": "memref",
     "RankedTensorType": "ranked tensor",
     "StringAttr": "string",
+    "VectorType": "vector",
 }
 
 _ANNOTATIONS = """\
@@ -45,12 +47,15 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | `mlc.borrows` | a library function | it keeps no reference to an operand |
 | `mlc.domain`, `mlc.schedule` | a kernel | a `#mlc.domain` and a `#mlc.schedule` |
 | `mlc.written` | a kernel | the arguments that it overwrites |
+| `mlc.tied` | a kernel | for each of its first results, the argument whose memory it takes over |
 | `mlc.order` | an op in a kernel | for each result, the order of its axes on the domain |
 | `mlc.refusals` | a call | why the kernel did not join its producers |
+| `mlc.nodes` | a call | for each result, the traced node whose value it is |
 | `mlc.places` | a call | where in memory each result lives |
 | `mlc.blocks`, `mlc.threads` | a kernel's module | the size of its launch |
 | `mlc.outputs` | a kernel's module | how many of its last buffers are new |
-| `mlc.overlaps` | a kernel's module | it may start before the kernel before it ends |"""
+| `mlc.overlaps` | a kernel's module | it may start before the kernel before it ends |
+| `mlc.unordered` | a `vector.store` | several threads may write to one address |"""
 
 
 def render() -> str:
@@ -65,7 +70,7 @@ def _paragraphs() -> Iterator[str]:
         "An op with optional or variadic operands also has `operandSegmentSizes`, with the number"
         " of values that each of its operands has."
     )
-    for title, module in (("Graph ops", graph_ops), ("Tile ops", tile_ops)):
+    for title, module in _SECTIONS.items():
         yield from (f"## {title}", _doc(module))
         for op in MlcDialect.operations:
             if op.__module__ == module.__name__:

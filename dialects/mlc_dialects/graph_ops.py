@@ -1,6 +1,7 @@
 """Ops on whole tensors, which stand beside linalg until kernels are tiled."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
@@ -15,7 +16,7 @@ from mlc_dialects.dialect import (
     map_faults,
 )
 
-Tensor = ir.RankedTensorType
+Tensor: TypeAlias = ir.RankedTensorType
 
 
 def _shape_faults(shape: ir.AffineMap, tensor: Tensor) -> Iterator[str]:

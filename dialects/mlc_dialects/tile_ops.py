@@ -5,6 +5,7 @@ the dimensions are the coordinates of an element within the tile.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
@@ -18,8 +19,8 @@ from mlc_dialects.dialect import (
     map_faults,
 )
 
-Tile = ir.RankedTensorType
-Index = ir.IndexType
+Tile: TypeAlias = ir.RankedTensorType
+Index: TypeAlias = ir.IndexType
 
 
 def _tile_faults(tile: Tile, element: str | None = None) -> Iterator[str]:

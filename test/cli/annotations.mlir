@@ -40,7 +40,7 @@ func.func @f(%x: tensor<4xf32>) {
 
 module {
   module {
-    // expected-error @below {{a tile program needs a body, and a module with a name}}
+    // expected-error @below {{a tile program needs a body, and a named module of its own}}
     func.func private @f() attributes {mlc.schedule = #mlc.schedule<[1, 1], [1, 1], [1, 1]>}
   }
 }

@@ -134,6 +134,85 @@ module {
       return
     }
   }
+
+  module @cluster_code {
+    // Too many threads for a block. No block writes to another before that has started.
+    // CHECK-LABEL: gpu.module @cluster_code
+    // CHECK-SAME: mlc.threads = 512
+    // CHECK: known_cluster_size = array<i32: 4, 1, 1>
+    // CHECK: nvvm.cluster.arrive.relaxed
+    // CHECK: nvvm.cluster.wait
+    // CHECK: "mlc.cluster_store"
+    // CHECK: nvvm.cluster.arrive{{$}}
+    // CHECK-NEXT: nvvm.cluster.wait
+    // CHECK: vector.load {{.*}}, 3>
+    func.func @cluster(%x: memref<2048xf32>) attributes {mlc.schedule = #mlc.schedule<[1, 2048], [1, 2048], [1, 1]>} {
+      %tile = "mlc.load"(%x) {offset = #column, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<2048xf32>) -> tensor<1x2048xf32>
+      %zero = arith.constant dense<0.0> : tensor<1xf32>
+      %sum = linalg.reduce { arith.addf } ins(%tile : tensor<1x2048xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
+      return
+    }
+  }
+
+  module @transpose_code {
+    // Each row of the shared tile has one more word, against bank conflicts.
+    // CHECK-LABEL: gpu.module @transpose_code
+    // CHECK-COUNT-8: vector.store {{.*}} memref<1056xf32, 3>
+    // CHECK: gpu.barrier
+    // CHECK-COUNT-8: vector.load {{.*}} memref<1056xf32, 3>
+    func.func @transpose(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 32], [4, 32], [1, 1]>} {
+      %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (i + 32 * j)>, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<32x32xf32>
+      "mlc.store"(%tile, %y) {offset = affine_map<(i, j) -> (32 * i + j)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x32xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @prefix_code {
+    // CHECK-LABEL: gpu.func @prefix
+    // CHECK-COUNT-5: gpu.shuffle xor
+    // CHECK-NOT: gpu.barrier
+    func.func @prefix(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[1, 32], [1, 32], [1, 1]>} {
+      %tile = "mlc.load"(%x) {offset = #column, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<1x32xf32>
+      %zero = arith.constant dense<0.0> : tensor<1x1xf32>
+      %totals, %last = "mlc.prefix"(%tile, %zero) {combiner = "arith.addf"} : (tensor<1x32xf32>, tensor<1x1xf32>) -> (tensor<1x32xf32>, tensor<1x1xf32>)
+      "mlc.store"(%totals, %y) {offset = #column, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<1x32xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @replace_code {
+    // CHECK-LABEL: gpu.func @replace
+    // CHECK-NOT: atomic
+    // CHECK: vector.store {{.*}}mlc.unordered
+    func.func @replace(%y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 1], [32, 1], [1, 1]>} {
+      %offsets = "mlc.index"() {map = #row, operandSegmentSizes = array<i32: 0>} : () -> tensor<32x1xi64>
+      %ones = arith.constant dense<1.0> : tensor<32x1xf32>
+      "mlc.store_at"(%ones, %y, %offsets) {combine = "replace"} : (tensor<32x1xf32>, memref<1024xf32>, tensor<32x1xi64>) -> ()
+      return
+    }
+  }
+
+  module @add_code {
+    // CHECK-LABEL: gpu.func @add
+    // CHECK: memref.atomic_rmw addf
+    func.func @add(%y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 1], [32, 1], [1, 1]>} {
+      %offsets = "mlc.index"() {map = #row, operandSegmentSizes = array<i32: 0>} : () -> tensor<32x1xi64>
+      %ones = arith.constant dense<1.0> : tensor<32x1xf32>
+      "mlc.store_at"(%ones, %y, %offsets) {combine = "add"} : (tensor<32x1xf32>, memref<1024xf32>, tensor<32x1xi64>) -> ()
+      return
+    }
+  }
+
+  module @add_bools_code {
+    // CHECK-LABEL: gpu.func @add_bools
+    // CHECK: memref.atomic_rmw ori
+    func.func @add_bools(%y: memref<1024xi8>) attributes {mlc.schedule = #mlc.schedule<[32, 1], [32, 1], [1, 1]>} {
+      %offsets = "mlc.index"() {map = #row, operandSegmentSizes = array<i32: 0>} : () -> tensor<32x1xi64>
+      %ones = arith.constant dense<true> : tensor<32x1xi1>
+      "mlc.store_at"(%ones, %y, %offsets) {combine = "add"} : (tensor<32x1xi1>, memref<1024xi8>, tensor<32x1xi64>) -> ()
+      return
+    }
+  }
 }
 
 // -----

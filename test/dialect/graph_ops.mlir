@@ -89,7 +89,7 @@ func.func @f(%x: tensor<4xf32>) {
 // -----
 
 func.func @f(%x: tensor<4xf32>, %i: tensor<3xi64>) {
-  // expected-error @below {{expects indices of the result's shape}}
+  // expected-error @below {{expects indices of the shape of tensor<2xf32>}}
   %0 = "mlc.gather"(%x, %i) {map = affine_map<(i, k) -> (k)>, operandSegmentSizes = array<i32: 1, 1>} : (tensor<4xf32>, tensor<3xi64>) -> tensor<2xf32>
   return
 }
@@ -195,5 +195,53 @@ func.func @f(%x: tensor<4xf32>, %y: tensor<2xf32>) {
 func.func @f(%x: tensor<4xf32>) {
   // expected-error @below {{expects 'operandSegmentSizes' to divide its operands into 2 groups}}
   %0 = "mlc.view"(%x) {map = affine_map<(i) -> (i)>, shape = affine_map<() -> (4)>, operandSegmentSizes = array<i32: 1, 7>} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<4xi64>) {
+  // expected-error @below {{expects 'combine' to be 'replace' or 'add', not 'max'}}
+  %0 = "mlc.scatter"(%x, %x, %i) {map = affine_map<(i, k) -> (k)>, combine = "max", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<4xi64>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<4xi64>) {
+  // expected-error @below {{expects its result to have the destination's type}}
+  %0 = "mlc.scatter"(%x, %x, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<4xi64>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %i: tensor<2xi64>) {
+  // expected-error @below {{'mlc.scatter' op expects indices of the shape of tensor<4xf32>}}
+  %0 = "mlc.scatter"(%x, %x, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<2xi64>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{'mlc.scan' op expects its result to have its operand's type}}
+  %0 = "mlc.scan"(%x) {axis = 0, combiner = "arith.addf"} : (tensor<4xf32>) -> tensor<4xf64>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{has no axis 1}}
+  %0 = "mlc.scan"(%x) {axis = 1, combiner = "arith.addf"} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<4xf32>) {
+  // expected-error @below {{cannot combine elements of f32 with 'arith.addi'}}
+  %0 = "mlc.scan"(%x) {axis = 0, combiner = "arith.addi"} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }

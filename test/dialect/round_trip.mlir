@@ -15,6 +15,10 @@ func.func @graph(%x: tensor<?x4xf32> {mlc.buffer = #dense}, %i: tensor<2xi64>, %
   %half = "mlc.implicit_cast"(%x) : (tensor<?x4xf32>) -> tensor<?x4xbf16>
   // CHECK: %[[COPY:.*]] = "mlc.materialize"(%arg0) {buffer = #mlc.buffer<
   %copy = "mlc.materialize"(%x) {buffer = #dense} : (tensor<?x4xf32>) -> tensor<?x4xf32>
+  // CHECK: "mlc.scan"(%arg0) {axis = 1 : i64, combiner = "arith.mulf"}
+  %scanned = "mlc.scan"(%x) {axis = 1, combiner = "arith.mulf"} : (tensor<?x4xf32>) -> tensor<?x4xf32>
+  // CHECK: "mlc.scatter"(%arg1, %arg1, %arg1) {combine = "add"
+  %scattered = "mlc.scatter"(%i, %i, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<2xi64>, tensor<2xi64>, tensor<2xi64>) -> tensor<2xi64>
   // CHECK: %[[ALIAS:.*]] = "mlc.alias"(%arg0) {{.*}}offset = affine_map<() -> (0)>
   %alias = "mlc.alias"(%x) {buffer = #dense, offset = affine_map<() -> (0)>} : (tensor<?x4xf32>) -> tensor<?x4xf32>
   // CHECK: "mlc.write"(%[[COPY]], %[[ALIAS]])
@@ -52,6 +56,7 @@ func.func @tiles(%buffer: memref<64xf32>, %one: tensor<1xf32>) attributes {mlc.s
 // RUN: mlc-opt %s --canonicalize | FileCheck %s --check-prefix=EFFECTS --implicit-check-not=mlc.view \
 // RUN:   --implicit-check-not=mlc.gather --implicit-check-not=mlc.implicit_cast --implicit-check-not=mlc.broadcast
 // EFFECTS: mlc.materialize
+// EFFECTS: mlc.scatter
 // EFFECTS: mlc.write
 // EFFECTS: mlc.check
 // EFFECTS: mlc.store

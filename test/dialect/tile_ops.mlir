@@ -125,3 +125,35 @@ func.func @f(%x: tensor<4xi1>) {
   "mlc.check"(%x) {fault = "overflow"} : (tensor<4xi1>) -> ()
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<4xf32>, %b: memref<8xf32>, %i: tensor<2xi64>) {
+  // expected-error @below {{expects offsets of the tile's shape}}
+  "mlc.store_at"(%x, %b, %i) {combine = "add"} : (tensor<4xf32>, memref<8xf32>, tensor<2xi64>) -> ()
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<2x4xf32>, %carry: tensor<2x4xf32>) {
+  // expected-error @below {{expects a tile of rank 2, and a carry of one column}}
+  %0:2 = "mlc.prefix"(%x, %carry) {combiner = "arith.addf"} : (tensor<2x4xf32>, tensor<2x4xf32>) -> (tensor<2x4xf32>, tensor<2x4xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<2x4xf32>, %carry: tensor<2x1xf32>) {
+  // expected-error @below {{expects its results to have its operands' types}}
+  %0:2 = "mlc.prefix"(%x, %carry) {combiner = "arith.addf"} : (tensor<2x4xf32>, tensor<2x1xf32>) -> (tensor<2x1xf32>, tensor<2x1xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<2x4xf32>) {
+  // expected-error @below {{expects one shape, of rank 2}}
+  %0 = "mlc.convert_layout"(%x) : (tensor<2x4xf32>) -> tensor<4x2xf32>
+  return
+}

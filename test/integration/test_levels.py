@@ -1,5 +1,6 @@
 """Passes talk through the IR alone, and sizes may be symbols at every level."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -52,6 +53,17 @@ def test_lowering_one_level_at_a_time(mlc_opt, target):
     for level in rest:
         text = mlc_opt(text, f"--target={target}", f"--emit={level}")
     assert text == compiled.ir(rest[-1])
+
+
+@pytest.mark.parametrize("level", ["torch", "tiled", "llvm-dialect"])
+def test_mlc_run_takes_a_printed_level(mlc_run, level):
+    def function(x, w):
+        return (x @ w).relu().bfloat16()
+
+    x, w = torch.arange(6.0).view(2, 3) - 2, torch.arange(12.0).view(3, 4)
+    text = torch_mlc.compile(function, (x, w), target="cpu").ir(level)
+    (result,) = mlc_run(text, x.numpy(), w.numpy())
+    assert result.view(ml_dtypes.bfloat16).tolist() == function(x, w).tolist()
 
 
 # Sums exp(x) * 2 over the second half of each row.

@@ -15,11 +15,28 @@ module {
       }
       return
     }
+  }
 
+  module @rows_code {
     // CHECK-LABEL: @along_rows
     // CHECK: tensor<32x4xf32, #mlc.layout<[4, 1], [8, 4], [1, 8]>>
     func.func @along_rows() attributes {mlc.schedule = #mlc.schedule<[32, 4], [8, 4], [4, 1]>} {
       %tile = arith.constant dense<1.0> : tensor<32x4xf32>
+      return
+    }
+  }
+
+  module @transpose_code {
+    // Only the load that runs down the tile is read in the other layout.
+    // CHECK-LABEL: func.func @transpose(
+    // CHECK-NEXT: %[[DOWN:.*]] = "mlc.load"{{.*}} #mlc.layout<[1, 1], [32, 4], [1, 32]>>
+    // CHECK-NEXT: %[[MOVED:.*]] = "mlc.convert_layout"(%[[DOWN]]){{.*}} -> tensor<32x32xf32, [[OWN:#mlc.layout<.1, 1., .4, 32., .32, 1.>]]>
+    // CHECK-NEXT: %[[ACROSS:.*]] = "mlc.load"{{.*}} [[OWN]]>
+    // CHECK-NEXT: arith.addf %[[MOVED]], %[[ACROSS]]
+    func.func @transpose(%x: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 32], [4, 32], [1, 1]>} {
+      %down = "mlc.load"(%x) {offset = affine_map<(i, j) -> (i + 32 * j)>, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<32x32xf32>
+      %across = "mlc.load"(%x) {offset = affine_map<(i, j) -> (32 * i + j)>, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<32x32xf32>
+      %sum = arith.addf %down, %across : tensor<32x32xf32>
       return
     }
   }

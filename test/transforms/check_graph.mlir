@@ -93,3 +93,19 @@ func.func @main() -> index {
   // expected-error @below {{a result must be a ranked tensor, not index}}
   return %c1 : index
 }
+
+// -----
+
+func.func @main(%x: tensor<4xf32>, %i: tensor<4xi64>) -> tensor<4xf32> {
+  // expected-error @below {{the destination must be memory that nothing else uses}}
+  %y = "mlc.scatter"(%x, %x, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<4xi64>) -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>, %table: tensor<2x8xf32>, %i: tensor<4xi64>) -> tensor<2x8xf32> {
+  // expected-error @below {{the updates cannot be proved to fit in the destination}}
+  %y = "mlc.scatter"(%x, %table, %i) {map = affine_map<(i, k) -> (i, k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<2x8xf32>, tensor<4xi64>) -> tensor<2x8xf32>
+  return %y : tensor<2x8xf32>
+}

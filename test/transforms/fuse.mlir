@@ -23,10 +23,10 @@ func.func @diamond(%x: tensor<?x8xf32>) -> (tensor<?x8xf32>, tensor<?x8xf32>) {
 // CHECK-LABEL: @siblings
 // CHECK-NEXT: :2 = call
 // CHECK-NEXT: return
-func.func @siblings(%x: tensor<64xf32>) -> (tensor<64xf32>, tensor<64xf32>) {
-  %sin = math.sin %x : tensor<64xf32>
-  %cos = math.cos %x : tensor<64xf32>
-  return %sin, %cos : tensor<64xf32>, tensor<64xf32>
+func.func @siblings(%x: tensor<?xf32>) -> (tensor<?xf32>, tensor<?xf32>) {
+  %sin = math.sin %x : tensor<?xf32>
+  %cos = math.cos %x : tensor<?xf32>
+  return %sin, %cos : tensor<?xf32>, tensor<?xf32>
 }
 
 // -----
@@ -58,15 +58,18 @@ func.func @softmax(%x: tensor<3x4x5xf32>) -> tensor<3x4x5xf32> {
 
 // -----
 
+!large = tensor<100000000xf32>
+
+// Large kernels that share no memory stay apart. Identical ones share a function.
 // CHECK-LABEL: @identical_kernels
 // CHECK-NEXT: call @[[KERNEL:.*]](%arg0)
 // CHECK-NEXT: call @[[KERNEL]](%arg1)
 // CHECK: func.func private @[[KERNEL]]
 // CHECK-NOT: func.func private
-func.func @identical_kernels(%x: tensor<8xf32>, %y: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
-  %first = math.exp %x : tensor<8xf32>
-  %second = math.exp %y : tensor<8xf32>
-  return %first, %second : tensor<8xf32>, tensor<8xf32>
+func.func @identical_kernels(%x: !large, %y: !large) -> (!large, !large) {
+  %first = math.exp %x : !large
+  %second = math.exp %y : !large
+  return %first, %second : !large, !large
 }
 
 // -----
@@ -83,4 +86,57 @@ func.func @in_place(%x: tensor<8xf32>) {
   %stored = "mlc.materialize"(%y) {buffer = #dense} : (tensor<8xf32>) -> tensor<8xf32>
   "mlc.write"(%stored, %x) : (tensor<8xf32>, tensor<8xf32>) -> ()
   return
+}
+
+// -----
+
+// Small kernels share a launch, whatever their sizes.
+// CHECK-LABEL: @small_kernels
+// CHECK-NEXT: :2 = call
+// CHECK-NEXT: return
+// CHECK: #mlc.domain<affine_map<() -> (8, 1)>>
+func.func @small_kernels(%x: tensor<8xf32>, %y: tensor<5xf32>) -> (tensor<8xf32>, tensor<5xf32>) {
+  %first = math.exp %x : tensor<8xf32>
+  %second = math.exp %y : tensor<5xf32>
+  return %first, %second : tensor<8xf32>, tensor<5xf32>
+}
+
+// -----
+
+// A negation costs less to repeat than to store, so the transposed use does not split the kernel.
+// CHECK-LABEL: @recomputed
+// CHECK-NEXT: call
+// CHECK-NEXT: return
+func.func @recomputed(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
+  %negated = arith.negf %x : tensor<8x8xf32>
+  %mirrored = linalg.transpose ins(%negated : tensor<8x8xf32>) outs(%x : tensor<8x8xf32>) permutation = [1, 0]
+  %y = arith.addf %negated, %mirrored : tensor<8x8xf32>
+  return %y : tensor<8x8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @scan
+// CHECK-NEXT: call
+// CHECK-NEXT: return
+// CHECK: #mlc.domain<affine_map<() -> (8, 4)>>
+func.func @scan(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %powers = math.exp %x : tensor<4x8xf32>
+  %totals = "mlc.scan"(%powers) {axis = 0, combiner = "arith.addf"} : (tensor<4x8xf32>) -> tensor<4x8xf32>
+  %y = math.log %totals : tensor<4x8xf32>
+  return %y : tensor<4x8xf32>
+}
+
+// -----
+
+// The kernel runs over the updates, computes them, and leaves the rest of the table alone.
+// CHECK-LABEL: @scatter
+// CHECK-NEXT: call
+// CHECK-NEXT: return
+// CHECK: #mlc.domain<affine_map<() -> (4, 1)>>{{.*}}mlc.tied = [
+// CHECK: math.exp
+func.func @scatter(%table: tensor<100xf32>, %x: tensor<4xf32>, %i: tensor<4xi64>) -> tensor<100xf32> {
+  %updates = math.exp %x : tensor<4xf32>
+  %y = "mlc.scatter"(%updates, %table, %i) {map = affine_map<(i, k) -> (k)>, combine = "replace", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<100xf32>, tensor<4xi64>) -> tensor<100xf32>
+  return %y : tensor<100xf32>
 }

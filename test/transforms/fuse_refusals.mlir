@@ -123,3 +123,37 @@ func.func @main(%x: tensor<8xf32>, %y: tensor<8xf32>) {
   "mlc.write"(%y, %x) : (tensor<8xf32>, tensor<8xf32>) -> ()
   return
 }
+
+// -----
+
+// CHECK-LABEL: @sum_of_a_scan
+// CHECK-NEXT: call
+// CHECK-NEXT: call {{.*}}"a scan shares a kernel only with scans of the same size"
+func.func @sum_of_a_scan(%x: tensor<4x8xf32>, %start: tensor<4xf32>) -> tensor<4xf32> {
+  %totals = "mlc.scan"(%x) {axis = 1, combiner = "arith.addf"} : (tensor<4x8xf32>) -> tensor<4x8xf32>
+  %y = linalg.reduce { arith.addf } ins(%totals : tensor<4x8xf32>) outs(%start : tensor<4xf32>) dimensions = [1]
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @crossed_scans
+// CHECK-NEXT: call
+// CHECK-NEXT: call {{.*}}mlc.refusals
+func.func @crossed_scans(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
+  %across = "mlc.scan"(%x) {axis = 1, combiner = "arith.addf"} : (tensor<8x8xf32>) -> tensor<8x8xf32>
+  %down = "mlc.scan"(%across) {axis = 0, combiner = "arith.addf"} : (tensor<8x8xf32>) -> tensor<8x8xf32>
+  return %down : tensor<8x8xf32>
+}
+
+// -----
+
+// The sizes match, but any block may write the element that another reads.
+// CHECK-LABEL: @after_a_scatter
+// CHECK-NEXT: call @pointwise_scatter
+// CHECK-NEXT: call @pointwise_exp{{.*}}"a scatter may write to any element"
+func.func @after_a_scatter(%table: tensor<4xf32>, %x: tensor<4xf32>, %i: tensor<4xi64>) -> tensor<4xf32> {
+  %scattered = "mlc.scatter"(%x, %table, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<4xi64>) -> tensor<4xf32>
+  %y = math.exp %scattered : tensor<4xf32>
+  return %y : tensor<4xf32>
+}

@@ -103,6 +103,50 @@ func.func private @in_order(%x: tensor<8x100xf32> {mlc.buffer = #matrix}, %start
 
 // -----
 
+#matrix = #mlc.buffer<"float32", affine_map<() -> (8, 8192)>, affine_map<() -> (8192, 1)>, 16>
+#rows = #mlc.buffer<"float32", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>
+#all = affine_map<(i, j) -> (i, j)>
+#row = affine_map<(i, j) -> (i)>
+
+// A long sum is added up in short chains, each from a fresh start.
+// CHECK-LABEL: module @cascade_code
+// CHECK: scf.for {{.*}} iter_args(%[[OUTER:.*]] = %[[START:.*]]) ->
+// CHECK-NEXT: %[[INNER:.*]] = scf.for {{.*}} = %[[START]]) ->
+// CHECK: arith.addf %[[OUTER]], %[[INNER]]
+func.func private @cascade(%x: tensor<8x8192xf32> {mlc.buffer = #matrix}, %start: tensor<8xf32> {mlc.buffer = #rows}) -> (tensor<8xf32> {mlc.buffer = #rows})
+    attributes {mlc.domain = #mlc.domain<affine_map<() -> (8, 8192)>>, mlc.schedule = #mlc.schedule<[1, 32], [1, 32], [1, 1]>} {
+  %y = linalg.generic {indexing_maps = [#all, #row], iterator_types = ["parallel", "reduction"], mlc.order = [[0, 1]]}
+      ins(%x : tensor<8x8192xf32>) outs(%start : tensor<8xf32>) {
+  ^bb0(%in: f32, %out: f32):
+    %sum = arith.addf %in, %out : f32
+    linalg.yield %sum : f32
+  } -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
+#matrix = #mlc.buffer<"float32", affine_map<() -> (8, 101)>, affine_map<() -> (101, 1)>, 16>
+#rows = #mlc.buffer<"float32", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>
+#all = affine_map<(i, j) -> (i, j)>
+#row = affine_map<(i, j) -> (i)>
+
+// A row that starts between two vectors is read from the vector before, and masked at both ends.
+// CHECK-LABEL: module @odd_rows_code
+// CHECK: "mlc.load"(%arg0{{.*}}guards = affine_map<(d0, d1)[s0] -> ({{.*}} + 100, d1 - {{.*}} mod 4)>, offset = {{.*}} mod 4
+func.func private @odd_rows(%x: tensor<8x101xf32> {mlc.buffer = #matrix}, %start: tensor<8xf32> {mlc.buffer = #rows}) -> (tensor<8xf32> {mlc.buffer = #rows})
+    attributes {mlc.domain = #mlc.domain<affine_map<() -> (8, 101)>>, mlc.schedule = #mlc.schedule<[1, 128], [1, 32], [1, 4]>} {
+  %y = linalg.generic {indexing_maps = [#all, #row], iterator_types = ["parallel", "reduction"], mlc.order = [[0, 1]]}
+      ins(%x : tensor<8x101xf32>) outs(%start : tensor<8xf32>) {
+  ^bb0(%in: f32, %out: f32):
+    %sum = arith.addf %in, %out : f32
+    linalg.yield %sum : f32
+  } -> tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
 #eight = #mlc.buffer<"int64", affine_map<() -> (8)>, affine_map<() -> (1)>, 16>
 #each = affine_map<(i) -> (i)>
 

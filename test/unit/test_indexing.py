@@ -1,5 +1,6 @@
 """Every simplification and bound of an index expression, against brute-force evaluation."""
 
+import itertools
 import math
 import operator
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from index_points import Sample, factors, points, samples, seeded, sizes
+from index_points import SIZES, Points, Sample, factors, points, samples, seeded, sizes
 
 from torch_mlc.indexing import (
     ONE,
@@ -22,6 +23,8 @@ from torch_mlc.indexing import (
     symbol,
     variable,
 )
+
+DIVISIONS = (operator.floordiv, operator.mod)
 
 x, lane, s0, s1 = variable("x", 1024), variable("lane", 8), symbol(0), symbol(1)
 row, column = variable("row", s0), variable("column", s1)
@@ -50,6 +53,23 @@ def test_what_vector_accesses_and_reshapes_rely_on(written, simplest):
     assert written == simplest
 
 
+def test_a_start_that_is_rounded_down_is_aligned():
+    assert (x * 101 - x * 101 % 4 + lane * 4).is_multiple_of(4)
+    assert not (x - x % 4).is_multiple_of(8)
+
+
+@seeded
+@given(points, factors, factors, st.data())
+def test_no_false_multiple_is_proved(points, scale, other_scale, data):
+    sample, size = data.draw(samples(points, depth=2)), points.size(data.draw(sizes))
+    remainder = sample.combine(operator.mod, size).combine(operator.mul, other_scale)
+    for sign in (operator.add, operator.sub):
+        result = sample.combine(operator.mul, scale).combine(sign, remainder)
+        for divisor in (2, 3, 4, 6, 8):
+            if result.expr.is_multiple_of(divisor):
+                assert not any(result.values.compressed() % divisor)
+
+
 def test_bounds_that_masks_rely_on():
     assert (row * s1 + column).is_within(s0 * s1)
     assert (x % s0).is_within(s0)
@@ -69,6 +89,24 @@ def test_simplifying_keeps_values_and_bounds_hold(points, data):
     assert expr.constant is None or all(values == expr.constant)
     for divisor in (2, 3, 4):
         assert not expr.is_multiple_of(divisor) or not any(values % divisor)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (2, 13), (-1, 5)])
+def test_every_pair_of_divisors(scale, shift):
+    """Random draws seldom nest two divisors of which one nearly divides the other."""
+    points = Points((5, 2))
+    inner, outer = points.variables
+    start = outer.combine(operator.mul, 12).combine(operator.add, inner)
+    start = start.combine(operator.mul, scale).combine(operator.add, shift)
+    divisors = [points.size(number) for number in range(len(SIZES))]
+    for first, second in itertools.product(divisors, repeat=2):
+        high, low = (start.combine(divide, first) for divide in DIVISIONS)
+        for part, divide in itertools.product((high, low), DIVISIONS):
+            result = part.combine(divide, second)
+            points.assert_matches(result.expr, result.values)
+        for part in (high, high.combine(operator.mod, second)):
+            joined = part.combine(operator.mul, first).combine(operator.add, low)
+            points.assert_matches(linearize((joined.expr,), (ONE,)), joined.values)
 
 
 @seeded

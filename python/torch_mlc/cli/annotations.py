@@ -12,7 +12,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, Symbol
 from torch_mlc.ir.buffers import argument_specs, read_buffer, result_specs
 from torch_mlc.ir.functions import find_operations
-from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.locations import error_at, error_from_mlir
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
@@ -22,6 +22,7 @@ from torch_mlc.ir.module import (
     SCHEDULE,
     TARGET,
     THREADS,
+    TIED,
     WRITTEN,
     callee_name,
     functions,
@@ -58,6 +59,7 @@ _EXPECTED: dict[str, tuple[str, Callable[[ir.Attribute], bool]]] = {
     SCHEDULE: ("a #mlc.schedule", _is(ScheduleAttr)),
     TARGET: ("a string", _is(ir.StringAttr)),
     THREADS: ("an integer", _is(ir.IntegerAttr)),
+    TIED: ("a list of integers", _is_integers),
     WRITTEN: ("a list of integers", _is_integers),
 }
 
@@ -68,8 +70,9 @@ def check_annotations(module: ir.Module) -> None:
             if name in op.attributes and not is_valid(op.attributes[name]):
                 raise error_at(op, f"'{name}' must be {expected}")
     for program in tile_programs(module):
-        if "sym_name" not in program.parent.attributes or not has_body(program):
-            raise error_at(program, "a tile program needs a body, and a module with a name")
+        is_alone = len(operations(body(program.parent))) == 1
+        if "sym_name" not in program.parent.attributes or not has_body(program) or not is_alone:
+            raise error_at(program, "a tile program needs a body, and a named module of its own")
     callees = functions(module)
     for function in callees.values():
         _blame(function, _signature_faults(function))
@@ -83,6 +86,8 @@ def _blame(op: ir.Operation, faults: Iterator[str]) -> None:
         fault = next(faults, None)
     except CompileError as error:
         fault = error.message
+    except ir.MLIRError as error:  # From a type with a negative size.
+        fault = error_from_mlir(error).message
     if fault:
         raise error_at(op, fault)
 
@@ -100,8 +105,9 @@ def _signature_faults(function: ir.Operation) -> Iterator[str]:
         tensors = arguments[: is_size.count(False)]
         if not all((*tensors, *results)):
             yield "a kernel takes tensors, then sizes, and each tensor needs 'mlc.buffer'"
-        if any(not 0 <= n < len(tensors) for n in integers(attributes.get(WRITTEN, ()))):
-            yield f"'{WRITTEN}' must list positions of the kernel's tensors"
+        for name in (TIED, WRITTEN):
+            if any(not 0 <= n < len(tensors) for n in integers(attributes.get(name, ()))):
+                yield f"'{name}' must list positions of the kernel's tensors"
         yield from _size_faults(apply_map(attributes[KERNEL].sizes.value), sum(is_size))
     yield from _size_faults(_spec_sizes([*arguments, *results]), sum(is_size))
 
