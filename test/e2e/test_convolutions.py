@@ -41,7 +41,7 @@ def test_every_kind_of_user_gets_eagers_layout(target, layout):
         y = F.conv2d(x, w, stride=2)
         pixel = F.conv2d(y[..., :1, :1], w[..., 1:2, 1:2], bias)
         others = F.conv2d(y, w[:, :2], bias, groups=2), F.conv_transpose2d(y, w)
-        return y, y[1:, 1], y.cumsum(1), pixel, others, F.conv2d(x[0, :1], w[:1, :1], bias[:1])
+        return y, y[1:, 1], y.sort(1).values, pixel, others, F.conv2d(x[0, :1], w[:1, :1], bias[:1])
 
     x, w, bias = operands(target, torch.float32, (2, 4, 9, 11), (4, 4, 3, 3), (4,))
     target.check(function, x.to(memory_format=layout), w, bias)

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from tools.accuracy import difference
 from tools.benchmark.decoder import Decoder, DecoderSizes
 from torch import nn
 
+from torch_mlc.runtime.accuracy import difference
+
 # All that a model may leave to PyTorch: no pointwise op, softmax or normalisation.
 LIBRARY_OPS = {"mm", "addmm", "bmm", "convolution", "scaled_dot_product_attention"}
-LIBRARY_OPS |= {"index_copy_"}
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 LAYERS = SIZES | {"intermediate_size": 48}

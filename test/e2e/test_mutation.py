@@ -55,9 +55,28 @@ def scatter(x, y):
 
 
 def read_by_a_library_call(x, y):
-    product = x.t().cumsum(0)
+    product = x.t().cummax(0).values
     x.masked_fill_(y > 0, 0)
-    return product, x.cumsum(1)
+    return product, x.cummax(1).values
+
+
+def scatter_then_read(x, y):
+    rows = torch.arange(2, device=x.device) * 3
+    x.index_add_(0, rows, y[:2])
+    return x.sum(0), x[1:].cummax(1).values
+
+
+def scatter_to_a_copy(x, y):
+    rows, shared = torch.arange(2, device=x.device), x + 1
+    return shared.index_fill(0, rows, 5), shared.index_copy(0, rows + 1, y[:2]) * shared, shared
+
+
+def masked(x, y):
+    x[y > 0] = 3
+
+
+def through_expand(x, y):
+    x.div_(y * 0).expand(1, -1, -1).copy_(y)
 
 
 def out_argument(x, y):
@@ -66,7 +85,8 @@ def out_argument(x, y):
 
 
 PROGRAMS = [whole, nothing_returned, swap, regions, through_views, shift, transpose, scatter]
-PROGRAMS += [read_by_a_library_call, out_argument]
+PROGRAMS += [read_by_a_library_call, scatter_then_read, scatter_to_a_copy, masked, through_expand]
+PROGRAMS += [out_argument]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -82,13 +102,13 @@ def test_writes_through_export(target, program):
     target.check(program, x, y, compiled=target.export(program, x, y))
 
 
-@pytest.mark.parametrize("program", [whole, regions, scatter])
+@pytest.mark.parametrize("program", [whole, regions, scatter, scatter_then_read])
 def test_a_write_to_a_view_spares_the_rest_of_its_base(target, program):
     base, y = target.randint(-9, 9, 45, 8).float(), target.randint(-9, 9, 6, 20).float()
     expected = base.clone()
-    program(expected.t()[1:7, 3:43:2], y.clone())
-    target.compile(program)(base.t()[1:7, 3:43:2], y)
-    assert torch.equal(base, expected)
+    eager = program(expected.t()[1:7, 3:43:2], y.clone())
+    ours = target.compile(program)(base.t()[1:7, 3:43:2], y)
+    torch.testing.assert_close((ours, base), (eager, expected), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("way", ["dynamo", "export"])
@@ -103,6 +123,48 @@ def test_overlapping_arguments_see_each_others_writes(target, way):
     calls = [(left, right), (pool[:10], pool[4:14]), (pool[8:18], pool[1:11]), (left, left)]
     for written, read in (*calls, (pool[:10], pool[20:]), (left, right)):
         target.check(function, written, read, compiled=compiled)
+
+
+def test_views_of_a_base_that_is_not_an_argument(host):
+    def function(written, read):
+        written.add_(1)
+        return read * 2
+
+    base = host.randn(12)
+    views = base.view(4, 3), base[2:]
+    host.check(function, *views, compiled=host.export(function, *views))
+
+
+def test_a_result_does_not_share_the_argument_that_it_was_copied_to(target):
+    def function(x, rows):
+        new = x.index_fill(0, rows, 1)
+        x.copy_(new)
+        return new[1:]
+
+    x = target.randn(4, 3)
+    result = target.compile(function)(x, target.tensor([2]))
+    x.zero_()
+    assert result[1].eq(1).all()
+
+
+def test_a_write_through_unfold_is_refused_where_tracing_loses_elements(host):
+    def function(x):
+        x.unfold(0, 2, 2).add_(1)
+
+    host.check(function, host.randn(6))
+    with pytest.raises(Exception, match="writes to a view made by `unfold`"):
+        host.compile(function)(host.randn(5))
+
+
+def test_deterministic_algorithms_leave_scatters_to_pytorch(host):
+    arguments = host.randn(4), 0, host.tensor([1, 1]), host.randn(2)
+    assert not host.explain(torch.index_add, *arguments).library_calls
+    torch.use_deterministic_algorithms(True)
+    try:
+        (call,) = host.explain(torch.index_add, *arguments).library_calls
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "deterministic" in call.reason
 
 
 def test_a_write_counts_as_a_new_version(target):
@@ -126,5 +188,4 @@ def test_one_row_of_a_cache_is_written_without_the_others(target):
     target.check(by_slice, cache, row, compiled=compiled)
     assert "1000" not in compiled.ir("fused").split("@main")[0]
     report = target.explain(by_index, cache, row, target.tensor([5]))
-    assert not report.kernels
-    assert [call.op for call in report.library_calls] == ["aten.index_copy_.default"]
+    assert len(report.kernels) == 1 and not report.library_calls

@@ -84,6 +84,20 @@ x[:, :, index]; x[index % 3, :, -index]; x[:, index[:, None] % 4, index]; x.take
 x.gather(2, index.expand(2, 3, 5)); aten._unsafe_index(x, [None, None, index])
 """
 
+SCATTERS = """
+x.index_put((index[1:3] // 2 - 2,), y[:1])
+x.index_copy(2, index[:3], y[..., :3]); x.index_fill(2, index - 9, 1)
+x.index_fill(1, index[2], y[0, 0, 0])
+x.scatter(2, index[:3].expand(2, 4, 3), y); x.mT.scatter(1, index.view(1, 5, 1), 1)
+x.index_put((index[1:3] // 2, index[1:3]), y[0, 0])
+x.long().index_put((index % 3,), y[0].long(), True)
+x.cumsum(2); x.cumsum(0); x.cumprod(1); x[0, 0, 0].cumsum(0); x.mT.cumsum(1, dtype=torch.float32)
+"""
+
+SUMMING_SCATTERS = """
+x.index_add(2, index, y[..., :5], alpha=2); x.scatter_add(2, index.expand(3, 2, 5), y)
+"""
+
 BORDERS = """
 F.pad(x, (2, 3), "reflect"); F.pad(x, (2, 0, 1, 3), "reflect"); F.pad(x[None], (1,) * 6, "reflect")
 F.pad(x, (2, 3), "replicate"); F.pad(x, (0, 4, 2, 1), "replicate")
@@ -187,6 +201,11 @@ TABLES = {
     "views": (VIEWS, (torch.float32, torch.bfloat16)),
     "view_copies": (VIEW_COPIES, (torch.float32,)),
     "assembly": (ASSEMBLY, ONE_OF_A_KIND),
+    "scatters": (SCATTERS, ONE_OF_A_KIND),
+    "summing_scatters": (
+        SUMMING_SCATTERS,
+        (torch.float32, torch.bfloat16, torch.int64, torch.int8),
+    ),
     "borders": (BORDERS, (torch.float32,)),
     "factories": (FACTORIES, ONE_OF_A_KIND),
     "ranges": (RANGES, FLOAT_TYPES),

@@ -179,8 +179,10 @@ def test_negative_indices(target):
         (lambda x, i: F.embedding(i, x).softmax(1), -1),
         (lambda x, i: x.gather(1, i[None]), 2**32),
         (lambda x, i: F.cross_entropy(x[:2], i), 8),
+        (lambda x, i: x.index_copy(0, i, x[:2]), 5),
+        (lambda x, i: x.scatter_add(1, i[None], x), -1),
     ],
-    ids=["index", "negative", "embedding", "gather", "class"],
+    ids=["index", "negative", "embedding", "gather", "class", "copy", "scatter"],
 )
 def test_an_index_out_of_range_raises(host, function, bad):
     x, compiled = host.randn(5, 8), host.compile(function, generated=True)

@@ -126,6 +126,14 @@ def test_variances_of_more_than_a_kernel_can_hold(target, shape):
     target.check(function, x, generated=True)
 
 
+@pytest.mark.parametrize("shape", [(5, 33), (3, 4096), (2, 9001), (300, 7), (16500, 2)], ids=label)
+def test_scans(target, shape):
+    def function(x, counts):
+        return x.cumsum(1), x.cumsum(0) * 2, (counts | 1).cumprod(1), (counts | 1).cumprod(0)
+
+    target.check(function, target.randn(*shape) + 2, target.randint(-9, 9, *shape), generated=True)
+
+
 def test_sums_of_nothing(target):
     def function(no_rows, no_columns):
         return no_rows.sum(0), no_rows.sum(1), no_rows.softmax(1), no_columns.sum(1) + 1

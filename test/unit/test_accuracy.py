@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
-from tools.accuracy import compare_runs, difference, duplicate
+from tools.accuracy import compare_runs
+
+from torch_mlc.runtime.accuracy import difference, duplicate
 
 
 def changed(x, value, at=77):

@@ -11,8 +11,8 @@ import torch
 
 from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.plan import LibraryCall
+from torch_mlc.runtime.accuracy import difference
 
-from ..accuracy import difference
 from .results import ERROR, GENERATED, LIBRARY, UNTRACEABLE, WRONG, Result
 from .samples import Sample, batched, choose_samples, database, run
 

@@ -103,7 +103,8 @@ class CompiledModel:
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
             for device in ("cpu", "cuda")
         )
-        return torch.is_grad_enabled(), values, self._weights.modes(), autocast
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return torch.is_grad_enabled(), values, self._weights.modes(), autocast, is_deterministic
 
     def _select(
         self, inputs: Sequence[Any], values: tuple[Any, ...]

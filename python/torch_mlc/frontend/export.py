@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
@@ -53,9 +53,12 @@ def export(
 
     lifted = [spec.target for spec in exported.graph_signature.input_specs if spec.target]
     constants = [flat.original(exported.constants[name]) for name in lifted]
-    traced = [node.meta.get("val") for node in module.graph.nodes]
-    mode = detect_fake_mode(traced) or FakeTensorMode(shape_env=ShapeEnv())
-    inputs = [mode.from_tensor(t, static_shapes=True) for t in (*constants, *tensors)]
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    real = [*constants, *tensors]
+    # Overlapping views are replaced by their base, whose sizes would otherwise be symbolic.
+    bases = [tensor._base for tensor in tensors if tensor._base is not None]
+    fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in (*bases, *real)]
+    inputs = fakes[len(bases) :]
     with tracing(TracingContext(mode)):
         return Exported(functionalize(module, inputs, options), constants, flat.rebuild)
 

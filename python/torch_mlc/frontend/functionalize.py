@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 
 from torch_mlc.frontend.attention import keep_attention_whole
 from torch_mlc.frontend.compiled_graph import CompiledGraph
+from torch_mlc.frontend.view_writes import refuse_writes_through_unfold, replace_idle_expansions
 from torch_mlc.options import Options
 
 
@@ -35,6 +36,7 @@ def functionalize(
     forwards: list[tuple[CompiledGraph, int, Any]] = []
 
     def compile_forward(graph: fx.GraphModule, traced: Sequence[Any]) -> CompiledGraph:
+        refuse_writes_through_unfold(module, graph.graph)
         compiled = CompiledGraph(graph, options)
         forwards.append((compiled, len(traced), TracingContext.get().fw_metadata))
         return compiled
@@ -47,6 +49,7 @@ def functionalize(
         return run
 
     keep_attention_whole(module)
+    replace_idle_expansions(module)
     run = aot_module_simplified(
         module,
         inputs,

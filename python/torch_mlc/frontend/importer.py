@@ -15,7 +15,7 @@ from torch_mlir import ir
 from torch_mlc.frontend import library_ops
 from torch_mlc.frontend.attention import KEPT_ATTENTION
 from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
-from torch_mlc.frontend.decompositions import Declined, decompose, has_decomposition
+from torch_mlc.frontend.decompositions import Declined, Scatter, decompose, has_decomposition
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.masks import Masks
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
@@ -90,9 +90,6 @@ class _Importer:
         arguments, keywords = self._look_up(node.args), self._look_up(node.kwargs)
         if node.target is operator.getitem and isinstance(arguments[0], list):
             return arguments[0][arguments[1]]
-        if in_place := self.mutations.in_place.get(node):
-            reason = "it updates part of an argument in place"
-            return self._call_library(node, in_place, arguments, keywords, reason)
         if self.for_gpu and gains_by_channels_last(node, arguments, self.metadata):
             return convolve_channels_last(node, arguments, self.main, self.metadata)
         if node.target is KEPT_ATTENTION:
@@ -100,7 +97,7 @@ class _Importer:
         try:
             return self._generate(node, arguments, keywords)
         except Declined as refusal:
-            result = self._call_library(node, node.target, arguments, keywords, str(refusal))
+            result = self._call_library(node, arguments, keywords, str(refusal))
         if (known := self._known_scalar(node, arguments)) is not None:
             result.tensor = known  # Such as `torch.tensor(0.5)` on the CPU, in a graph on the GPU.
         return result
@@ -120,6 +117,8 @@ class _Importer:
         else:
             operands = fx.node.map_aggregate((arguments, keywords), self._operand)
             tensors = decompose(node.target, layouts, *operands)
+        if isinstance(scatter := tensors.get(0), Scatter):
+            return self._scatter(node, scatter, arguments[0], layouts[0])
         values: list[Value | None] = [None] * len(traced)
         here = ir.Location.current
         for i, (base, offset) in places.items():
@@ -127,6 +126,16 @@ class _Importer:
                 traced[i], layouts[i], tensors[i], base=base, offset=offset, location=here
             )
         return values if isinstance(traced_value(node), list | tuple) else values[0]
+
+    def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:
+        traced = traced_value(node)
+        assert old.tensor is not None
+        if not self.mutations.claim_in_place(node):
+            copy = Value(traced, layout, old.tensor)
+            return Value.of_stored(traced, layout, scatter.into(copy.in_memory()))
+        new = Value.of_stored(traced, old.layout, scatter.into(old.in_memory()), old.alignment)
+        # Tracing gave the result a dense layout, and later views are relative to that.
+        return new if old.layout == layout else Value(traced, layout, new.tensor)
 
     def _layout(self, traced: Any) -> Layout:
         layout = self.metadata.layout(traced)
@@ -184,9 +193,9 @@ class _Importer:
             return Tensor((), traced_value(node).dtype, number)
         return None
 
-    def _call_library(
-        self, node: fx.Node, target: Any, arguments: Any, keywords: Any, reason: str
-    ) -> Any:
+    def _call_library(self, node: fx.Node, arguments: Any, keywords: Any, reason: str) -> Any:
+        in_place = self.mutations.claim_in_place(node)
+        target = in_place or node.target
         name = library_ops.function_name(target)
         if name is None:
             name, arguments = "operator.call", (target, *arguments)
@@ -194,8 +203,7 @@ class _Importer:
         results = list(_used_results(node, traced))
         # The runtime hands over a lone opaque result whole, even if it is a list.
         is_whole = len(results) == 1 and self.metadata.layout(results[0]) is None
-        is_in_place = node in self.mutations.in_place
-        marks = [MUTATES, BORROWS] if is_in_place else library_ops.effect_marks(node)
+        marks = [MUTATES, BORROWS] if in_place else library_ops.effect_marks(node)
         values = self.main.call_library(
             name,
             arguments,

@@ -21,7 +21,7 @@ from torch_mlc.ir.library import BORROWS, MUTATES
 
 aten = torch.ops.aten
 
-_IN_PLACE = {
+_IN_PLACE: dict[Any, Any] = {
     aten.index_put.default: aten.index_put_.default,
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_add.default: aten.index_add_.default,
@@ -41,12 +41,13 @@ class _Region:
 
 
 class Mutations:
-    """`copies` are the closing `copy_` nodes. `in_place` has the op to call instead, for each node
-    that may as well update the argument itself, since nothing else needs the old value."""
+    """`copies` are the closing `copy_` nodes."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.copies: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
-        self.in_place: dict[fx.Node, Any] = {}
+        self._may_be_in_place: set[fx.Node] = set()
+        self._in_place: set[fx.Node] = set()
+        returned = {viewed_node(node) for node in graph.output_node().all_input_nodes}
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             argument, new = node.args[:2]
             if argument.op != "placeholder":
@@ -56,9 +57,18 @@ class Mutations:
                 new.target in _IN_PLACE
                 and new.args[0] is argument
                 and set(argument.users) == {node, new}
+                and new not in returned
                 and argument not in torch.utils._pytree.tree_leaves((new.args[1:], new.kwargs))
             ):
-                self.in_place[new] = _IN_PLACE[new.target]
+                self._may_be_in_place.add(new)
+
+    def claim_in_place(self, node: fx.Node) -> Any:
+        """If nothing else needs the argument that the node updates, the op that does so in place.
+        The caller must then change the argument itself."""
+        if node not in self._may_be_in_place:
+            return None
+        self._in_place.add(node)
+        return _IN_PLACE[node.target]
 
     def write_back(
         self,
@@ -66,7 +76,9 @@ class Mutations:
         values: Mapping[fx.Node, Any],
         locations: Mapping[fx.Node, ir.Location],
     ) -> None:
-        pending = {node: pair for node, pair in self.copies.items() if pair[1] not in self.in_place}
+        pending = {
+            node: pair for node, pair in self.copies.items() if pair[1] not in self._in_place
+        }
         written = {argument for argument, _ in pending.values()}
         # `mlc.write` waits for every read of its argument, but cannot know of reads through a
         # view that a library call made.

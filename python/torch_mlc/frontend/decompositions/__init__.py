@@ -16,9 +16,12 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     pooling,
     predicates,
     reductions,
+    scans,
+    scatters,
     transcendental,
     views,
 )
 from torch_mlc.frontend.decompositions.registry import Declined, decompose, has_decomposition
+from torch_mlc.frontend.decompositions.scatters import Scatter
 
-__all__ = ["Declined", "decompose", "has_decomposition"]
+__all__ = ["Declined", "Scatter", "decompose", "has_decomposition"]

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch_mlir import ir
 
-from torch_mlc.frontend.decompositions.predicates import choose
 from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import (
@@ -20,11 +19,12 @@ from torch_mlc.frontend.tensor import (
 )
 from torch_mlc.ir import builder
 
+Picks = Sequence[Tensor | int]
+"""For each axis of an indexed tensor: its indices, or the axis of the selection to follow."""
 
-def gather(source: Tensor, shape: Sequence[int], picks: Sequence[Tensor | int]) -> Tensor:
-    """For each axis of the source, `picks` has indices, or the axis of the result to follow."""
-    if source.literal is not None:
-        source = _hidden_constant(source)
+
+def index_operands(shape: Sequence[int], picks: Picks) -> tuple[list[ir.Value], ir.Attribute]:
+    """The `indices` and `map` of a gather or scatter whose selection has this shape."""
     indices: list[ir.Value] = []
     dims = []
     for pick in picks:
@@ -32,7 +32,13 @@ def gather(source: Tensor, shape: Sequence[int], picks: Sequence[Tensor | int]) 
         if isinstance(pick, Tensor):
             indices.append(pick.to(torch.int64).expand(shape).builtin)
     results = [ir.AffineDimExpr.get(dim) for dim in dims]
-    affine_map = ir.AffineMapAttr.get(ir.AffineMap.get(len(shape) + len(indices), 0, results))
+    return indices, ir.AffineMapAttr.get(ir.AffineMap.get(len(shape) + len(indices), 0, results))
+
+
+def gather(source: Tensor, shape: Sequence[int], picks: Picks) -> Tensor:
+    if source.literal is not None:
+        source = _hidden_constant(source)
+    indices, affine_map = index_operands(shape, picks)
     type_ = builtin_type(shape, source.dtype)
     op = builder.segmented("mlc.gather", [[source.builtin], indices], [type_], {"map": affine_map})
     return Tensor(shape, source.dtype, op.result)
@@ -43,7 +49,7 @@ def _hidden_constant(x: Tensor) -> Tensor:
     return scalar_op("arith.maximumf" if x.is_float else "arith.ori", x, x)
 
 
-def index_axes(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+def advanced_index(x: Tensor, indices: Mapping[int, Tensor]) -> tuple[Sequence[int], Picks]:
     """NumPy's advanced indexing: the indices' shape stands in for their axes if those are
     neighbours, and otherwise comes first."""
     block = broadcast_shape(list(indices.values()))
@@ -56,10 +62,18 @@ def index_axes(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     }
     for axis, index in indices.items():
         picks[axis] = index.reshape((*index.shape, *[1] * (len(others) - first)))
-    return gather(x, shape, [picks[axis] for axis in range(x.rank)])
+    return shape, [picks[axis] for axis in range(x.rank)]
 
 
-def _wrapped(index: Tensor, size: int) -> Tensor:
+def index_axes(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    return gather(x, *advanced_index(x, indices))
+
+
+def is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def wrapped(index: Tensor, size: int) -> Tensor:
     index = index.to(torch.int64)
     return where(index < 0, index + size, index)
 
@@ -78,9 +92,9 @@ def index_select(out: Layout, x: Tensor, dim: int, indices: Tensor) -> Tensor:
 @decomposes("index.Tensor _unsafe_index.Tensor")
 def index(out: Layout, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: item for axis, item in enumerate(indices) if item is not None}
-    if any(item.dtype in (torch.bool, torch.uint8) for item in given.values()):
+    if any(map(is_mask, given.values())):
         raise Declined("it indexes by a mask")
-    return index_axes(x, {axis: _wrapped(item, x.shape[axis]) for axis, item in given.items()})
+    return index_axes(x, {axis: wrapped(item, x.shape[axis]) for axis, item in given.items()})
 
 
 @decomposes("take")
@@ -95,19 +109,6 @@ def gather_axis(out: Layout, x: Tensor, dim: int, indices: Tensor, sparse_grad: 
     used = [x.shape[a] if a == axis else size for a, size in enumerate(indices.shape)]
     picks = [indices if a == axis else a for a in range(x.rank)]
     return gather(x.view(used, lambda i: i), indices.shape, picks).reshape(out.shape)
-
-
-@decomposes("index_put.default")
-def index_put(
-    out: Layout, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
-) -> Tensor:
-    """Only `x[mask] = number`, which is pointwise."""
-    mask = indices[0]
-    is_masked = len(indices) == 1 and mask is not None and mask.dtype == torch.bool
-    if mask is None or not is_masked or values.numel != 1 or accumulate:
-        raise Declined("it scatters")
-    mask = mask.reshape((*mask.shape, *[1] * (x.rank - mask.rank)))
-    return choose(out, mask, values.reshape([]), x)
 
 
 def _border_positions(out: Layout, x: Tensor, pad: Sequence[int]) -> dict[int, Tensor]:

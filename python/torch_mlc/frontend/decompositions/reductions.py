@@ -64,6 +64,10 @@ def total(x: Tensor, axes: Axes) -> Tensor:
     return _reduce("sum.dim_IntList", x, axes)
 
 
+def product(x: Tensor, axes: Axes) -> Tensor:
+    return _reduce("prod.dim_int", x, axes)
+
+
 def average(x: Tensor, axes: Axes) -> Tensor:
     return total(x, axes) / count(x, axes)
 
@@ -133,7 +137,7 @@ def mean(out: Layout, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Te
 
 @decomposes("prod")
 def prod(out: Layout, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    return _reduce("prod.dim_int", x.to(out.dtype).widened(), axes_of(x, dim)).reshape(out.shape)
+    return product(x.to(out.dtype).widened(), axes_of(x, dim)).reshape(out.shape)
 
 
 @decomposes("amax max.default")

@@ -104,9 +104,9 @@ def has_decomposition(target: Any) -> bool:
 
 def decompose(
     target: Any, outs: Mapping[int, Layout], arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> dict[int, Tensor]:
+) -> dict[int, Any]:
     """The results that `outs` lists by position, of an op that `has_decomposition`. Raises
-    `Declined` if the op has to be called."""
+    `Declined` if the op has to be called. A result is a `Tensor`, or a `Scatter`."""
     rule = _rule(target)
     assert rule is not None
     if not any(out.numel for out in outs.values()):
@@ -125,13 +125,13 @@ def decompose(
         raise Declined("its result is in pinned memory")
 
     results = rule(outs[min(outs)], *positional, **named)
-    results = [results] if isinstance(results, Tensor) else results
+    results = results if isinstance(results, Sequence) else [results]
     return {
         i: _fitted(results[i], out) if out.numel else Tensor(out.shape, out.dtype, 0)
         for i, out in outs.items()
     }
 
 
-def _fitted(result: Tensor | Callable[[], Tensor], out: Layout) -> Tensor:
-    tensor = result if isinstance(result, Tensor) else result()
-    return tensor.rounded(out.dtype).expand(out.shape)
+def _fitted(result: Any, out: Layout) -> Any:
+    result = result() if callable(result) else result
+    return result.rounded(out.dtype).expand(out.shape) if isinstance(result, Tensor) else result

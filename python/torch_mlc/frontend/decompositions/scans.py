@@ -1,0 +1,50 @@
+"""Cumulative sums and products."""
+
+import operator
+
+import torch
+from torch_mlir import ir
+
+from torch_mlc.frontend.decompositions.reductions import product, total
+from torch_mlc.frontend.decompositions.registry import axis_of, decomposes
+from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.tensor import Tensor, iota, where
+from torch_mlc.ir import builder
+
+# One warp walks along a row, and one thread along any other axis.
+_LONGEST_ROW, _LONGEST_COLUMN = 4096, 128
+
+
+def _scan(x: Tensor, axis: int, kind: str) -> Tensor:
+    """`kind` is "add" or "mul". A long axis is cut into chunks, which are scanned side by side."""
+    length = x.shape[axis]
+    size = _LONGEST_ROW if axis == x.rank - 1 else _LONGEST_COLUMN
+    if length == 1:
+        return x
+    if length <= size:
+        combiner = ir.StringAttr.get(f"arith.{kind}{'f' if x.is_float else 'i'}")
+        attributes = {"axis": builder.integer_attr(axis), "combiner": combiner}
+        scanned = builder.value("mlc.scan", [x.builtin], x.builtin.type, **attributes)
+        return Tensor(x.shape, x.dtype, scanned)
+
+    combine, reduce, neutral = (
+        (operator.add, total, 0) if kind == "add" else (operator.mul, product, 1)
+    )
+    count, outer, inner = -(-length // size), x.shape[:axis], x.shape[axis + 1 :]
+    padded = x.along(axis, count * size, lambda i: i, padded=True)
+    chunks = padded.reshape([*outer, count, size, *inner])
+    through = _scan(reduce(chunks, [axis + 1]).reshape([*outer, count, *inner]), axis, kind)
+    before = through.along(axis, count, lambda i: i - 1, padded=True)
+    before = where(iota(before.shape, axis) > 0, before, neutral)
+    whole = combine(before.reshape([*outer, count, 1, *inner]), _scan(chunks, axis + 1, kind))
+    return whole.reshape(padded.shape).narrow(axis, 0, length)
+
+
+def _cumulative(out: Layout, x: Tensor, dim: int, kind: str) -> Tensor:
+    x = x.to(out.dtype).widened()
+    x = x.to(torch.int32) if x.dtype.itemsize < 4 else x
+    return _scan(x, axis_of(dim, x.rank), kind) if x.shape else x
+
+
+decomposes("cumsum.default")(lambda out, x, dim: _cumulative(out, x, dim, "add"))
+decomposes("cumprod.default")(lambda out, x, dim: _cumulative(out, x, dim, "mul"))
