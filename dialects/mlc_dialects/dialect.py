@@ -49,8 +49,10 @@ class CheckedOp(_Operation):
         kinds = [f.variadicity.name for f in self._fields if isinstance(f, ext.OperandDef)]
         if set(kinds) <= {"single"}:
             return
-        sizes = self.attributes.get("operandSegmentSizes")
-        sizes = list(sizes) if isinstance(sizes, ir.DenseI32ArrayAttr) else []
+        try:
+            sizes = list(ir.DenseI32ArrayAttr(self.attributes["operandSegmentSizes"]))
+        except (KeyError, TypeError, ValueError):
+            sizes = []
         allowed = {"single": [1], "optional": [0, 1], "variadic": range(len(self.operands) + 1)}
         if (
             len(sizes) != len(kinds)

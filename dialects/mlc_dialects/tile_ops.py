@@ -100,7 +100,9 @@ class BroadcastOp(CheckedOp, name="broadcast", traits=[Pure]):
 class LoadOp(CheckedOp, name="load"):
     """Reads `buffer[offset + displacement]` where no result of `guards` is negative, and gives
     zero elsewhere. The optional `displacement`, a tile of i64, is the part of the address that
-    depends on data. `alignment` is that of the buffer, in bytes. A bool is stored as a byte."""
+    depends on data. `alignment` is that of the buffer, in bytes. A bool is stored as a byte.
+
+    With the attribute `prefetch = n`, it also hints that the block `n` further on will run soon."""
 
     buffer: Operand[ir.MemRefType]
     displacement: Operand[Tile] | None

@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from torch_mlc.conversion.cluster_to_nvvm import ClusterToNvvm
+from torch_mlc.conversion.special_ops_to_nvvm import SpecialOpsToNvvm
 from torch_mlc.conversion.tile_to_gpu import TileToGpu
 from torch_mlc.conversion.tile_to_vector import TileToVector
 from torch_mlc.errors import CompileError
@@ -23,6 +23,7 @@ from torch_mlc.transforms.overlap_launches import OverlapLaunches
 from torch_mlc.transforms.plan_memory import PlanMemory
 from torch_mlc.transforms.resolve_sizes import ResolveSizes
 from torch_mlc.transforms.split_reductions import SplitReductions
+from torch_mlc.transforms.start_loads_early import StartLoadsEarly
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 
@@ -64,13 +65,14 @@ def stages(target: Target) -> dict[str, list[Pass]]:
     if target.is_gpu:
         return shared | {
             "gpu": [
+                StartLoadsEarly(target.name),
                 AssignLayouts(),
                 TileToGpu(),
                 OverlapLaunches(target.name),
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [
-                ClusterToNvvm(),
+                SpecialOpsToNvvm(),
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),
                 Upstream(

@@ -18,6 +18,8 @@ from torch_mlc.targets.description import Target
 _BLOCK_THREADS = 128
 # What a thread holds of a row that stays in registers. More would halve the threads of an SM.
 ROW_ELEMENTS = 32
+# An H100 starts about one block a nanosecond, so smaller blocks cannot keep its memory busy.
+_BLOCK_BYTES = 4096
 _CPU_LANES = 16
 
 
@@ -98,10 +100,17 @@ class _Schedules:
         )
         vector = tuple(aligned_width(self.streams, *axis) for axis in axes)
         if min(vector) >= 4:
-            for down, across in ((16, 16) if self.fills_gpu else (4, 8), (8, 8), (8, 16), (16, 8)):
+            for down, across in (
+                (16, 16) if self.fills_gpu else (4, 8),
+                (8, 8),
+                (8, 16),
+                (16, 8),
+                (8, 32),
+                (32, 8),
+            ):
                 most = _round_up(self.rows) // vector[0], _round_up(self.columns) // vector[1]
                 yield (max(min(down, most[0]), 1), max(min(across, most[1]), 1)), vector, (1, 1)
-        for threads, repeats in ((8, (8, 2)), (4, (8, 1)), (8, (4, 1)), (4, (16, 2))):
+        for threads, repeats in ((4, (8, 1)), (8, (8, 2)), (8, (4, 1)), (4, (16, 2))):
             yield (threads, 32), (1, 1), repeats
 
     def _row_reduction(self) -> Iterator[tuple[Sizes, Sizes, Sizes]]:
@@ -111,39 +120,45 @@ class _Schedules:
             return
         aligned = self._width(1, self.streams)
         shifted = next((n for n in (8, 4) if n > aligned and row_shift(self.kernel, n) != 0), 0)
-        # A short row would spend most of its vectors on its two ragged ends.
-        is_worth_shifting = shifted and self.columns >= 64 * shifted
-        vectors = (shifted, aligned) if is_worth_shifting else (aligned, shifted)
+        # A short row would spend most of its vectors on its two ragged ends. And weights, which
+        # no shift aligns, are read faster one element to a thread.
+        has_weights = any(
+            p.offset.depends_on(self.kernel.column) and not p.streams for p in self.patterns
+        )
+        is_worth_shifting = shifted and self.columns >= 64 * shifted and not has_weights
+        vectors = [shifted, shifted // 2, aligned] if is_worth_shifting else [aligned, shifted]
         for vector in filter(None, vectors):
             shape = partial(self._row_shape, vector)
             if self.fills_gpu:
                 yield from (shape(n) for n in (ROW_ELEMENTS, 16, 8, 64))
-                yield from (shape(ROW_ELEMENTS, loop) for loop in (256, 512, 1024))
+                yield from (shape(ROW_ELEMENTS, loop) for loop in (256, 512))
             else:
                 yield from (shape(n) for n in (max(vector, 4), 2 * vector, ROW_ELEMENTS))
 
     def _row_shape(self, vector: int, elements: int, loop: int = 0) -> tuple[Sizes, Sizes, Sizes]:
         """Keeps the row in registers, about `elements` to a thread, or else loops over it."""
         kernel, target = self.kernel, self.target
+        if kernel.columns.constant is None:
+            return (1, 256), (1, vector), (1, 1)
         spare = vector - 1 if row_shift(kernel, vector) != 0 else 0
         chunks = -(-(self.columns + spare) // vector)
-        # Neighbouring threads should cover whole 32-byte sectors.
-        fewest = min(_round_up(chunks) // 2, 4 if vector > 1 else 8) or 1
+        # Up to a warp, a thread makes at most 8 accesses, and neighbours cover whole sectors.
+        fewest = min(max(_round_up(-(-chunks // 8)), 4), _round_up(chunks), target.warp_size)
         threads = max(_round_up(-(-chunks * vector // elements)), fewest)
         if threads > target.max_threads_per_block:
             needed = _round_up(-(-chunks * vector // max(elements, ROW_ELEMENTS)))
             threads = max(needed, target.max_threads_per_block)
-            is_read_once = not kernel.rereads_rows() and self.rows >= target.processors
-            if threads > target.max_threads_per_cluster or is_read_once:
-                loop = loop or 512
-        if kernel.columns.constant is None:
-            return (1, 256), (1, vector), (1, 1)
+        is_read_once = not kernel.rereads_rows() and self.rows >= target.processors
+        if threads > target.max_threads_per_cluster or (is_read_once and threads > 512):
+            loop = loop or 512
         repeats = -(-chunks // threads)
         if loop and chunks > loop:
             threads, repeats = loop, min(max(16 // vector, 4), chunks // loop)
         down = min(max(_BLOCK_THREADS // threads, 1), _round_up(self.rows))
-        has_room = self.fills_gpu and repeats * vector < 16 and threads < _BLOCK_THREADS
-        return (down, threads), (1, vector), (2 if has_room else 1, repeats)
+        rows, row_bytes = 1, self.columns * sum(pattern.item for pattern in self.streams)
+        while self.fills_gpu and down * rows * row_bytes < _BLOCK_BYTES and rows < 8:
+            rows *= 2
+        return (down, threads), (1, vector), (rows, repeats)
 
     def _column_reduction(self) -> Iterator[tuple[Sizes, Sizes, Sizes]]:
         """The threads of a warp take different rows."""
@@ -153,8 +168,9 @@ class _Schedules:
             return
         vector = min(max(self._width(0, self.streams), 2), rows)
         fewest = max(32 // vector, 4)
-        usual = fewest if rows < 128 * vector * target.processors else target.warp_size
-        for across, block in ((usual, 512), *combinations((fewest, 16, 32), (256, 512))):
+        is_wide = self.rows >= 28 * vector * target.processors
+        usual = (target.warp_size, 256) if is_wide else (fewest, 512)
+        for across, block in (usual, *combinations((fewest, 16, 32), (256, 512))):
             across = min(across, rows // vector)
             down = min(_round_up(-(-self.columns // 4)), block // across)
             yield (across, down), (vector, 1), (1, min(-(-self.columns // down), 4))

@@ -38,6 +38,16 @@ class _Run:
             yield _Run((position,), self.start + lane, False, ZERO, guards)
 
     @property
+    def width(self) -> int:
+        return 1 if self.repeats else len(self.positions)
+
+    @property
+    def whole_guards(self) -> list[Expr]:
+        """What holds if every lane's guards do."""
+        lanes = range(1 if self.is_uniform else self.width)
+        return _strongest([self.guards_at(lane) for lane in lanes])
+
+    @property
     def is_uniform(self) -> bool:
         return not any(guard.depends_on(self.lane) for guard in self.guards)
 
@@ -58,17 +68,22 @@ class Access:
         self.owner = [] if is_load else thread.owner_guards(self.tile)
 
     def load(self) -> ir.Value:
-        loaded: dict[tuple[object, ...], tuple[int, ir.Value]] = {}
+        distinct: dict[tuple[object, ...], tuple[int, _Run]] = {}
         where, total = {}, 0
         for run in self._runs():
             key = (run.start, run.repeats, run.guards, self._displacement_position(run))
-            if key not in loaded:
-                loaded[key] = total, self._load(run)
-                total += vectors.length_of(loaded[key][1])
+            if key not in distinct:
+                distinct[key] = total, run
+                total += run.width
             for lane, position in enumerate(run.positions):
-                where[position] = loaded[key][0] + (0 if run.repeats else lane)
-        parts = vectors.concatenate([part for _, part in loaded.values()])
-        result = vectors.pick(parts, [where[position] for position in sorted(where)])
+                where[position] = distinct[key][0] + (0 if run.repeats else lane)
+        runs = [run for _, run in distinct.values()]
+        parts = [*map(self._load, runs)]
+        if self.widest is not None:
+            # These branch, and a warp that waits in a branch issues nothing. So they come last.
+            parts = [*map(self._load_ragged, runs, parts)]
+            self._prefetch(runs)
+        result = vectors.pick(vectors.concatenate(parts), [where[p] for p in sorted(where)])
         if self.element == self.tile.element_type:
             return result
         return builder.compare("ne", result, builder.constant(result.type, 0))
@@ -150,21 +165,59 @@ class Access:
         }
 
     def _load(self, run: _Run) -> ir.Value:
-        width = 1 if run.repeats else len(run.positions)
+        width = run.width
         place, type_ = [self.buffer, self._address(run)], vectors.vector_type(width, self.element)
 
         def whole() -> list[ir.Value]:
             return [builder.value("vector.load", place, type_, **self._alignment(width))]
 
         def part() -> list[ir.Value]:
-            if run.is_uniform:
+            if run.is_uniform or self.widest is not None:
                 return [builder.constant(type_, 0)]
-            if self.widest is not None:  # A GPU has no masks, and LLVM aborts on some.
-                return [vectors.concatenate([*map(self._load, run.singles())])]
             operands = [*place, self._mask(run), builder.constant(type_, 0)]
             return [builder.value("vector.maskedload", operands, type_, **self._alignment(1))]
 
         return self._guarded(run, [type_], whole, part)[0]
+
+    def _load_ragged(self, run: _Run, whole: ir.Value) -> ir.Value:
+        """A GPU has no masked load, so a run that is partly inside is read lane by lane."""
+        if run.is_uniform:
+            return whole
+        indices, lanes = self.thread.indices, [run.guards_at(lane) for lane in range(run.width)]
+        is_whole, is_touched = indices.holds(run.whole_guards), indices.holds(_weakest(lanes))
+        is_ragged = builder.compare("ult", is_whole, is_touched)
+        branch = builder.create("scf.if", [is_ragged], [whole.type], regions=2)
+        with ir.InsertionPoint(builder.entry_block(branch)), indices.scope():
+            builder.create("scf.yield", [vectors.concatenate([*map(self._load, run.singles())])])
+        with ir.InsertionPoint(builder.entry_block(branch, region=1)):
+            builder.create("scf.yield", [builder.constant(whole.type, 0)])
+        # Merging the bits keeps the branch from waiting for the registers of `whole`.
+        bits = builder.integer_type(8 * self.item)
+        halves = [builder.cast("arith.bitcast", part, bits) for part in (whole, branch.result)]
+        return builder.cast("arith.bitcast", builder.value("arith.ori", halves), self.element)
+
+    def _prefetch(self, runs: list[_Run]) -> None:
+        """Brings into the cache what the same thread of a later block will load."""
+        ahead, block, indices = (
+            self.op.attributes.get("prefetch"),
+            self.thread.block,
+            self.thread.indices,
+        )
+        if not isinstance(ahead, ir.IntegerAttr) or not 0 < ahead.value < block.high:
+            return
+        later = bind([block], [block + ahead.value])
+        attributes = {
+            "isWrite": ir.BoolAttr.get(False),
+            "isDataCache": ir.BoolAttr.get(True),
+            "localityHint": ir.IntegerAttr.get(builder.integer_type(32), 2),
+        }
+        with (
+            builder.only_if(indices.holds([block.high - 1 - ahead.value - block])),
+            indices.scope(),
+        ):
+            for run in runs:
+                place = [self.buffer, indices.index(run.start.substitute(later))]
+                builder.create("memref.prefetch", place, [], attributes)
 
     def _store(self, run: _Run, data: ir.Value) -> None:
         place, width = [self.buffer, self._address(run)], len(run.positions)
@@ -198,8 +251,7 @@ class Access:
         part: Callable[[], list[ir.Value]],
     ) -> list[ir.Value]:
         """Takes `whole` if every lane's guards hold, and otherwise `part`."""
-        indices, lanes = self.thread.indices, range(1 if run.is_uniform else len(run.positions))
-        guards = _strongest([run.guards_at(lane) for lane in lanes])
+        indices, guards = self.thread.indices, run.whole_guards
         if not guards:
             return whole()
         if any(guard.high < 0 for guard in guards):
@@ -218,6 +270,15 @@ def _strongest(by_lane: list[list[Expr]]) -> list[Expr]:
         shift = guard.terms.get((), 0)
         least[guard - shift] = min(shift, least.get(guard - shift, shift))
     return [guard + shift for guard, shift in least.items()]
+
+
+def _weakest(by_lane: list[list[Expr]]) -> list[Expr]:
+    """Guards that hold if those of any lane do."""
+    pairs = zip(*by_lane, strict=True)
+    alike = (
+        guards for guards in pairs if all((g - guards[0]).constant is not None for g in guards)
+    )
+    return [max(guards, key=lambda guard: guard.terms.get((), 0)) for guards in alike]
 
 
 def _known_factor(tile: ir.Value) -> int:

@@ -85,6 +85,7 @@ class Distributor(ABC):
     def _block_id(self, op: ir.Operation) -> list[ir.Value]:
         block = self.thread.exprs[op.result] = variable("block", self.thread.apply(op, "count")[0])
         self.thread.indices.define(block, self.block_id)
+        self.thread.block = block
         return []
 
     def _index_or_mask(self, op: ir.Operation) -> list[ir.Value]:

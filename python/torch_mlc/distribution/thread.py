@@ -30,7 +30,7 @@ class Thread:
         self.layout, self.indices, self._id = layout, Indices(), thread_id
         self.values: dict[ir.Value, ir.Value] = {}
         self.exprs: dict[ir.Value, Expr] = {}
-        self.position = self._locate()
+        self.position, self.block = self._locate(), ZERO
 
     def _locate(self) -> Index:
         position = []

@@ -183,6 +183,7 @@ _EFFECTS: dict[str, Callable[..., Any]] = {
     "nvvm.cluster.arrive": lambda self, op: self.threads.arrive_in_cluster(releases=True),
     "nvvm.cluster.arrive.relaxed": lambda self, op: self.threads.arrive_in_cluster(releases=False),
     "nvvm.cluster.wait": lambda self, op: self.threads.wait_for_cluster(),
+    "memref.prefetch": lambda self, op, buffer, index: None,  # Only a hint.
     "nvvm.griddepcontrol": lambda self, op: None,  # A launch here ends before the next starts.
     "scf.for": Interpreter._for,
     "scf.if": Interpreter._if,

@@ -1,0 +1,78 @@
+"""The ops that upstream's conversion to NVVM lacks, or lowers to more instructions."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.distribution import vectors
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.module import code_modules
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import erase, nested_operations, replace
+
+# NVVM's address spaces: global memory, and the shared memory of this block and of its cluster.
+_GLOBAL, _OWN, _CLUSTER = (f"!llvm.ptr<{space}>" for space in (1, 3, 7))
+
+
+@dataclass(frozen=True)
+class SpecialOpsToNvvm(Pass):
+    """Lowers stores to other blocks, prefetches and approximate exponentials.
+
+    mlc.cluster_store(%v, %buffer, %i, %rank)   ->   llvm.store %v, (nvvm.mapa %address, %rank)
+    memref.prefetch %buffer[%i]                 ->   nvvm.prefetch level = L2
+    math.exp %x fastmath<afn>                   ->   nvvm.ex2
+    """
+
+    name = "mlc-special-ops-to-nvvm"
+
+    def run(self, module: ir.Module) -> None:
+        for code in code_modules(module):
+            for op in [op for op in nested_operations(code) if op.name in _RULES]:
+                with ir.InsertionPoint(op), op.location:
+                    _RULES[op.name](op)
+
+
+def _pointer(buffer: ir.Value, index: ir.Value, space: str) -> ir.Value:
+    start = builder.value("memref.extract_aligned_pointer_as_index", [buffer], index.type)
+    item = builder.constant(index.type, element_bytes(buffer.type.element_type))
+    address = builder.value("arith.addi", [start, builder.value("arith.muli", [index, item])])
+    bits = builder.cast("arith.index_cast", address, builder.integer_type(64))
+    return builder.value("llvm.inttoptr", [bits], ir.Type.parse(space))
+
+
+def _cluster_store(op: ir.Operation) -> None:
+    vector, buffer, index, rank = op.operands
+    own = _pointer(buffer, index, _OWN)
+    block = builder.cast("arith.index_cast", rank, builder.integer_type(32))
+    remote = builder.value("nvvm.mapa", [own, block], ir.Type.parse(_CLUSTER))
+    alignment = builder.integer_attr(element_bytes(vector.type.element_type))
+    builder.create("llvm.store", [vector, remote], [], {"alignment": alignment})
+    erase(op)
+
+
+def _prefetch(op: ir.Operation) -> None:
+    level = {"cacheLevel": ir.Attribute.parse("#nvvm<prefetch_cache_level L2>")}
+    builder.create("nvvm.prefetch", [_pointer(op.operands[0], op.operands[1], _GLOBAL)], [], level)
+    erase(op)
+
+
+def _exponential(op: ir.Operation) -> None:
+    """The hardware flushes a subnormal power of two to zero. The square of a root does not."""
+    (x,) = op.operands
+    is_vector = isinstance(x.type, ir.VectorType) and x.type.rank == 1
+    if is_vector and str(x.type.element_type) == "f32" and "afn" in str(op.attributes["fastmath"]):
+        powers = builder.value("arith.mulf", [x, builder.constant(x.type, math.log2(math.e) / 2)])
+        scalars = (vectors.element_at(powers, i) for i in range(vectors.length_of(x)))
+        flush = ir.BoolAttr.get(True)
+        root = vectors.from_elements([builder.value("nvvm.ex2", [s], ftz=flush) for s in scalars])
+        replace(op, [builder.value("arith.mulf", [root, root])])
+
+
+_RULES: dict[str, Callable[[ir.Operation], None]] = {
+    "math.exp": _exponential,
+    "memref.prefetch": _prefetch,
+    "mlc.cluster_store": _cluster_store,
+}

@@ -1,0 +1,75 @@
+"""Hides the latency of loads in kernels that stop at barriers."""
+
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+
+from torch_mlir import ir
+
+from torch_mlc.indexing import as_expr
+from torch_mlc.ir import builder
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.module import size_arguments, tile_programs
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, operations, producer
+from torch_mlc.ir.schedule import Schedule, schedule_of
+from torch_mlc.targets.description import find_target
+
+# A thread that holds no more of a tile has registers to spare.
+_SPARE_ELEMENTS = 16
+# The threads that fit on an SM when each holds a long stretch of a row.
+_RESIDENT_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class StartLoadsEarly(Pass):
+    """Moves loads above reductions, across whose barriers no later compiler moves them.
+
+        %x = mlc.load; %s = linalg.reduce %x; %w = mlc.load   ->   %x = ...; %w = ...; %s = ...
+
+    If a row fills an SM, memory idles while the row is reduced. So its loads also `prefetch` the
+    row that the SM will take next.
+    """
+
+    name = "mlc-start-loads-early"
+    target: str = "sm_90"
+
+    def run(self, module: ir.Module) -> None:
+        processors = find_target(self.target).processors
+        for program in tile_programs(module):
+            ops, schedule = operations(body(program)), schedule_of(program)
+            if any(op.name == "linalg.reduce" for op in ops):
+                _hoist(ops, schedule)
+                if schedule.thread_count >= _RESIDENT_THREADS and not size_arguments(program):
+                    ahead = processors * _RESIDENT_THREADS // schedule.thread_count
+                    for op in filter(_reads_own_row, ops):
+                        op.attributes["prefetch"] = builder.integer_attr(ahead)
+
+
+def _hoist(ops: list[ir.Operation], schedule: Schedule) -> None:
+    """Up to the first load, so that all are in flight together."""
+    first = next(n for n, op in enumerate(ops) if op.name == "mlc.load" or op.regions)
+    if ops[first].regions:
+        return
+    has_room = math.prod(schedule.tile) <= _SPARE_ELEMENTS * schedule.thread_count
+    late: set[ir.Operation] = set()
+    wanted: set[ir.Operation | None] = set()
+    movable = []
+    for op in takewhile(lambda op: "store" not in op.name, ops[first + 1 :]):
+        if op.regions or any(producer(operand) in late for operand in op.operands):
+            late.add(op)
+            continue
+        movable.append(op)
+        if op.name == "mlc.load" and (not late or has_room or op.result.type.shape[-1] == 1):
+            wanted.add(op)
+    for op in reversed(movable):
+        if op in wanted:
+            wanted.update(map(producer, op.operands))
+            op.move_after(ops[first])
+
+
+def _reads_own_row(op: ir.Operation) -> bool:
+    if op.name != "mlc.load" or op.result.type.shape[1:] in ([], [1]) or len(op.operands) != 2:
+        return False
+    offset, corner = op.attributes["offset"].value, [as_expr(0)] * 2
+    return apply_map(offset, corner, [as_expr(0)]) != apply_map(offset, corner, [as_expr(8)])

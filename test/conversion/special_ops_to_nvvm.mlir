@@ -1,0 +1,41 @@
+// RUN: mlc-opt %s --mlc-special-ops-to-nvvm | FileCheck %s --implicit-check-not=mlc.cluster_store
+
+module {
+  gpu.module @kernel_code {
+    // CHECK-LABEL: gpu.func @kernel
+    gpu.func @kernel(%value: vector<2xf64>, %shared: memref<8xf64, 3>, %i: index, %rank: index) kernel {
+      // CHECK: %[[BYTES:.*]] = arith.constant 8
+      // CHECK: arith.muli %arg2, %[[BYTES]]
+      // CHECK: %[[OWN:.*]] = llvm.inttoptr {{.*}} to !llvm.ptr<3>
+      // CHECK: %[[RANK:.*]] = arith.index_cast %arg3
+      // CHECK: %[[REMOTE:.*]] = nvvm.mapa %[[OWN]], %[[RANK]]
+      // CHECK: llvm.store %arg0, %[[REMOTE]] {{.*}} !llvm.ptr<7>
+      "mlc.cluster_store"(%value, %shared, %i, %rank) : (vector<2xf64>, memref<8xf64, 3>, index, index) -> ()
+      // A store to the block's own memory stays.
+      // CHECK-NEXT: vector.store
+      vector.store %value, %shared[%i] : memref<8xf64, 3>, vector<2xf64>
+      gpu.return
+    }
+
+    // CHECK-LABEL: gpu.func @prefetch
+    gpu.func @prefetch(%buffer: memref<8xf32>, %i: index) kernel {
+      // CHECK: %[[POINTER:.*]] = llvm.inttoptr {{.*}} to !llvm.ptr<1>
+      // CHECK-NEXT: nvvm.prefetch level = L2, %[[POINTER]]
+      memref.prefetch %buffer[%i], read, locality<2>, data : memref<8xf32>
+      gpu.return
+    }
+
+    // CHECK-LABEL: gpu.func @exponentials
+    gpu.func @exponentials(%x: vector<2xf32>, %wide: vector<2xf64>) kernel {
+      // CHECK-COUNT-2: nvvm.ex2
+      // CHECK: arith.mulf %[[ROOT:.*]], %[[ROOT]]
+      %rough = math.exp %x fastmath<afn> : vector<2xf32>
+      // Without the flag, or in f64, the library's function stays.
+      // CHECK-NEXT: math.exp %arg0 :
+      // CHECK-NEXT: math.exp %arg1
+      %exact = math.exp %x : vector<2xf32>
+      %double = math.exp %wide fastmath<afn> : vector<2xf64>
+      gpu.return
+    }
+  }
+}
