@@ -106,7 +106,7 @@ _SCANS_AND_POOLS: tuple[_Family, ...] = (
         FLOATS,
         "F.avg_pool2d({x}[None], {n} + 1, {s}, 1, ceil_mode={k}); F.avg_pool1d({x}, {n}, {s});"
         "F.adaptive_avg_pool2d({x}[None], ({n}, {s})); {x}.logcumsumexp({d});"
-        "F.interpolate({x}[None, None], scale_factor={n} + 0.5, mode='bilinear', align_corners={k})",
+        "F.interpolate({x}[None, None], scale_factor={n}.5, mode='bilinear', align_corners={k})",
     ),
     (
         Freedom.ZERO_SIGN,

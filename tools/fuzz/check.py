@@ -1,16 +1,22 @@
 """Compiles a program for a target, runs it and judges the outcome."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
 import torch_mlc
+from torch_mlc import compiler
+from torch_mlc.driver.build import plan_for
+from torch_mlc.plan import Plan
+from torch_mlc.targets.description import Target
 
 from .program import Program
 from .reference import Reference
-from .schedules import random_schedules
+from .schedules import rescheduled
 
 DEVICES = {"cpu": "cpu", "sim": "cpu", "cuda": "cuda", "ptx": "cpu"}
 """The target `ptx` only compiles, through ptxas: the simulator stops short of that."""
@@ -31,7 +37,7 @@ class Failure:
 def check(program: Program, reference: Reference, target: str) -> Failure | None:
     arguments = reference.fresh_arguments()
     try:
-        with random_schedules(program.schedule_seed), torch.no_grad():
+        with _planning_for(program), torch.no_grad():
             if target == "ptx":
                 torch_mlc.compile(program.function(), [*arguments.values()], target="sm_90")
                 return None
@@ -40,6 +46,17 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
     except Exception as error:
         return Failure(type(error).__name__, str(error).strip())
     return Failure(MISMATCH, problem) if problem else None
+
+
+def _planning_for(program: Program) -> AbstractContextManager[Any]:
+    """Only programs that go through Dynamo use the workers too. The rest are quicker without."""
+
+    def plan(source: bytes, target: Target) -> Plan:
+        if program.schedule_seed is not None:
+            source = rescheduled(source, target, program.schedule_seed)
+        return (plan_for if program.through_dynamo else compiler.compile_plan)(source, target)
+
+    return mock.patch("torch_mlc.frontend.compiled_graph.plan_for", plan)
 
 
 def _compile(program: Program, arguments: list[torch.Tensor], target: str) -> Callable[..., Any]:

@@ -102,7 +102,7 @@ class Program:
         lines.append(self._definition())
         lines.append(f"# Through {'torch' if self.through_dynamo else 'torch_mlc'}.compile")
         if self.schedule_seed is not None:
-            lines[-1] += f", under random_schedules({self.schedule_seed})"
+            lines[-1] += f", with random schedules from seed {self.schedule_seed}"
         return "\n".join(lines)
 
 

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from tools.accuracy import difference, duplicate, typical_size
 from torch import Tensor
+
+from torch_mlc.runtime.accuracy import difference, duplicate, typical_size
 
 from .program import Freedom, Program, Statement, storage_of
 
@@ -89,6 +90,7 @@ class Reference:
         self._eager = self.fresh_arguments()
         for statement in program.body:
             self._eager[statement.name] = run_eagerly(statement, self._eager)
+        _refuse_writes_through_unfold(program, self._eager)
         self._expected, self._exact = self._effects(self._eager), self._run_wide(None)
         is_exact = all(statement.freedom == Freedom.NONE for statement in program.body)
         for number in range(1 if is_exact else _IMITATIONS):
@@ -153,6 +155,18 @@ class Reference:
             operands |= {name: imitation.disturbed(operands[name], dtypes[name]) for name in floats}
         with _default_dtype(torch.float64):
             return run_eagerly(_in_float64(statement), operands)
+
+
+def _refuse_writes_through_unfold(program: Program, known: dict[str, Tensor]) -> None:
+    """PyTorch's tracing gets these wrong, so the compiler raises an error on purpose."""
+    unfolded: set[str] = set()
+    for statement in program.body:
+        source = statement.operands[0]
+        if statement.is_in_place and source in unfolded:
+            raise Unusable("it writes to a view made by `unfold`")
+        is_view = storage_of(known[statement.name]) == storage_of(known[source])
+        if is_view and (source in unfolded or ".unfold(" in statement.expression):
+            unfolded.add(statement.name)
 
 
 def _in_float64(statement: Statement) -> Statement:
