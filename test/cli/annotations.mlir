@@ -44,3 +44,11 @@ module {
     func.func private @f() attributes {mlc.schedule = #mlc.schedule<[1, 1], [1, 1], [1, 1]>}
   }
 }
+
+// -----
+
+func.func private @f() attributes {mlc.domain = #mlc.domain<affine_map<() -> (8, 1)>>} {
+  // expected-error @below {{the element type f80 is not supported}}
+  %zero = arith.constant 0.0 : f80
+  return
+}

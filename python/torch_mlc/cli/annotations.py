@@ -10,7 +10,8 @@ from torch_mlir import ir
 from mlc_dialects import DomainAttr, ScheduleAttr
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, Symbol
-from torch_mlc.ir.buffers import argument_specs, read_buffer, result_specs
+from torch_mlc.ir.buffers import argument_specs, dtype_of, read_buffer, result_specs
+from torch_mlc.ir.builder import element_type
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at, error_from_mlir
 from torch_mlc.ir.maps import apply_map
@@ -26,11 +27,12 @@ from torch_mlc.ir.module import (
     WRITTEN,
     callee_name,
     functions,
+    fused_kernels,
     has_body,
     size_arguments,
     tile_programs,
 )
-from torch_mlc.ir.rewriting import body, integers, operations
+from torch_mlc.ir.rewriting import body, integers, nested_operations, operations
 from torch_mlc.plan import TensorSpec
 
 
@@ -73,6 +75,9 @@ def check_annotations(module: ir.Module) -> None:
         is_alone = len(operations(body(program.parent))) == 1
         if "sym_name" not in program.parent.attributes or not has_body(program) or not is_alone:
             raise error_at(program, "a tile program needs a body, and a named module of its own")
+    for kernel in (*fused_kernels(module), *tile_programs(module)):
+        for op in nested_operations(kernel):
+            _check_types(op)
     callees = functions(module)
     for function in callees.values():
         _blame(function, _signature_faults(function))
@@ -90,6 +95,16 @@ def _blame(op: ir.Operation, faults: Iterator[str]) -> None:
         fault = error_from_mlir(error).message
     if fault:
         raise error_at(op, fault)
+
+
+def _check_types(op: ir.Operation) -> None:
+    """The bindings crash on a constant of some float types, such as f80."""
+    try:
+        for result in op.results:
+            if not isinstance(result.type, ir.IndexType):
+                dtype_of(element_type(result.type))
+    except CompileError as error:
+        raise error_at(op, error.message) from None
 
 
 def _signature_faults(function: ir.Operation) -> Iterator[str]:
