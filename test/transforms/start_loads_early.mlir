@@ -1,0 +1,53 @@
+// RUN: mlc-opt %s --mlc-start-loads-early=target=sm_90 | FileCheck %s --implicit-check-not=prefetch
+
+#own_row = affine_map<(i, j)[block] -> (block * 65536 + j)>
+#same_row = affine_map<(i, j)[block] -> (j)>
+#always = affine_map<(i, j)[block] -> ()>
+
+module {
+  module @hoisted_code {
+    // CHECK-LABEL: func.func @hoisted
+    // CHECK: "mlc.load"(%arg0
+    // CHECK-NEXT: "mlc.load"(%arg1
+    // CHECK-NEXT: linalg.reduce
+    func.func @hoisted(%x: memref<1048576xf32>, %w: memref<1048576xf32>) attributes {mlc.schedule = #mlc.schedule<[1, 128], [1, 32], [1, 4]>} {
+      %block = "mlc.block_id"() {count = affine_map<() -> (16)>, operandSegmentSizes = array<i32: 0>} : () -> index
+      %zero = arith.constant dense<0.0> : tensor<1xf32>
+      %row = "mlc.load"(%x, %block) {offset = #own_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x128xf32>
+      %sum = linalg.reduce { arith.addf } ins(%row : tensor<1x128xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
+      %weights = "mlc.load"(%w, %block) {offset = #same_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x128xf32>
+      return
+    }
+  }
+
+  module @after_a_store_code {
+    // CHECK-LABEL: func.func @after_a_store
+    // CHECK: "mlc.store"
+    // CHECK-NEXT: "mlc.load"(%arg1
+    func.func @after_a_store(%x: memref<1048576xf32>, %w: memref<1048576xf32>) attributes {mlc.schedule = #mlc.schedule<[1, 128], [1, 32], [1, 4]>} {
+      %block = "mlc.block_id"() {count = affine_map<() -> (16)>, operandSegmentSizes = array<i32: 0>} : () -> index
+      %zero = arith.constant dense<0.0> : tensor<1xf32>
+      %row = "mlc.load"(%x, %block) {offset = #own_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x128xf32>
+      %sum = linalg.reduce { arith.addf } ins(%row : tensor<1x128xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
+      "mlc.store"(%row, %w, %block) {offset = #same_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<1x128xf32>, memref<1048576xf32>, index) -> ()
+      %weights = "mlc.load"(%w, %block) {offset = #same_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x128xf32>
+      return
+    }
+  }
+
+  module @wide_row_code {
+    // No registers are left for a second tile. Only what differs from block to block is fetched ahead.
+    // CHECK-LABEL: func.func @wide_row
+    // CHECK: "mlc.load"(%arg0{{.*}}prefetch =
+    // CHECK-NEXT: linalg.reduce
+    // CHECK: "mlc.load"(%arg1
+    func.func @wide_row(%x: memref<1048576xf32>, %w: memref<1048576xf32>) attributes {mlc.schedule = #mlc.schedule<[1, 65536], [1, 1024], [1, 4]>} {
+      %block = "mlc.block_id"() {count = affine_map<() -> (16)>, operandSegmentSizes = array<i32: 0>} : () -> index
+      %zero = arith.constant dense<0.0> : tensor<1xf32>
+      %row = "mlc.load"(%x, %block) {offset = #own_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x65536xf32>
+      %sum = linalg.reduce { arith.addf } ins(%row : tensor<1x65536xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
+      %weights = "mlc.load"(%w, %block) {offset = #same_row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 1>} : (memref<1048576xf32>, index) -> tensor<1x65536xf32>
+      return
+    }
+  }
+}
