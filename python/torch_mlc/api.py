@@ -21,6 +21,8 @@ def compile(
 
     - `target`: "cpu", or a GPU such as "sm_90". By default, the device of the arguments.
     - `library_calls`: if false, an op that would be left to PyTorch raises `CompileError`.
+    - `autotune`: time several schedules for each kernel, and keep the fastest.
+    - `verify`: run eager beside every call, and raise `CompileError` if a kernel differs from it.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
@@ -47,6 +49,6 @@ def counters() -> dict[str, int]:
     """What this process has done so far.
 
     - `graphs_compiled` and `kernels_compiled` count those that were not in the cache.
-    - `cache_hits` counts the whole graphs, and the kernels of other graphs, that were.
+    - `cache_hits` counts what was: whole graphs, and for other graphs kernels and tuned choices.
     """
     return dict(COUNTERS)

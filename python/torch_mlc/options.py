@@ -16,20 +16,25 @@ class Options:
     """What to compile for. By default, the device of the arguments."""
     library_calls: bool = True
     """If false, an op that would be left to PyTorch is an error."""
+    autotune: bool = False
+    """Time several schedules for each kernel, and keep the fastest."""
+    verify: bool = False
+    """Run eager beside every call, and raise an error if a kernel's result differs."""
 
 
 def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
-    """Every mode of `torch.compile` is accepted, and they all compile alike."""
+    """Every mode of `torch.compile` is accepted. The "max-autotune" ones set `autotune`."""
     if mode is not None and mode not in TORCH_MODES:
         raise CompileError(f"unknown mode {mode!r}; the modes are {', '.join(TORCH_MODES)}")
     known = [field.name for field in fields(Options)]
     for name in given or {}:
         if name not in known:
             raise CompileError(f"unknown option {name!r}; the options are {', '.join(known)}")
-    options = Options(**(given or {}))
+    options = Options(**{"autotune": "autotune" in (mode or ""), **(given or {})})
     if options.target is not None and options.target not in TARGET_NAMES:
         names = ", ".join(TARGET_NAMES)
         raise CompileError(f"unknown target {options.target!r}; the targets are {names}")
-    if not isinstance(options.library_calls, bool):
-        raise CompileError(f"library_calls must be True or False, not {options.library_calls!r}")
+    for field in fields(Options):
+        if field.type is bool and not isinstance(value := getattr(options, field.name), bool):
+            raise CompileError(f"{field.name} must be True or False, not {value!r}")
     return options

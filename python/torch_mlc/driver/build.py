@@ -14,7 +14,7 @@ from typing import Any
 from torch_mlc.driver import jobs
 from torch_mlc.driver.cache import configured_cache
 from torch_mlc.driver.fingerprint import CHANGED, fingerprint
-from torch_mlc.driver.pool import POOL, JobError
+from torch_mlc.driver.pool import POOL, JobError, OnFailure
 from torch_mlc.driver.progress import Progress
 from torch_mlc.driver.reproducer import report
 from torch_mlc.driver.serialization import serialize
@@ -39,71 +39,84 @@ def start_early() -> None:
 def plan_for(source: bytes, target: Target) -> Plan:
     """Compiles a module at the `torch` or `linalg` level."""
     with Progress() as progress:
-        return _Build(source, target, progress).plan()
+        build = Build(source, target, progress)
+        build.dump_levels({})
+        key = build.key(jobs.SplitGraph(source, target))
+        if (plan := build.load(key)) is None:
+            plan = build.link(build.split())
+            build.store(key, plan)
+        return plan
 
 
-def text_at(source: bytes, target: Target, level: str) -> str:
+def text_at(
+    source: bytes, target: Target, level: str, schedules: jobs.Schedules | None = None
+) -> str:
     with Progress() as progress:
-        job = jobs.PrintLevel(source, target, level)
-        return _Build(source, target, progress).run_one(job, f"lowering to {level}")
+        job = jobs.PrintLevel(source, target, level, schedules or {})
+        return Build(source, target, progress).run_one(job, f"lowering to {level}")
 
 
-class _Build:
+class Build:
+    """The steps of compiling one graph."""
+
     def __init__(self, source: bytes, target: Target, progress: Progress) -> None:
-        self._source, self._target, self._progress = source, target, progress
+        self._source, self.target, self.progress = source, target, progress
         self._cache = configured_cache()
         self._is_cacheable = True
 
-    def plan(self) -> Plan:
-        if folder := os.environ.get("MLC_DUMP_DIR"):
-            self._dump_levels(Path(folder))
-        split = jobs.SplitGraph(self._source, self._target)
-        key = _key(split)
-        if (found := self._load(key)) is not None:
-            return found
+    def split(self) -> jobs.Parts:
         POOL.prepare(1 + len(self._source) // _SOURCE_BYTES_PER_WORKER)
-        parts = self.run_one(split, "fusing")
-        link = jobs.LinkPlan(parts.entry, self._target, self._kernels(parts.kernels))
-        plan = self.run_one(link, "planning")
+        return self.run_one(jobs.SplitGraph(self._source, self.target), "fusing")
+
+    def link(self, parts: jobs.Parts) -> Plan:
+        kernels = self._kernels(parts.kernels)
+        plan = self.run_one(jobs.LinkPlan(parts.entry, self.target, kernels), "planning")
         COUNTERS["graphs_compiled"] += 1
-        self._store(key, plan)
         return plan
 
-    def run_one(self, job: jobs.Job, activity: str) -> Any:
-        results: list[Any] = []
-        self._progress.activity = activity
-        self._run([job], lambda _, result: results.append(result))
-        return results[0]
-
     def _kernels(self, parts: Sequence[jobs.KernelPart]) -> tuple[Kernel, ...]:
-        keys = {part: _key(jobs.BuildKernel(part.digest.encode(), self._target)) for part in parts}
-        built = {part: found for part in parts if (found := self._load(keys[part])) is not None}
+        keys = {p: self.key(jobs.BuildKernel(p.digest.encode(), self.target)) for p in parts}
+        built = {part: found for part in parts if (found := self.load(keys[part])) is not None}
         # The largest go first, so that no worker starts a long job as the others finish.
         missing = sorted(keys.keys() - built.keys(), key=lambda part: -len(part.source))
 
         def show_count() -> None:
-            self._progress.activity = f"compiled {len(built)} of {len(parts)} kernels"
+            self.progress.activity = f"compiled {len(built)} of {len(parts)} kernels"
 
         def keep(number: int, kernels: tuple[Kernel, ...]) -> None:
             built[missing[number]] = kernels
             COUNTERS["kernels_compiled"] += 1
-            self._store(keys[missing[number]], kernels)
+            self.store(keys[missing[number]], kernels)
             show_count()
 
         show_count()
-        self._run([jobs.BuildKernel(part.source, self._target) for part in missing], keep)
+        self.run([jobs.BuildKernel(part.source, self.target) for part in missing], keep)
         return tuple(kernel for part in parts for kernel in built[part])
 
-    def _dump_levels(self, folder: Path) -> None:
+    def dump_levels(self, schedules: jobs.Schedules) -> None:
+        if not (setting := os.environ.get("MLC_DUMP_DIR")):
+            return
         digest = hashlib.sha256(self._source).hexdigest()
-        folder = folder.absolute() / f"graph-{digest[:10]}-{self._target.name}"
+        folder = Path(setting).absolute() / f"graph-{digest[:10]}-{self.target.name}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise CompileError(f"MLC_DUMP_DIR: cannot make {folder}: {error.strerror}") from None
-        self.run_one(jobs.DumpLevels(self._source, self._target, str(folder)), "dumping the IR")
+        job = jobs.DumpLevels(self._source, self.target, str(folder), schedules)
+        self.run_one(job, "dumping the IR")
 
-    def _run(self, batch: Sequence[jobs.Job], keep: Callable[[int, Any], None]) -> None:
+    def run_one(self, job: jobs.Job, activity: str) -> Any:
+        results: list[Any] = []
+        self.progress.activity = activity
+        self.run([job], lambda _, result: results.append(result))
+        return results[0]
+
+    def run(
+        self,
+        batch: Sequence[jobs.Job],
+        keep: Callable[[int, Any], None],
+        on_failure: OnFailure | None = None,
+    ) -> None:
         def on_result(number: int, result: Any, made_by: str) -> None:
             # A worker that started after an edit or an upgrade is not the compiler that keys name.
             if made_by != _FINGERPRINT and self._is_cacheable:
@@ -112,19 +125,19 @@ class _Build:
             keep(number, result)
 
         try:
-            POOL.run(batch, on_result, self._progress.tick)
+            POOL.run(batch, on_result, on_failure, self.progress.tick)
         except JobError as error:
             raise report(error) from None
 
-    def _load(self, key: str) -> Any:
+    @staticmethod
+    def key(job: jobs.Job, *circumstances: str) -> str:
+        return hashlib.sha256(serialize((_FINGERPRINT, job, circumstances))).hexdigest()
+
+    def load(self, key: str) -> Any:
         found = self._cache.load(key)
         COUNTERS["cache_hits"] += found is not None
         return found
 
-    def _store(self, key: str, value: Any) -> None:
+    def store(self, key: str, value: Any) -> None:
         if self._is_cacheable:
             self._cache.store(key, value)
-
-
-def _key(job: jobs.Job) -> str:
-    return hashlib.sha256(_FINGERPRINT.encode() + serialize(job)).hexdigest()

@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
-from torch_mlc.plan import Kernel, Plan
+from torch_mlc.ir.schedule import Schedule
+from torch_mlc.plan import Kernel, Plan, TensorSpec
 from torch_mlc.targets.description import Target
 
 # Between stages, an error is about the request itself, such as a level that does not exist.
 NO_STAGE = ""
+
+Schedules = dict[str, Schedule]
+"""For the kernels, by name, that are not to have the default."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,16 @@ class BuildKernel(Job):
 
 
 @dataclass(frozen=True)
+class ListCandidates(Job):
+    """Gives the `Candidates` for the module of one kernel."""
+
+
+@dataclass(frozen=True)
+class BuildTrial(Job):
+    """Like `BuildKernel`, but the kernel accepts any input, and is only for timing."""
+
+
+@dataclass(frozen=True)
 class LinkPlan(Job):
     """Reads the `Plan` from the entry function."""
 
@@ -36,11 +50,13 @@ class LinkPlan(Job):
 @dataclass(frozen=True)
 class PrintLevel(Job):
     level: str
+    schedules: Schedules
 
 
 @dataclass(frozen=True)
 class DumpLevels(Job):
     folder: str
+    schedules: Schedules
 
 
 @dataclass(frozen=True)
@@ -63,6 +79,18 @@ class Parts:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """A kernel under each of several schedules, the default first."""
+
+    name: str
+    buffers: tuple[TensorSpec, ...]
+    stored: tuple[int, ...]
+    """The positions of the buffers that it writes."""
+    schedules: tuple[Schedule, ...]
+    parts: tuple[KernelPart, ...]
+
+
+@dataclass(frozen=True)
 class Ready:
     """A worker's first message."""
 
@@ -78,7 +106,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Done:
-    result: Parts | tuple[Kernel, ...] | Plan | str | None
+    result: Parts | Candidates | tuple[Kernel, ...] | Plan | str | None
 
 
 @dataclass(frozen=True)

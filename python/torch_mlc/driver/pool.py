@@ -41,6 +41,7 @@ class _Task:
 
 OnResult = Callable[[int, Any, str], None]
 """Gets a job's position, its result, and the fingerprint of the worker that made it."""
+OnFailure = Callable[[JobError], None]
 
 
 class Pool:
@@ -60,11 +61,16 @@ class Pool:
                 self._lock.release()
 
     def run(
-        self, jobs: Sequence[Job], on_result: OnResult, tick: Callable[[], None] = lambda: None
+        self,
+        jobs: Sequence[Job],
+        on_result: OnResult,
+        on_failure: OnFailure | None = None,
+        tick: Callable[[], None] = lambda: None,
     ) -> None:
-        """Raises `JobError` for the first job that fails. Calls `tick` a few times a second."""
+        """Without `on_failure`, the first job that fails raises its `JobError`, and the others
+        stop. Calls `tick` a few times a second."""
         with self._lock:
-            _Batch(self, jobs, on_result).run(tick)
+            _Batch(self, jobs, on_result, on_failure).run(tick)
 
     def grow(self, count: int) -> None:
         for worker in [worker for worker in self.workers if worker.process.poll() is not None]:
@@ -90,8 +96,10 @@ class Pool:
 
 
 class _Batch:
-    def __init__(self, pool: Pool, jobs: Sequence[Job], on_result: OnResult) -> None:
-        self._pool, self._on_result = pool, on_result
+    def __init__(
+        self, pool: Pool, jobs: Sequence[Job], on_result: OnResult, on_failure: OnFailure | None
+    ) -> None:
+        self._pool, self._on_result, self._on_failure = pool, on_result, on_failure
         self._waiting = deque(_Task(number, job) for number, job in enumerate(jobs))
         self._running: dict[Worker, _Task] = {}
         self._last_growth = time.monotonic()
@@ -150,10 +158,10 @@ class _Batch:
                     self._running.pop(worker).number, message.result, worker.fingerprint
                 )
             case Failed():
-                task = self._running[worker]
-                if not message.details:  # An error that was raised on purpose leaves it sound.
-                    del self._running[worker]
-                raise JobError(task.job, task.stage or NO_STAGE, message)
+                task = self._running.pop(worker)
+                if message.details:  # Only an error that was raised on purpose leaves it sound.
+                    self._pool.remove(worker)
+                self._fail(task, message)
             case None:
                 self._bury(worker)
 
@@ -165,8 +173,15 @@ class _Batch:
         if task is not None:
             task.attempts += 1
             if task.stage is not None or task.attempts == _ATTEMPTS:
-                raise JobError(task.job, task.stage or NO_STAGE, failure)
-            self._waiting.appendleft(task)
+                self._fail(task, failure)
+            else:
+                self._waiting.appendleft(task)
+
+    def _fail(self, task: _Task, failure: Failed) -> None:
+        error = JobError(task.job, task.stage or NO_STAGE, failure)
+        if self._on_failure is None:
+            raise error
+        self._on_failure(error)
 
 
 def _worker_limit() -> int:

@@ -36,6 +36,10 @@ def _part(kernel: ir.Operation, module_attributes: dict[str, ir.Attribute]) -> K
         entry = builder.function("main", [], [])
     with ir.InsertionPoint(builder.entry_block(entry)):
         builder.create("func.return")
+    return part_of(module)
+
+
+def part_of(module: ir.Module) -> KernelPart:
     digest = hashlib.sha256(print_module(module).encode()).hexdigest()
     return KernelPart(_bytecode(module), digest)
 

@@ -10,13 +10,13 @@ from torch_mlir import ir
 from torch_mlc import compiler, pipeline
 from torch_mlc.compiler import Announce
 from torch_mlc.driver import jobs
+from torch_mlc.driver.candidates import list_candidates, remove_checks, set_schedules
 from torch_mlc.driver.splitting import split_module
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.context import mlir_context, print_module
 from torch_mlc.ir.passes import Instrument, run_passes
 from torch_mlc.plan import Plan
 from torch_mlc.planning import read_plan
-from torch_mlc.targets.description import Target
 
 
 def load_dialects() -> None:
@@ -38,12 +38,19 @@ def carry_out(job: jobs.Job, announce: Announce) -> Any:
                 return split_module(module)
             case jobs.BuildKernel():
                 return tuple(compiler.build_kernels(module, job.target, instrument, announce))
+            case jobs.ListCandidates():
+                announce("the listing of schedules")
+                return list_candidates(module, job.target)
+            case jobs.BuildTrial():
+                pipeline.lower(module, job.target, "tiled", instrument=instrument)
+                remove_checks(module)
+                return tuple(compiler.build_kernels(module, job.target, instrument, announce))
             case jobs.LinkPlan():
                 return _link(module, job, announce)
             case jobs.PrintLevel():
-                return _print_level(module, job.target, job.level, announce)
+                return _print_level(module, job, job.level, announce)
             case jobs.DumpLevels():
-                return _dump_levels(module, job.target, Path(job.folder), announce)
+                return _dump_levels(module, job, announce)
             case jobs.PrintSource():
                 announce("the printer")
                 return print_module(module, locations=True)
@@ -64,15 +71,23 @@ def _link(module: ir.Module, job: jobs.LinkPlan, announce: Announce) -> Plan:
     return read_plan(module, job.target.name, {kernel.name: kernel for kernel in job.kernels})
 
 
-def _print_level(module: ir.Module, target: Target, level: str, announce: Announce) -> str:
-    pipeline.lower(module, target, level, instrument=_announcing(announce))
+def _print_level(
+    module: ir.Module, job: jobs.PrintLevel | jobs.DumpLevels, level: str, announce: Announce
+) -> str:
+    target, order, instrument = job.target, pipeline.levels(job.target), _announcing(announce)
+    is_due = level in order[order.index("fused") :]
+    if job.schedules and is_due and pipeline.level_of(module) in ("torch", "linalg"):
+        pipeline.lower(module, target, "fused", instrument=instrument)
+        set_schedules(module, job.schedules)
+    pipeline.lower(module, target, level, instrument=instrument)
     announce(f"the printing of the '{level}' level")
     return compiler.print_level(module, target, level)
 
 
-def _dump_levels(module: ir.Module, target: Target, folder: Path, announce: Announce) -> None:
-    for number, level in enumerate(pipeline.levels(target)):
-        text = _print_level(module, target, level, announce)
+def _dump_levels(module: ir.Module, job: jobs.DumpLevels, announce: Announce) -> None:
+    folder = Path(job.folder)
+    for number, level in enumerate(pipeline.levels(job.target)):
+        text = _print_level(module, job, level, announce)
         suffix = {"llvm": "ll", "ptx": "ptx"}.get(level, "mlir")
         announce(jobs.NO_STAGE)
         try:

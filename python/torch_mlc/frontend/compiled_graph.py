@@ -4,9 +4,10 @@ import io
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any
 
@@ -14,6 +15,8 @@ import torch
 from torch import fx
 
 from torch_mlc.driver.build import plan_for, text_at
+from torch_mlc.driver.jobs import Schedules
+from torch_mlc.driver.tuning import tuned_plan_for
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.importer import import_graph
 from torch_mlc.frontend.metadata import (
@@ -23,10 +26,12 @@ from torch_mlc.frontend.metadata import (
     size_readers,
     traced_value,
 )
+from torch_mlc.frontend.verification import run_verified
 from torch_mlc.ir.context import mlir_context
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
 from torch_mlc.runtime.executable import Executable
+from torch_mlc.runtime.trials import Trials
 from torch_mlc.targets.description import Target, find_target
 
 # Autograd compiles backward graphs on its own threads, and the MLIR bindings keep global state.
@@ -46,9 +51,11 @@ class Specialization:
     plan: Plan
     target: Target
     device: torch.device
+    schedules: Schedules
+    verified_against: fx.GraphModule | None
 
     def ir(self, level: str) -> str:
-        return text_at(self.source, self.target, level)
+        return text_at(self.source, self.target, level, self.schedules)
 
     @cached_property
     def executable(self) -> Callable[[list[Any]], list[Any]]:
@@ -59,7 +66,10 @@ class Specialization:
             raise RuntimeError(
                 f"code compiled for {self.target.name} cannot run on CPU tensors: {advice}"
             )
-        return Executable(self.plan, self.device)
+        executable = Executable(self.plan, self.device)
+        if self.verified_against is None:
+            return executable
+        return partial(run_verified, self.verified_against, executable)
 
 
 class CompiledGraph:
@@ -102,10 +112,16 @@ class CompiledGraph:
             imported = import_graph(self._module, metadata, misaligned, target.is_gpu)
             source = io.BytesIO()
             imported.module.operation.write_bytecode(source)
-        plan = plan_for(source.getvalue(), target)
+        if self._options.autotune and _can_time(target, self._device):
+            plan, schedules = tuned_plan_for(source.getvalue(), target, Trials(self._device))
+        else:
+            plan, schedules = plan_for(source.getvalue(), target), {}
         if not self._options.library_calls:
             _forbid_library_calls(plan)
-        return Specialization(source.getvalue(), imported.extras, plan, target, self._device)
+        reference = self._module if self._options.verify else None
+        return Specialization(
+            source.getvalue(), imported.extras, plan, target, self._device, schedules, reference
+        )
 
 
 def _choose_target(name: str | None, device: torch.device) -> Target:
@@ -116,6 +132,17 @@ def _choose_target(name: str | None, device: torch.device) -> Target:
     if not target.is_gpu or target.simulated:
         raise CompileError(f"the target {name!r} runs on CPU tensors, but these are on {device}")
     return target
+
+
+def _can_time(target: Target, device: torch.device) -> bool:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        reason = "a CUDA graph is being captured"
+    elif device.type != "cuda" and target.is_gpu:
+        reason = f"kernels for {target.name} cannot be timed on CPU tensors"
+    else:
+        return True
+    warnings.warn(f"torch-mlc does not autotune this graph, as {reason}", stacklevel=1)
+    return False
 
 
 def _forbid_library_calls(plan: Plan) -> None:

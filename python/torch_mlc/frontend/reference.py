@@ -12,8 +12,8 @@ from torch_mlc.runtime.accuracy import duplicate
 
 aten = torch.ops.aten
 
-Correct = Callable[[int, fx.Node, Any, Any], Any]
-"""Sees a node's position, the node, and its two values. May give a value to go on with instead."""
+Correct = Callable[[int, fx.Node, Any, Any], tuple[Any, Any]]
+"""Sees a node's position, the node and its two values, and gives the two to go on with."""
 
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
 _UNINITIALIZED |= {aten.new_empty, aten.new_empty_strided}
@@ -35,12 +35,11 @@ class ReferenceRun:
         for position, node in enumerate(nodes):
             if node.op == "placeholder":
                 continue
-            eager = self.eager[node] = self._evaluate(node, self.eager)
+            eager = self._evaluate(node, self.eager)
             if getattr(node.target, "overloadpacket", None) in _UNINITIALIZED:
                 eager.zero_()
-            exact = self.exact[node] = self._exactly(node, eager)
-            if (better := correct(position, node, eager, exact)) is not None:
-                self.eager[node], self.exact[node] = better, _widened(better)
+            exact = self._exactly(node, eager)
+            self.eager[node], self.exact[node] = correct(position, node, eager, exact)
             for used in node.all_input_nodes:
                 if last_users[used] is node and used.op != "placeholder":
                     del self.eager[used], self.exact[used]
@@ -60,11 +59,11 @@ class ReferenceRun:
         leaves = pytree.tree_leaves(eager)
         if _is_deterministic(node.target) and any(map(_is_inexact, leaves)):
             try:
-                return _widened(self._evaluate(node, self.exact, widen=True))
+                return widened(self._evaluate(node, self.exact, widen=True))
             except RuntimeError:  # Such as fused attention, which has no float64 kernel.
                 if node.target is aten.copy_.default:
                     raise
-        return _widened(eager)
+        return widened(eager)
 
 
 def _is_deterministic(target: Any) -> bool:
@@ -87,5 +86,5 @@ def _wide_dtype(item: Any) -> Any:
     return item
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda t: t.to(_wide_dtype(t.dtype)), value)

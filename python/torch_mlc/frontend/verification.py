@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from torch_mlc.errors import CompileError
-from torch_mlc.frontend.reference import ReferenceRun
+from torch_mlc.frontend.reference import ReferenceRun, widened
 from torch_mlc.plan import Alias, Launch, LibraryCall, Plan, Step
 from torch_mlc.runtime.accuracy import difference, duplicate, typical_size
 from torch_mlc.runtime.executable import Executable
@@ -64,9 +64,9 @@ class _Verifier:
         """Yields a slot, what it holds, and how that differs."""
         reference = ReferenceRun(self._module, self._before)
 
-        def correct(position: int, node: fx.Node, eager: Any, exact: Any) -> Any:
+        def correct(position: int, node: fx.Node, eager: Any, exact: Any) -> tuple[Any, Any]:
             if not kernel_by_kernel or position not in self._recorded:
-                return None
+                return eager, exact
             operands = [reference.eager[used] for used in node.all_input_nodes]
             return self._check_node(position, node, eager, exact, operands)
 
@@ -88,8 +88,8 @@ class _Verifier:
 
     def _check_node(
         self, position: int, node: fx.Node, eager: Any, exact: Any, operands: list[Any]
-    ) -> Any:
-        """Eager's value with ours in its place. Of an op's several results, any may be ours."""
+    ) -> tuple[Any, Any]:
+        """Both values, with ours in their place. Of an op's several results, any may be ours."""
         leaves, structure = pytree.tree_flatten(eager)
         wide = pytree.tree_leaves(exact)
         for slot, ours in self._recorded[position].items():
@@ -99,15 +99,17 @@ class _Verifier:
                 raise self._blame(slot, f"the result of {node.target}", str(problems[alike[0]]))
             for i in [i for i in alike if not problems[i]][:1]:
                 leaves[i] = torch.empty_like(leaves[i]).copy_(ours)
+                wide[i] = widened(leaves[i])
                 self._cleared.add(slot)
-        is_changed = not self._cleared.isdisjoint(self._recorded[position])
-        return pytree.tree_unflatten(leaves, structure) if is_changed else None
+        return pytree.tree_unflatten(leaves, structure), pytree.tree_unflatten(wide, structure)
 
     def _differs(self, ours: Any, eager: Any, exact: Any, operands: Any = ()) -> str | None:
         if not isinstance(eager, Tensor) or not difference(ours, eager, exact, strides=False):
             return None
         scale = typical_size([self._before, operands])  # Slow, and only ever forgives.
-        return difference(ours, eager, exact, scale=scale, strides=False)
+        if difference(ours, _less_lucky(eager, exact), exact, scale=scale, strides=False):
+            return difference(ours, eager, exact, scale=scale, strides=False)
+        return None
 
     def _blame(self, slot: int, what: str, problem: str) -> CompileError:
         suspects = _suspects(self._plan, slot, self._cleared)
@@ -123,6 +125,15 @@ class _Verifier:
             names = ", ".join(dict.fromkeys(map(_name, others)))
             lines.append(f"  It reads from steps that cannot be checked by themselves: {names}")
         return CompileError("\n".join(lines), culprit.sources[0] if culprit.sources else "")
+
+
+def _less_lucky(eager: Tensor, exact: Tensor) -> Tensor:
+    """Eager's result with four times its error. Where terms cancel, two right kernels often differ
+    in their errors by the factor of two that tests allow, and a user runs many more cases."""
+    if eager.dtype not in (torch.float32, torch.float64) or eager.layout != torch.strided:
+        return eager
+    worse = (eager + 3 * (eager - exact)).to(eager.dtype)
+    return worse.where(worse.isfinite(), eager)
 
 
 def _is_like(eager: Any, ours: Tensor) -> bool:

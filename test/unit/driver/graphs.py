@@ -22,9 +22,9 @@ from torch_mlc.driver.pool import POOL
 """
 
 
-def graph(*sizes, file="model.py", line=1, op="sin"):
-    """One op on a tensor of each size, so each distinct size is a distinct kernel."""
-    types = [f"tensor<{size}xf32>" for size in sizes]
+def graph(*sizes, file="model.py", line=1, op="sin", width=1 << 24):
+    """One op on a tensor of each size. They are too wide to share a launch, so each is a kernel."""
+    types = [f"tensor<{size}x{width}xf32>" for size in sizes]
     arguments = ", ".join(f"%x{i}: {type_}" for i, type_ in enumerate(types))
     body = "".join(
         f'  %y{i} = math.{op} %x{i} : {type_} loc("aten.{op}#{i}"("{file}":{line}:0))\n'

@@ -44,8 +44,11 @@ def plant(kind, name, applies):
     run = kind.run
 
     def run_with_fault(self, module):
-        found = re.search(rf"{name}-(\w+)\.py", print_module(module, locations=True))
-        if found and applies(module):
+        text = print_module(module, locations=True)
+        if f"{name}-narrow.py" in text:  # Only one of the autotuner's candidates.
+            if "#mlc.schedule<[8, 1]" in text:
+                abort()
+        elif (found := re.search(rf"{name}-(\w+)\.py", text)) and applies(module):
             FAULTS[found[1]]()
         run(self, module)
 

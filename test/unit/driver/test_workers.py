@@ -104,7 +104,7 @@ def test_threads_get_their_own_results_and_workers_outlive_them():
     POOL.stop()
     with ThreadPoolExecutor(6) as threads:
         plans = list(threads.map(lambda size: plan_for(graph(size), CPU), range(2, 14)))
-    assert [plan.arguments[0].shape for plan in plans] == [(size,) for size in range(2, 14)]
+    assert [plan.arguments[0].shape[0] for plan in plans] == list(range(2, 14))
     before = list(POOL.workers)
     plan_for(graph(14), CPU)
     assert before == POOL.workers
@@ -157,14 +157,14 @@ def test_a_daemonic_child_forked_in_the_middle_of_a_compile(tmp_path):
         while not POOL.workers:
             time.sleep(0.001)
         first = POOL.workers[0]
-        work = lambda: print(plan_for(graph(24), CPU).arguments[0].shape, flush=True)
+        work = lambda: print(plan_for(graph(24), CPU).arguments[0].shape[0], flush=True)
         child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
         child.start()
         child.join()
         thread.join()
         print(child.exitcode, COUNTERS["graphs_compiled"], first.process.poll())
     """
-    assert run_script(tmp_path, code) == "(24,)\n0 1 None"
+    assert run_script(tmp_path, code) == "24\n0 1 None"
 
 
 def test_a_parent_with_no_standard_streams_that_ignores_its_children(tmp_path):
