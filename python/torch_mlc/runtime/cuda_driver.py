@@ -74,6 +74,11 @@ def _configure(kernel: Kernel, blocks: int, stream: int) -> Any:
     return config
 
 
+def enter_context(device_index: int) -> None:
+    """A new thread has no context until its first call to the CUDA runtime."""
+    check(driver.cuCtxSetCurrent(primary_context(device_index)), "setting the context")
+
+
 def create_stream(device_index: int) -> int:
     """A stream that does not wait for the default one, and is never destroyed."""
     with _managing_modules(primary_context(device_index)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from torch_mlc.runtime.cuda_driver import CudaKernel, check, primary_context
+from torch_mlc.runtime.cuda_driver import CudaKernel, check, enter_context, primary_context
 
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
@@ -18,7 +18,7 @@ class CudaGraph:
     def __init__(self, stream: int, device_index: int) -> None:
         self.stream, self.context = stream, primary_context(device_index)
         self.executable: Any = None
-        check(driver.cuCtxSetCurrent(self.context), "setting the context")
+        enter_context(device_index)
         # In this mode no other thread, and no allocation of ours, is refused anything.
         check(driver.cuStreamBeginCapture(stream, _RELAXED), "starting to capture a graph")
 
@@ -34,12 +34,10 @@ class CudaGraph:
         if not failed:  # A capture that was spoilt ends too, but leaves no graph.
             check(driver.cuGraphDestroy(graph), "destroying a graph")
 
-    def enter_context(self) -> None:
-        """A new thread has no context until its first call to the CUDA runtime."""
-        check(driver.cuCtxSetCurrent(self.context), "setting the context")
-
     def launch(self, stream: int) -> None:
-        check(driver.cuGraphLaunch(self.executable, stream), "launching a graph")
+        result = driver.cuGraphLaunch(self.executable, stream)
+        if result[0]:
+            check(result, "launching a graph")
 
     def last_node(self) -> Any:
         status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(self.stream)

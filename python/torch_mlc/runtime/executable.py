@@ -17,6 +17,7 @@ from torch_mlc.targets.description import find_target
 
 Sizes = tuple[int, ...]
 _Run = Callable[[Sequence[Any]], list[Any]]
+Shortcut = Callable[[Sequence[Any]], list[Any] | None]
 
 
 class Executable:
@@ -33,6 +34,11 @@ class Executable:
         self._run_for = lru_cache(maxsize=64)(partial(_runner, self._bind))
         self._gpu = device.index if device.type == "cuda" else None
         self._size_sources = [_dimension_of(plan, position) for position in range(plan.size_count)]
+
+    def shortcut(self) -> Shortcut | None:
+        """A function that takes any arguments of the right shapes, and gives None unless it can
+        replay a graph for them."""
+        return None if self._size_sources else self._run_for(())[1]
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises an error that names the first argument which the plan cannot take."""
@@ -56,7 +62,7 @@ class Executable:
                 raise ValueError(f"argument {position}: expected shape {shape}, got {given}")
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        run = self._run_for(self._sizes(arguments) if self._size_sources else ())
+        run, _ = self._run_for(self._sizes(arguments) if self._size_sources else ())
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return run(arguments)
@@ -73,13 +79,14 @@ class Executable:
         return tuple([arguments[position].shape[axis] for position, axis in self._size_sources])
 
 
-def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> _Run:
+def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Shortcut | None]:
     program = bind(sizes)
     if program.device.type != "cuda":
-        return program.run
+        return program.run, None
     from torch_mlc.runtime.replay import Replayer  # A CPU user need not load the CUDA bindings.
 
-    return Replayer(program).run
+    replayer = Replayer(program)
+    return replayer.run, replayer.replay if replayer.pays else None
 
 
 def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher]:

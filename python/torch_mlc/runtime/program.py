@@ -103,6 +103,11 @@ class Program:
         if place and place.offset is not None:
             start = place.offset // dtype.itemsize
             return Maker(slot, lambda s: s[ARENA][dtype].as_strided(shape, strides, start), ARENA)
+        if (
+            device.type == "cuda"
+        ):  # This one allocates on the current device, in a third of the time.
+            allocate_here = torch._C._dynamo.guards._empty_strided_cuda
+            return Maker(slot, lambda _: allocate_here(shape, strides, dtype), None)
         allocate = torch.empty_strided
         return Maker(slot, lambda _: allocate(shape, strides, dtype=dtype, device=device), None)
 

@@ -54,7 +54,6 @@ class Recording:
             for maker in segment.makers:
                 slots[maker.slot] = maker.make(slots)
             if graph := segment.graph:
-                graph.enter_context()
                 for moving in segment.nodes:
                     addresses = [slots[slot].data_ptr() for slot in moving.slots]
                     if addresses != moving.addresses:

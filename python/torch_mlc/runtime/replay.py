@@ -1,5 +1,6 @@
 """When a program is recorded as CUDA graphs, and which recording a call may replay."""
 
+import math
 import os
 import threading
 import warnings
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 
 from torch_mlc.library_functions import reasons_not_captured
-from torch_mlc.plan import Launch, LibraryCall, Plan
+from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
 from torch_mlc.runtime.capture import CAPTURING, MemoryPool, recorder_for
+from torch_mlc.runtime.cuda_driver import enter_context
 from torch_mlc.runtime.program import Program
 from torch_mlc.runtime.recording import Recording, record
 
@@ -25,6 +27,7 @@ _PER_THREAD_STREAM = 2  # One handle, but another stream in each thread.
 
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 _precision = torch._C._get_fp32_precision_getter
+_current_stream, _current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
 
 _all_recordings: "weakref.WeakSet[_Recordings]" = weakref.WeakSet()
 # A graph of the user's may launch these kernels at any later time.
@@ -42,18 +45,41 @@ class Replayer:
     def __init__(self, program: Program) -> None:
         self._program, self._streams = program, dict[int, _Recordings]()
         launches = sum(isinstance(step, Launch) for step in program.plan.steps)
-        self._pays = (
+        self._index, self._thread = program.device.index, threading.local()
+        self.pays = (
             (launches > 2 or _captured_calls(program.plan) > 0)
             and torch.cuda.get_allocator_backend() == "native"  # Only that one has pools.
             and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
         )
 
+    def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The results if the call is like a recorded one, and otherwise None. It checks all that
+        the plan assumes of addresses, so a caller may try it before anything else."""
+        stream = _current_stream(self._index)
+        recordings = self._streams.get(stream)
+        if (
+            recordings is None
+            or _current_device() != getattr(self._thread, "device", None)
+            or (stream and torch._C._cuda_isCurrentStreamCapturing())
+            or not recordings.lock.acquire(False)
+        ):
+            return None
+        try:
+            if math.gcd(*map(_address, compress(arguments, recordings.is_moving))) % FULL_ALIGNMENT:
+                return None
+            recording = recordings.known.get(recordings.key(arguments))
+            return recording.replay(arguments, stream) if recording else None
+        finally:
+            recordings.lock.release()
+
     def run(self, arguments: Sequence[Any]) -> list[Any]:
-        program = self._program
-        stream = torch._C._cuda_getCurrentRawStream(program.device.index)
+        """The program's device must be the current one."""
+        program, stream = self._program, _current_stream(self._index)
         if stream and torch._C._cuda_isCurrentStreamCapturing():
             _captured_by_user[id(program.loaded)] = program.loaded
-        elif self._pays and stream != _PER_THREAD_STREAM:
+        elif self.pays and stream != _PER_THREAD_STREAM:
+            enter_context(self._index)
+            self._thread.device = self._index
             recordings = self._streams.get(stream)
             if recordings is None and len(self._streams) < _MOST_STREAMS:
                 recordings = self._streams.setdefault(stream, _Recordings(program, stream))
@@ -79,29 +105,30 @@ class _Recordings:
         self.held_bytes = 0
         self._is_tensor = [spec is not None for spec in program.plan.arguments]
         self._is_fixed, self._is_input = list(self._is_tensor), list(self._is_tensor)
+        self.is_moving = [False] * len(self._is_tensor)
         self._has_calls = _captured_calls(program.plan) > 0
-        self._recordings: dict[Hashable, Recording | None] = {}
+        self.known: dict[Hashable, Recording | None] = {}
         self._seen: dict[Hashable, None] = {}
         self._addresses: dict[int, int] = {}
         self._moves: Counter[int] = Counter()
         self._memory: tuple[dict[torch.dtype, torch.Tensor], MemoryPool] | None = None
 
     def find(self, arguments: Sequence[Any]) -> Recording | None:
-        key = self._key(arguments)
-        if key in self._recordings:
-            return self._recordings[key]
+        key = self.key(arguments)
+        if key in self.known:
+            return self.known[key]
         self._note_moves(arguments)
-        key = self._key(arguments)
+        key = self.key(arguments)
         # Libraries set themselves up once in each thread, which they cannot do during a capture.
         call = key, threading.get_ident()
         if call not in self._seen:
             _remember(self._seen, call, None)
             return None
         del self._seen[call]
-        _remember(self._recordings, key, self._record(arguments))
-        return self._recordings[key]
+        _remember(self.known, key, self._record(arguments))
+        return self.known[key]
 
-    def _key(self, arguments: Sequence[Any]) -> Hashable:
+    def key(self, arguments: Sequence[Any]) -> Hashable:
         return (
             *map(_address, compress(arguments, self._is_fixed)),
             *map(_strides, compress(arguments, self._is_input)),
@@ -119,8 +146,8 @@ class _Recordings:
             self._moves[slot] += self._addresses.get(slot, address) != address
             self._addresses[slot] = address
             if self._is_fixed[slot] and self._moves[slot] >= 2:
-                self._is_fixed[slot] = False
-                self._recordings.clear()
+                self._is_fixed[slot], self.is_moving[slot] = False, True
+                self.known.clear()
 
     def _record(self, arguments: Sequence[Any]) -> Recording | None:
         program, device = self.program, self.program.device

@@ -1,0 +1,75 @@
+"""Each way of laying a kernel onto a GPU: that it is chosen, and that it is right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_mlc
+
+BF16 = torch.bfloat16
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def totals(x):
+    return x.sum(), x.amax()
+
+
+def cross_entropy(x):
+    return F.cross_entropy(x.float(), torch.arange(len(x), device=x.device) * 700)
+
+
+def odd_sizes(x):
+    return x[0] + 1, x[:7, :9].t().contiguous(), x[3, 5].sin()
+
+
+# The program, its argument, how many kernels it takes, and what their PTX must hold.
+STRATEGIES = {
+    "cluster": (softmax, (2, 131072), BF16, 1, ["mapa", "barrier.cluster"]),
+    "prefetch": (softmax, (36, 70001), BF16, 1, ["prefetch.global.L2"]),
+    "odd_rows": (softmax, (11, 3001), BF16, 1, ["ld.global.v4", "st.global.v4"]),
+    "short_odd_rows": (softmax, (100, 17), BF16, 1, ["shfl"]),
+    "no_stored_logarithms": (cross_entropy, (5, 50257), BF16, 2, ["ld.global.v4"]),
+    "split": (totals, (1_000_003,), torch.float32, 2, ["ld.global.v4"]),
+    "split_columns": (lambda x: x.sum(0), (10007, 33), torch.float32, 2, ["ld.global.v4"]),
+    "split_and_reused": (softmax, (1, 1 << 19), torch.float32, 5, []),
+    "in_registers": (lambda x: x + x.t(), (128, 128), BF16, 1, ["ld.global.v4", "st.global.v4"]),
+    "through_shared_memory": (lambda x: x + x.t(), (77, 77), BF16, 1, ["st.shared"]),
+    "independent": (odd_sizes, (8, 100), torch.float32, 1, []),
+}
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_the_strategy_is_chosen(name):
+    function, shape, dtype, kernels, instructions = STRATEGIES[name]
+    compiled = torch_mlc.compile(function, (torch.empty(shape, dtype=dtype),), target="sm_90")
+    ptx = compiled.ir("ptx")
+    assert compiled.ir("fused").count("call @") == kernels
+    assert [instruction for instruction in instructions if instruction not in ptx] == []
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_it_matches_eager_and_repeats_exactly(target, name):
+    function, shape, dtype, *_ = STRATEGIES[name]
+    x, compiled = target.randn(*shape, dtype=dtype), target.compile(function, generated=True)
+    target.check(function, x, compiled=compiled)
+    torch.testing.assert_close(compiled(x), compiled(x), rtol=0, atol=0)
+
+
+def test_a_gpu_without_clusters_loops_over_a_wide_row():
+    compiled = torch_mlc.compile(softmax, (torch.empty(300, 131072, dtype=BF16),), target="sm_80")
+    assert "scf.for" in compiled.ir("tiled") and "cluster" not in compiled.ir("ptx")
+
+
+def test_intermediates_share_memory(target):
+    def layers(x, weight):
+        for _ in range(6):
+            x = (x @ weight).tanh()
+        return x
+
+    x, weight = target.randn(64, 64), target.randn(64, 64) / 8
+    compiled = target.export(layers, x, weight)
+    assert compiled.inference.plan.arena_bytes == 2 * x.nbytes
+    target.check(layers, x, weight, compiled=compiled)
