@@ -24,6 +24,7 @@ from torch_mlc.analysis.placement import (
     place,
     preferred_orders,
 )
+from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Shape, product
 from torch_mlc.ir.locations import error_at
@@ -145,17 +146,17 @@ class FusionGroups:
     def _merge_small_kernels(self) -> None:
         """A small kernel costs its launch and little else, so independent ones share a launch.
         Those that read only arguments can all run at the start, and are kept apart."""
-        recent: dict[bool, list[Node]] = defaultdict(list)
+        recent: dict[tuple[bool, bool], list[Node]] = defaultdict(list)
         for node in self.schedule():
-            is_early = not node.inputs
-            most = _EARLY_ELEMENTS if is_early else _SMALL_ELEMENTS
+            is_early, reduces = not node.inputs, any(anchor.reduces for anchor in node.anchors)
+            most = _EARLY_ELEMENTS if is_early and not reduces else _SMALL_ELEMENTS
             if not _is_small([node], most):
                 continue
-            for other in recent[is_early][: -_SIBLINGS_TRIED - 1 : -1]:
+            for other in recent[is_early, reduces][: -_SIBLINGS_TRIED - 1 : -1]:
                 if node in self._nodes and _is_small([other, node], most):
                     self._try_merge(other, node)
             if node in self._nodes:
-                recent[is_early].append(node)
+                recent[is_early, reduces].append(node)
 
     def _try_merge(self, first: Node, second: Node, *, note: bool = False) -> None:
         if first is second:
@@ -205,12 +206,16 @@ def _is_small(nodes: list[Node], most: int) -> bool:
     """Every thread of a shared kernel computes every anchor, so the largest sets the cost."""
     sizes = []
     for node in nodes:
-        if not node.anchors or any(anchor.reduces or anchor.scans for anchor in node.anchors):
+        if not node.anchors or any(map(_runs_in_order, node.anchors)):
             return False
-        sizes += [product(anchor.shape) for anchor in node.anchors]
+        sizes += [product(anchor.space) for anchor in node.anchors]
     if not all(size.constant for size in sizes):
         return False
     return len(sizes) * max(size.high for size in sizes) <= most
+
+
+def _runs_in_order(anchor: Anchor) -> bool:
+    return anchor.scans or (anchor.reduces and combiner_of(anchor.value) is None)
 
 
 def _common_position(first: Node, second: Node) -> Fraction:
