@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .check import DEVICES, TRACER, Failure, check
+from .check import DEVICES, MISMATCH, TRACER, Failure, check
 from .generator import generate, references_of
 from .program import Program
 from .reference import Unusable
@@ -52,9 +52,11 @@ def try_seed(seed: int, targets: Sequence[str], shrinks: bool = True) -> Finding
     heading = f"# Seed {seed} fails on {' and '.join(failures)}"
     target, failure = next(iter(failures.items()))
     device = DEVICES[target]
-    if upstream := check(program, references[device], TRACER):
+    upstream = check(program, references[device], TRACER)
+    # If ours fails in another way, that is a second bug.
+    if upstream and (upstream.kind == MISMATCH) == (failure.kind == MISMATCH):
         target, failure = TRACER, upstream
-        heading += f", and under PyTorch's own backend {TRACER}"
+        heading += ", and under PyTorch's tracing alone"
     if shrinks:
         program, failure = _shrunk(program, target, device, failure)
     message = "\n".join(f"{failure.kind}: {failure.message}".splitlines()[:_MESSAGE_LINES])

@@ -17,11 +17,12 @@ from torch_mlc.targets.description import Target
 from .program import Program
 from .reference import Reference
 from .schedules import rescheduled
+from .tracer import tracing_backend
 
 DEVICES = {"cpu": "cpu", "sim": "cpu", "cuda": "cuda", "ptx": "cpu"}
 """The target `ptx` only compiles, through ptxas: the simulator stops short of that."""
 
-TRACER = "aot_eager"
+TRACER = "tracer"
 """As a target: PyTorch's tracing alone, with none of our code."""
 
 MISMATCH = "mismatch"
@@ -64,5 +65,5 @@ def _compile(program: Program, arguments: list[torch.Tensor], target: str) -> Ca
     if target != TRACER and not program.through_dynamo:
         return torch_mlc.compile(program.function(), arguments, **options)
     torch.compiler.reset()
-    backend = TRACER if target == TRACER else "mlc"
+    backend = tracing_backend if target == TRACER else "mlc"
     return torch.compile(program.function(), backend=backend, options=options, fullgraph=True)

@@ -75,7 +75,7 @@ class Program:
         }
 
     def function(self) -> Callable[..., Any]:
-        scope = dict(_GLOBALS, __name__="fuzzed")
+        scope: dict[str, Any] = dict(_GLOBALS, __name__="fuzzed")
         exec(self._definition(), scope)
         return scope["program"]
 

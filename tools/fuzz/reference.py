@@ -19,6 +19,7 @@ from torch_mlc.runtime.accuracy import difference, duplicate, typical_size
 from .program import Freedom, Program, Statement, storage_of
 
 _IMITATIONS = 10
+_LARGEST_EAGER_ERROR = 0.1
 _MOST_ELEMENTS = 1 << 19
 
 
@@ -92,6 +93,8 @@ class Reference:
             self._eager[statement.name] = run_eagerly(statement, self._eager)
         _refuse_writes_through_unfold(program, self._eager)
         self._expected, self._exact = self._effects(self._eager), self._run_wide(None)
+        if any(map(_is_far_off, self._expected.values(), self._exact.values())):
+            raise Unusable("eager's own error is so large that any result would pass")
         is_exact = all(statement.freedom == Freedom.NONE for statement in program.body)
         for number in range(1 if is_exact else _IMITATIONS):
             generator = torch.Generator().manual_seed(number)
@@ -155,6 +158,15 @@ class Reference:
             operands |= {name: imitation.disturbed(operands[name], dtypes[name]) for name in floats}
         with _default_dtype(torch.float64):
             return run_eagerly(_in_float64(statement), operands)
+
+
+def _is_far_off(eager: Tensor, exact: Tensor) -> bool:
+    if not eager.is_floating_point():
+        return False
+    error = (eager - exact).abs() / (
+        exact.abs() + typical_size(exact) + torch.finfo(eager.dtype).tiny
+    )
+    return bool((error.nan_to_num(0, 0) > _LARGEST_EAGER_ERROR).any())
 
 
 def _refuse_writes_through_unfold(program: Program, known: dict[str, Tensor]) -> None:

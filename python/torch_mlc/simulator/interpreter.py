@@ -68,7 +68,9 @@ class Interpreter:
             running = running & (reading(position) < reading(stop))
             with self.threads.only(running) as any_left:
                 if any_left:
-                    carried = _merge(running, self.run(*op.regions, [position, *carried]), carried)
+                    carried = _merge(
+                        running, self.run(op.regions[0], [position, *carried]), carried
+                    )
             if not any_left:
                 return carried
             position = position + step
@@ -137,7 +139,7 @@ class Interpreter:
         def change(who: Array, old: Array) -> Array:
             current = np.zeros(self.threads.count, old.dtype)
             current[who] = old
-            return self.threads.spread(*self.run(*op.regions, [current]))[who]
+            return self.threads.spread(*self.run(op.regions[0], [current]))[who]
 
         return memory.update(self.threads, self._start(op, 0, indices), change)
 

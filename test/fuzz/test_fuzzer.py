@@ -1,0 +1,109 @@
+"""The fuzzer finds planted faults, shrinks them, and raises no false alarms."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tools
+import torch
+from tools.fuzz import campaign, inputs
+from tools.fuzz.check import MISMATCH, TRACER, check
+from tools.fuzz.generator import generate, references_of
+from tools.fuzz.program import Freedom, Program, Statement
+from tools.fuzz.reference import Reference, Unusable
+
+from torch_mlc.simulator import interpreter
+
+
+def program_of(*lines, shape=(8, 33), dtype=torch.float32, outputs=None, **settings):
+    """A line that ends in `~` rounds its result."""
+    body = tuple(
+        Statement(f"v{i}", line.rstrip("~ "), Freedom.ROUNDING if "~" in line else Freedom.NONE)
+        for i, line in enumerate(lines)
+    )
+    arguments = tuple(Statement(f"x{i}", f"values({shape}, {dtype}, seed={i})") for i in range(2))
+    return Program(arguments, body, outputs or (body[-1].name,), **settings)
+
+
+def test_a_seed_always_gives_the_same_program():
+    first, again, other = (generate(seed)[0] for seed in (5, 5, 6))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_printed_program_is_python_that_matches_its_reference(seed):
+    program, references = generate(seed)
+    scope = {"torch": torch, "F": torch.nn.functional, **vars(inputs)}
+    exec(str(program), scope)
+    arguments = {statement.name: scope[statement.name] for statement in program.inputs}
+    assert references["cpu"].judge(arguments, scope["program"](**arguments)) is None
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ("x0.exp() ~", "v0.log() ~", "v1 == x0"),
+        ("x0 / 3 ~", "v0 * 3 ~", "v1 - x0 ~", "v2.sign()"),
+        ("x0[:, 1:]", "x0[:, :-1]", "v0.copy_(v1)"),
+        ("x0.unfold(1, 3, 1)", "v0.neg_()"),
+        ("x0 + x1[:3]",),
+    ],
+)
+def test_program_without_one_right_answer_is_not_used(lines):
+    with pytest.raises(Unusable):
+        Reference(program_of(*lines))
+
+
+@pytest.mark.parametrize(
+    "lines", [("x0 * x1 ~", "v0 > 0.5", "v0.argmax(1)"), ("x0.bfloat16()", "v0 == 0.1", "v1.any()")]
+)
+def test_discontinuous_op_is_used_where_rounding_cannot_flip_it(lines):
+    program = program_of(*lines)
+    assert check(program, Reference(program), "sim") is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda x0, x1: [x0 * x1 * 1.00001, x0 * x1], "elements differ"),
+        (lambda x0, x1: [(x0 * x1).t().contiguous().t(), x0 * x1], "strides"),
+        (lambda x0, x1: [x0 * x1, x0.mul_(x1).clone()], r"\['x0'\]"),
+        (lambda x0, x1: [x0 * x1] * 2, "share memory"),
+    ],
+)
+def test_what_counts_as_a_mismatch(fault, message):
+    reference = Reference(program_of("x0 * x1 ~", "x1 * x0 ~", outputs=("v0", "v1")))
+    arguments = reference.fresh_arguments()
+    assert re.search(message, reference.judge(arguments, fault(**arguments)))
+
+
+def test_planted_fault_is_found_and_shrunk(monkeypatch):
+    lines = ("x0.t()", "v0[1:]", "v1.exp() ~", "v2 - x1[:, 1:].t() ~", "v3.abs()", "x0.argmax()")
+    program = program_of(*lines, outputs=("v4", "v5"), schedule_seed=1)
+    monkeypatch.setattr(campaign, "generate", lambda *_: (program, references_of(program, [])))
+    assert campaign.try_seed(0, ["sim"]) is None
+    monkeypatch.setitem(interpreter._PURE, "math.absf", lambda op, values: values)
+    finding = campaign.try_seed(0, ["cpu", "sim"])
+    assert not finding.is_upstream
+    heading, argument, definition, line, *_ = finding.report.splitlines()
+    assert heading == "# Seed 0 fails on sim"
+    assert re.fullmatch(r"x\d = values\(\(2, 2\), torch.float32, seed=\d\)", argument)
+    assert re.fullmatch(r"def program\(x\d\):\s+v4 = x\d.abs\(\)", definition + line)
+    assert "schedules" not in finding.report
+
+
+def test_the_tracer_alone_passes_what_is_right_and_fails_what_is_wrong():
+    program = program_of("x0.t()", "v0.mul_(2) ~", "v0 + x1.t() ~")
+    assert check(program, Reference(program), TRACER) is None
+    other = program_of("x0.t()", "v0.mul_(2) ~", "v0 - x1.t() ~")
+    assert check(program, Reference(other), TRACER).kind == MISMATCH
+
+
+def test_command():
+    command = [sys.executable, "-m", "tools.fuzz", "--seed", "7", "--count", "2"]
+    root = Path(next(iter(tools.__path__))).parent
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith("cpu and sim: 2 matched, 0 failed")

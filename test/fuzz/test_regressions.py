@@ -1,0 +1,39 @@
+"""Programs that the fuzzer once found to fail, as it shrank them."""
+
+import math
+
+import pytest
+import torch
+from tools.accuracy import compare_runs
+from tools.fuzz.inputs import values
+
+import torch_mlc
+
+
+@pytest.fixture(params=["cpu", "sim"])
+def matches_eager(request):
+    def check(function, *arguments):
+        compiled = torch_mlc.compile(function, arguments, target=request.param)
+        assert compare_runs(compiled, function, arguments) is None
+
+    return check
+
+
+def test_subnormal_bfloat16_survives_a_strided_copy(matches_eager):
+    x = torch.full((41,), 3e-39, dtype=torch.bfloat16)[::2]
+    matches_eager(lambda x: torch.cat([x, x[:3], x]), x)
+
+
+def test_mutated_views_of_a_base_that_is_no_argument(matches_eager):
+    base = values((12,), torch.float32, seed=0)
+    matches_eager(lambda a, b: [a.add_(1), b * 2], base.view(4, 3), base[2:])
+
+
+def test_write_to_one_part_of_a_split(matches_eager):
+    matches_eager(lambda x: [x.chunk(2, -1)[0].mul_(3)], values((6,), torch.int16, seed=0))
+
+
+@pytest.mark.parametrize("old", [[1e9, math.inf], [False, True]])
+def test_write_through_an_expansion_that_enlarges_nothing(matches_eager, old):
+    x = torch.tensor(old)
+    matches_eager(lambda x, y: [x.expand(1, 2).copy_(y)], x, torch.ones_like(x))
