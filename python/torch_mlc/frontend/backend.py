@@ -26,7 +26,8 @@ def mlc_backend(
     if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
         from torch._dynamo.utils import flatten_graph_inputs
 
-        return flatten_graph_inputs(gm, example_inputs, partial(mlc_backend, options=options))
+        backend = partial(mlc_backend, mode=mode, options=options)
+        return flatten_graph_inputs(gm, example_inputs, backend)
     program = functionalize(gm, example_inputs, chosen)
     if program.is_bare:
         forward = program.forward

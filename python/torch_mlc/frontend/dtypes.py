@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import reduce
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -13,8 +12,6 @@ Number = bool | int | float
 
 HALVES = (torch.float16, torch.bfloat16)
 NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in ITEM_BYTES}
-
-_NUMPY_HALVES = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -29,9 +26,19 @@ def convert_number(number: Number, dtype: torch.dtype) -> Number:
         return float(number)
     if dtype.is_floating_point:
         with np.errstate(over="ignore"):
-            return float(_NUMPY_HALVES.get(dtype, np.float32)(np.float32(number)))
+            single = np.float32(number)
+            if dtype == torch.bfloat16:
+                return _round_to_bfloat16(single)
+            return float(np.float16(single) if dtype == torch.float16 else single)
     least = torch.iinfo(dtype).min
     return (int(number) - least) % (1 << 8 * dtype.itemsize) + least
+
+
+def _round_to_bfloat16(single: np.float32) -> float:
+    """To nearest, ties to even. `ml_dtypes` has this, but takes half a second to import."""
+    bits = int(single.view(np.uint32))
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return float(single if np.isnan(single) else np.uint32(rounded).view(np.float32))
 
 
 def promote(

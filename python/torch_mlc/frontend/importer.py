@@ -18,6 +18,7 @@ from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_cha
 from torch_mlc.frontend.decompositions import Declined, Scatter, decompose, has_decomposition
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.masks import Masks
+from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_parts, multiply_in_two
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
 from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations
@@ -92,6 +93,10 @@ class _Importer:
             return arguments[0][arguments[1]]
         if self.for_gpu and gains_by_channels_last(node, arguments, self.metadata):
             return convolve_channels_last(node, arguments, self.main, self.metadata)
+        if self.for_gpu and gains_by_splitting(node, arguments, self.metadata):
+            return multiply_in_parts(node, arguments, keywords, self.main, self.metadata)
+        if self.for_gpu and gains_by_splitting(node, arguments, self.metadata):
+            return multiply_in_two(node, arguments, keywords, self.main, self.metadata)
         if node.target is KEPT_ATTENTION:
             arguments, keywords = self.masks.simplify(node, arguments, keywords)
         try:

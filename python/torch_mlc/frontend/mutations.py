@@ -119,8 +119,9 @@ class Mutations:
                     builder.create("mlc.write", [source.in_memory(), target.in_memory()])
 
 
-def _is_library_view(value: Value | list[Value]) -> bool:
-    return any(part.base is None for part in (value if isinstance(value, list) else [value]))
+def _is_library_view(value: Value | list[Value | None]) -> bool:
+    parts = value if isinstance(value, list) else [value]
+    return any(part is not None and part.base is None for part in parts)
 
 
 def _fresh_copy(source: Value, layout: Layout) -> Value:

@@ -210,7 +210,10 @@ class Tensor:
     def __invert__(self) -> Tensor:
         return self ^ -1
 
-    def exp(self) -> Tensor:
+    def exp(self, rough: bool = False) -> Tensor:
+        """A `rough` one takes a GPU 3 instructions rather than 8, and errs by 4 + |x| ulp."""
+        if rough and self.dtype == torch.float32:
+            return scalar_op("math.exp", self, fastmath=ir.Attribute.parse("#arith.fastmath<afn>"))
         return aten("exp", self)
 
     def log(self) -> Tensor:
@@ -293,7 +296,7 @@ def aten(
     )
 
 
-def scalar_op(name: str, first: Tensor, *others: Operand) -> Tensor:
+def scalar_op(name: str, first: Tensor, *others: Operand, **attributes: ir.Attribute) -> Tensor:
     """An op of `arith` or `math`, applied to each element."""
     tensors = _alike(first, others)
     shape = broadcast_shape(tensors)
@@ -302,7 +305,7 @@ def scalar_op(name: str, first: Tensor, *others: Operand) -> Tensor:
         builtin_type(shape, first.dtype),
         as_shape(shape),
         [],
-        lambda *elements: builder.value(name, elements),
+        lambda *elements: builder.value(name, elements, **attributes),
     )
     return Tensor(shape, first.dtype, value)
 

@@ -16,6 +16,7 @@ from torch_mlc.frontend.decompositions.reductions import (
     total,
 )
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes
+from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Tensor, where
 
@@ -23,7 +24,7 @@ from torch_mlc.frontend.tensor import Tensor, where
 @decomposes("_softmax")
 def softmax(out: Layout, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     x, axes = x.widened(), axes_of(x, dim)
-    weights = (x - greatest(x, axes)).exp()
+    weights = (x - greatest(x, axes)).exp(rough=out.dtype in HALVES)
     return weights * (1 / total(weights, axes))
 
 
@@ -33,7 +34,7 @@ def safe_softmax(out: Layout, x: Tensor, dim: int, dtype: object) -> Tensor:
     x, axes = x.to(out.dtype).widened(), axes_of(x, dim)
     peak = greatest(x, axes)
     is_masked = peak.eq(-math.inf)
-    weights = (x - where(is_masked, 0, peak)).exp()
+    weights = (x - where(is_masked, 0, peak)).exp(rough=out.dtype in HALVES)
     return weights * where(is_masked, 0, 1 / total(weights, axes))
 
 
@@ -41,7 +42,8 @@ def safe_softmax(out: Layout, x: Tensor, dim: int, dtype: object) -> Tensor:
 def log_softmax(out: Layout, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     x, axes = x.widened(), axes_of(x, dim)
     shifted = x - greatest(x, axes)
-    return shifted - total(shifted.exp(), axes).log()
+    # The terms that matter to the sum are near zero, where a rough exponential is good.
+    return shifted - total(shifted.exp(rough=True), axes).log()
 
 
 def last_axes(x: Tensor, shape: Sequence[int]) -> range:

@@ -217,7 +217,7 @@ def logsumexp(out: Layout, x: Tensor, dims: Dims, keepdim: bool) -> Tensor:
     x, axes = operand(x, out.dtype), axes_of(x, dims)
     peak = greatest(x, axes)
     peak = where(abs(peak).eq(math.inf), 0, peak)
-    return (total((x - peak).exp(), axes).log() + peak).reshape(out.shape)
+    return (total((x - peak).exp(rough=True), axes).log() + peak).reshape(out.shape)
 
 
 @decomposes("linalg_vector_norm")
