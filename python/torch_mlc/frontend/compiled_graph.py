@@ -30,7 +30,7 @@ from torch_mlc.frontend.verification import run_verified
 from torch_mlc.ir.context import mlir_context
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
-from torch_mlc.runtime.executable import Executable
+from torch_mlc.runtime.executable import Executable, Shortcut
 from torch_mlc.runtime.trials import Trials
 from torch_mlc.targets.description import Target, find_target
 
@@ -71,6 +71,10 @@ class Specialization:
             return executable
         return partial(run_verified, self.verified_against, executable)
 
+    @cached_property
+    def shortcut(self) -> Shortcut | None:
+        return self.executable.shortcut() if isinstance(self.executable, Executable) else None
+
 
 class CompiledGraph:
     _boxed_call = True  # Tells AOTAutograd to pass one list, which we may empty.
@@ -82,9 +86,15 @@ class CompiledGraph:
         traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
         self._is_buffer = [is_plain_tensor(t) and t.device == self._device for t in traced]
         self._specializations: dict[Any, Specialization] = {}
+        self._recent: tuple[Shortcut, list[Any]] | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        if (recent := self._recent) and (results := recent[0](arguments + recent[1])) is not None:
+            arguments.clear()
+            return results
         chosen = self.specialize(arguments)
+        if not self._size_readers and chosen.shortcut:
+            self._recent = chosen.shortcut, chosen.extras
         values = arguments + chosen.extras
         arguments.clear()
         return chosen.executable(values)

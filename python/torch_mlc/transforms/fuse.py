@@ -255,11 +255,10 @@ def _in_order_of_use(node: Node) -> list[ir.Operation]:
 def _traced_node(value: ir.Value) -> int:
     """The position of the traced node whose result this is, or -1 for a step within a node."""
     op = value.owner.operation
-    if op.name == "mlc.materialize" and (source := producer(op.operands[0])) is not None:
-        op = source
     own = set(origins(op.location))
-    leaves = any(own.isdisjoint(origins(user.location)) for user in users(value))
-    return own.pop().position if len(own) == 1 and leaves else -1
+    is_within = any(not own.isdisjoint(origins(user.location)) for user in users(value))
+    is_result = op.name == "mlc.materialize" or not is_within
+    return own.pop().position if len(own) == 1 and is_result else -1
 
 
 def _copy_of_input(argument: ir.Value, spec: TensorSpec) -> ir.Value:

@@ -1,5 +1,6 @@
 """Decides where each intermediate lives."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -54,8 +55,8 @@ class PlanMemory(Pass):
         for step, call in calls:
             name, operands = callee_name(call), list(call.operands)
             library = callees[name].attributes.get(LIBRARY)
-            seen = [owners.get(operand, operand) for operand in operands]
-            dying = {v for v in seen if last_uses.get(v) == step and seen.count(v) == 1}
+            seen = Counter(owners.get(operand, operand) for operand in operands)
+            dying = {v for v, count in seen.items() if count == 1 and last_uses.get(v) == step}
             for number, result in enumerate(call.results):
                 if result not in last_uses or result not in specs:
                     continue
