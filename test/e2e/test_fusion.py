@@ -144,6 +144,16 @@ def test_a_custom_op_that_mutates(target):
     target.check(function, target.randn(4, 9), target.randn(9))
 
 
+def test_an_op_that_only_checks_still_runs(target):
+    def function(x):
+        return torch.linalg.inv(x * 2) + 1
+
+    compiled = target.compile(function)
+    target.check(function, target.tensor([[2.0, 0.0], [0.0, 4.0]]), compiled=compiled)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        compiled(target.tensor([[0.0, 0.0], [0.0, 4.0]]))
+
+
 def test_control_flow_ops(target):
     def function(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 3, (x + 1,)) - 1

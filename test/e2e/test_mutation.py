@@ -26,6 +26,7 @@ def regions(x, y):
     x[1] = y[0]
     x[2:, 5::3] *= 2
     y[:, -1].fill_(7)
+    y.chunk(2, -1)[0].mul_(3)
     return x.t()
 
 

@@ -138,6 +138,25 @@ def test_no_double_precision_and_no_index_appears_unasked(host):
     assert "f32" in tiled and "f64" not in tiled and "xi64" not in tiled
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_exponentials_are_rough_only_where_it_cannot_show(host, dtype):
+    def is_rough(function):
+        return "afn" in host.export(function, host.randn(4, 16, dtype=dtype)).ir("torch")
+
+    assert is_rough(lambda x: x.log_softmax(1)) and not is_rough(lambda x: x.exp())
+    assert is_rough(lambda x: x.softmax(1)) == is_rough(F.silu) == (dtype == torch.bfloat16)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_wide_product_of_odd_width_runs_in_aligned_parts(target, has_bias):
+    shapes = (64, 128), (32771, 128), (32771,)
+    arguments = [target.randint(-1, 2, *s, dtype=torch.bfloat16) for s in shapes[: 2 + has_bias]]
+    compiled = target.export(F.linear, *arguments)
+    target.check(F.linear, *arguments, compiled=compiled)
+    calls = target.explain(F.linear, *arguments).library_calls
+    assert len(calls) == (1 if target.name == "cpu" else 2)
+
+
 def test_a_half_precision_linear_layer_stays_one_call(target):
     x, w, b = (target.randn(*shape, dtype=torch.bfloat16) for shape in ((5, 8), (4, 8), (4,)))
     report = target.explain(F.linear, x, w, b)
@@ -226,6 +245,11 @@ def test_windows_at_the_border(target):
 
     x = target.randint(-4, 5, 2, 4, 8, 9).float().to(memory_format=torch.channels_last)
     target.check(function, x, target.randint(-4, 5, 6, 2, 3, 2).float())
+
+
+def test_a_returned_result_has_eagers_strides_though_tracing_mispredicts_them(target):
+    x = target.randn(2, 3, 4, 6).to(memory_format=torch.channels_last)
+    target.check(F.max_unpool2d, *F.max_pool2d(x, 2, return_indices=True), 2)
 
 
 def test_matrix_products_of_odd_views(target):

@@ -79,11 +79,19 @@ def choose_samples(
             is_random = True
         else:
             with contextlib.suppress(Exception):
-                (exact,) = run(function, [duplicate(call, widen=True)])
+                (exact,) = run(function, [_in_float64(call)])
         samples.append(Sample(call, eager, exact, typical_size(call)))
         if len(samples) == count:
             break
     return samples, is_random
+
+
+def _in_float64(call: Call) -> Call:
+    args, kwargs = duplicate(call, widen=True)
+    is_factory = not any(torch.is_tensor(x) and x.ndim for x in pytree.tree_leaves(args))
+    if is_factory and getattr(kwargs.get("dtype"), "is_floating_point", False):
+        kwargs["dtype"] = torch.float64
+    return args, kwargs
 
 
 def _has_drawn(device: str) -> bool:

@@ -18,7 +18,7 @@ from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_cha
 from torch_mlc.frontend.decompositions import Declined, Scatter, decompose, has_decomposition
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.masks import Masks
-from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_parts, multiply_in_two
+from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_two
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
 from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations
@@ -93,8 +93,6 @@ class _Importer:
             return arguments[0][arguments[1]]
         if self.for_gpu and gains_by_channels_last(node, arguments, self.metadata):
             return convolve_channels_last(node, arguments, self.main, self.metadata)
-        if self.for_gpu and gains_by_splitting(node, arguments, self.metadata):
-            return multiply_in_parts(node, arguments, keywords, self.main, self.metadata)
         if self.for_gpu and gains_by_splitting(node, arguments, self.metadata):
             return multiply_in_two(node, arguments, keywords, self.main, self.metadata)
         if node.target is KEPT_ATTENTION:
@@ -205,7 +203,10 @@ class _Importer:
         if name is None:
             name, arguments = "operator.call", (target, *arguments)
         traced = traced_value(node)
-        results = list(_used_results(node, traced))
+        # Tracing mispredicts the strides or dtypes of some rarer ops. So a result that nothing
+        # reads is returned as it comes.
+        is_trusted = in_place or library_ops.is_common(node)
+        results = list(_used_results(node, traced, counts_returning=bool(is_trusted)))
         # The runtime hands over a lone opaque result whole, even if it is a list.
         is_whole = len(results) == 1 and self.metadata.layout(results[0]) is None
         marks = [MUTATES, BORROWS] if in_place else library_ops.effect_marks(node)
@@ -221,13 +222,18 @@ class _Importer:
         return values[0] if is_whole else _nest(traced, iter(values))
 
 
-def _used_results(node: fx.Node, traced: Any) -> Iterator[Any]:
+def _used_results(node: fx.Node, traced: Any, counts_returning: bool = True) -> Iterator[Any]:
     """The traced results, flattened. Unused ones are None: what real kernels give for those often
     differs from what was traced."""
+
+    def is_read(value: fx.Node) -> bool:
+        return counts_returning or any(user.op != "output" for user in value.users)
+
     if not isinstance(traced, list | tuple):
-        yield traced
+        yield traced if is_read(node) else None
         return
-    picked = {user.args[1] if user.target is operator.getitem else None for user in node.users}
+    users = [user for user in node.users if user.target is not operator.getitem or is_read(user)]
+    picked = {user.args[1] if user.target is operator.getitem else None for user in users}
     for position, part in enumerate(traced):
         is_used = not picked.isdisjoint((None, position, position - len(traced)))
         yield from (leaf if is_used else None for leaf in flatten(part))

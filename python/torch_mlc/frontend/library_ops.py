@@ -89,6 +89,12 @@ def _effects(target: Any) -> list[str]:
     return [PURE] if is_known and target._schema.returns and not is_random else []
 
 
+def is_common(node: fx.Node) -> bool:
+    """Whether it is a matrix product, a convolution or attention."""
+    name = op_name(node)
+    return name in _MATMULS or "convolution" in name or "attention" in name
+
+
 def reason_not_generated(node: fx.Node) -> str:
     """For an op that has no decomposition."""
     name = op_name(node)

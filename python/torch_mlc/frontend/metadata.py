@@ -114,7 +114,9 @@ def is_plain_tensor(traced: Any) -> bool:
 
 
 def traced_value(node: fx.Node) -> Any:
-    return node.meta.get("val")
+    # The token that orders side effects is traced as a tensor, but is None at run time.
+    is_token = node.op == "placeholder" and "Token" in type(node.meta.get("desc")).__name__
+    return None if is_token else node.meta.get("val")
 
 
 def _traced_tensors(graph: fx.Graph) -> Iterator[torch.Tensor]:

@@ -14,7 +14,7 @@ GELU_CUBIC = 0.044715
 
 pointwise("relu")(lambda x: where(x < 0, 0, x))
 pointwise("leaky_relu _prelu_kernel")(lambda x, slope: where(x > 0, x, x * slope))
-pointwise("silu")(lambda x: x / (1 + (-x).exp()))
+pointwise("silu", rough=True)(lambda x, rough: x / (1 + (-x).exp(rough)))
 pointwise("mish")(lambda x: x * aten("log1p", x.exp()).tanh())
 pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
@@ -23,16 +23,16 @@ pointwise("hardshrink", exact=True)(lambda x, limit: where(abs(x) <= limit, 0, x
 pointwise("softshrink")(lambda x, limit: x - clamp(x, -limit, limit))
 
 
-@pointwise("sigmoid")
-def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + (-x).exp())
+@pointwise("sigmoid", rough=True)
+def sigmoid(x: Tensor, rough: bool = False) -> Tensor:
+    return 1 / (1 + (-x).exp(rough))
 
 
-@pointwise("gelu")
-def gelu(x: Tensor, approximate: str) -> Tensor:
+@pointwise("gelu", rough=True)
+def gelu(x: Tensor, approximate: str, rough: bool) -> Tensor:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-        return x / (1 + (x * (-2 * GELU_SCALE - 2 * GELU_SCALE * GELU_CUBIC * (x * x))).exp())
+        return x / (1 + (x * (-2 * GELU_SCALE - 2 * GELU_SCALE * GELU_CUBIC * (x * x))).exp(rough))
     return 0.5 * x * (1 + aten("erf", x * math.sqrt(0.5)))
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from torch_mlc.frontend.dtypes import compute_dtype, promote
+from torch_mlc.frontend.dtypes import HALVES, compute_dtype, promote
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Operand, Tensor
 
@@ -44,12 +44,15 @@ def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rul
     return register
 
 
-def pointwise(names: str, *, exact: bool = False, compares: bool = False) -> Callable[[Rule], Rule]:
+def pointwise(
+    names: str, *, exact: bool = False, compares: bool = False, rough: bool = False
+) -> Callable[[Rule], Rule]:
     """Registers `rule(*arguments)`, whose positional tensors and numbers all arrive as tensors of
     the dtype to compute in.
 
     An `exact` op is discontinuous, so it must see half-precision operands as eager rounds them.
     One that `compares` is exact too, and its operands' dtype is not that of its result.
+    One that may be `rough` is told, by that keyword, whether its result is in half precision.
     """
 
     def register(rule: Rule) -> Rule:
@@ -59,6 +62,8 @@ def pointwise(names: str, *, exact: bool = False, compares: bool = False) -> Cal
                 operand(item, dtype, exact=exact or compares) if isinstance(item, Operand) else item
                 for item in arguments
             ]
+            if rough:
+                keywords["rough"] = out.dtype in HALVES
             return rule(*operands, **keywords)
 
         decomposes(names)(promoted)

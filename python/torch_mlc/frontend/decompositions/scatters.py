@@ -3,6 +3,7 @@ to choose the memory that it changes: a copy of the first operand, or that opera
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch_mlir import ir
@@ -91,12 +92,14 @@ def index_fill(out: Layout, x: Tensor, dim: int, indices: Tensor, value: Operand
     return _slices(x, dim, wrapped(indices, (x.shape or [1])[dim]), value)
 
 
-def _elements(x: Tensor, dim: int, indices: Tensor, source: Operand, adds: bool) -> Scatter:
+def _elements(
+    adds: bool, out: Layout, x: Tensor, dim: int, indices: Tensor, source: Operand
+) -> Scatter:
     indices, updates = indices.reshape(indices.shape or [1]), x.like(source)
     updates = updates.view(indices.shape, lambda i: i[: updates.rank])
     axis = axis_of(dim, x.rank)
     return Scatter(updates, [indices if a == axis else a for a in range(x.rank)], adds)
 
 
-decomposes("scatter.src scatter.value")(lambda out, *operands: _elements(*operands, adds=False))
-decomposes("scatter_add.default")(lambda out, *operands: _elements(*operands, adds=True))
+decomposes("scatter.src scatter.value")(partial(_elements, False))
+decomposes("scatter_add.default")(partial(_elements, True))
