@@ -66,7 +66,10 @@ class Program:
         if device == "cpu":
             return known
         # Moving whole storages keeps each tensor's strides, offset and overlaps.
-        moved = {storage_of(t): t.untyped_storage().to(device=device) for t in known.values()}
+        moved = {
+            storage_of(t): t.untyped_storage().to(device=torch.device(device))
+            for t in known.values()
+        }
         return {
             name: t.new_empty(0, device=device).set_(
                 moved[storage_of(t)], t.storage_offset(), t.shape, t.stride()

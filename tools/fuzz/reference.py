@@ -6,6 +6,7 @@ imitate several correct compilers by disturbing each op as far as its `Freedom` 
 is used only if they all pass the rule. The compiler under test has no say in this.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from .program import Freedom, Program, Statement, storage_of
 
 _IMITATIONS = 10
 _LARGEST_EAGER_ERROR = 0.1
-_MOST_ELEMENTS = 1 << 19
+_MOST_ELEMENTS, _LARGEST_UNCHECKED = 1 << 19, 1 << 24
 
 
 class Unusable(Exception):
@@ -32,10 +33,17 @@ def run_eagerly(statement: Statement, known: dict[str, Tensor]) -> Tensor:
         target, *others = (known[name] for name in statement.operands)
         if overlaps_itself(target) or any(storage_of(t) == storage_of(target) for t in others):
             raise Unusable("the result depends on the order in which elements are written")
+    operands = {name: known[name] for name in statement.operands}
     try:
-        result = statement.evaluate(known)
+        # Two long axes that broadcast against each other would exhaust the memory.
+        if math.prod(tensor.numel() for tensor in operands.values()) > _LARGEST_UNCHECKED:
+            _check_size(statement.evaluate({name: t.to("meta") for name, t in operands.items()}))
+        return _check_size(statement.evaluate(operands))
     except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
         raise Unusable(str(error)) from error
+
+
+def _check_size(result: Tensor) -> Tensor:
     if result.numel() > _MOST_ELEMENTS:
         raise Unusable("a tensor is too large")
     return result
