@@ -46,6 +46,12 @@ def _access_faults(op: CheckedOp, tile: Tile) -> Iterator[str]:
     yield from map_faults(op, "guards", tile.rank)
 
 
+def _stash_faults(stash: ir.MemRefType, tile: Tile) -> Iterator[str]:
+    yield from _tile_faults(tile)
+    if (stash.shape, stash.element_type) != (tile.shape, tile.element_type):
+        yield "expects a stash of the tile's shape and element type"
+
+
 class BlockIdOp(CheckedOp, name="block_id", traits=[Pure]):
     """The number of this block, below `count`."""
 
@@ -197,3 +203,23 @@ class ConvertLayoutOp(CheckedOp, name="convert_layout", traits=[Pure]):
         yield from _tile_faults(self.tile.type)
         if self.source.type.shape != self.tile.type.shape or self.tile.type.rank != 2:
             yield "expects one shape, of rank 2"
+
+
+class StashOp(CheckedOp, name="stash"):
+    """Puts a tile aside in shared memory, where each thread has a part of its own."""
+
+    tile: Operand[Tile]
+    stash: Result[ir.MemRefType]
+
+    def faults(self) -> Iterator[str]:
+        yield from _stash_faults(self.stash.type, self.tile.type)
+
+
+class UnstashOp(CheckedOp, name="unstash"):
+    """The tile that `mlc.stash` put aside. It is not pure, so that each use reads it anew."""
+
+    stash: Operand[ir.MemRefType]
+    tile: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from _stash_faults(self.stash.type, self.tile.type)

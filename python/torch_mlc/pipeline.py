@@ -16,11 +16,13 @@ from torch_mlc.transforms.check_graph import CheckGraph
 from torch_mlc.transforms.choose_schedule import ChooseSchedule
 from torch_mlc.transforms.expand_graph_ops import ExpandGraphOps
 from torch_mlc.transforms.fuse import Fuse
+from torch_mlc.transforms.keep_rows import KeepRows
 from torch_mlc.transforms.lower_assertions import LowerAssertions
 from torch_mlc.transforms.materialize_results import MaterializeResults
 from torch_mlc.transforms.normalize_generics import NormalizeGenerics
 from torch_mlc.transforms.overlap_launches import OverlapLaunches
 from torch_mlc.transforms.plan_memory import PlanMemory
+from torch_mlc.transforms.pool_shared_memory import PoolSharedMemory
 from torch_mlc.transforms.resolve_sizes import ResolveSizes
 from torch_mlc.transforms.split_reductions import SplitReductions
 from torch_mlc.transforms.start_loads_early import StartLoadsEarly
@@ -65,6 +67,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
     if target.is_gpu:
         return shared | {
             "gpu": [
+                KeepRows(target.name),
                 StartLoadsEarly(target.name),
                 AssignLayouts(),
                 TileToGpu(),
@@ -72,6 +75,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [
+                PoolSharedMemory(),
                 SpecialOpsToNvvm(),
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),

@@ -53,6 +53,8 @@ class Kernel:
     blocks: Expr
     threads: int
     overlaps: bool = False
+    shared_bytes: int = 0
+    """The shared memory that a launch must ask for."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from torch_mlc.ir.module import (
     NODES,
     OVERLAPS,
     REFUSALS,
+    SHARED_BYTES,
     THREADS,
     WRITTEN,
     callee_name,
@@ -96,7 +97,10 @@ def read_kernel(code: ir.Operation, binary: bytes) -> Kernel:
     if not isinstance(blocks, ir.AffineMapAttr) or not isinstance(threads, ir.IntegerAttr):
         raise error_at(code, f"a kernel's module needs '{BLOCKS}' and '{THREADS}'")
     (count,) = apply_map(blocks.value)
-    return Kernel(kernel_name(code), binary, count, threads.value, OVERLAPS in attributes)
+    shared = attributes.get(SHARED_BYTES)
+    shared_bytes = shared.value if isinstance(shared, ir.IntegerAttr) else 0
+    name = kernel_name(code)
+    return Kernel(name, binary, count, threads.value, OVERLAPS in attributes, shared_bytes)
 
 
 def _arena_bytes(entry: ir.Operation, steps: list[Step], places: list[Place]) -> int:

@@ -157,3 +157,19 @@ func.func @f(%x: tensor<2x4xf32>) {
   %0 = "mlc.convert_layout"(%x) : (tensor<2x4xf32>) -> tensor<4x2xf32>
   return
 }
+
+// -----
+
+func.func @stash_of_another_shape(%tile: tensor<1x8xf32>) {
+  // expected-error @below {{expects a stash of the tile's shape and element type}}
+  %0 = "mlc.stash"(%tile) : (tensor<1x8xf32>) -> memref<1x4xf32>
+  return
+}
+
+// -----
+
+func.func @unstash_of_another_type(%stash: memref<1x8xf16>) {
+  // expected-error @below {{expects a stash of the tile's shape and element type}}
+  %0 = "mlc.unstash"(%stash) : (memref<1x8xf16>) -> tensor<1x8xf32>
+  return
+}

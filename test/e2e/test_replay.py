@@ -188,10 +188,12 @@ def test_dropped_library_workspaces_do_no_harm():
 def test_a_change_of_precision_is_followed(monkeypatch):
     x, weight = torch.randn(4, 64, 16, 16), torch.randn(64, 64, 3, 3)
     compiled = torch_mlc.compile(lambda x, weight: F.conv2d(x, weight).relu(), (x, weight))
+    exact = F.conv2d(x.double(), weight.double()).relu()
     for allowed in (True, False):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
         for _ in range(3):
-            assert torch.equal(compiled(x, weight), F.conv2d(x, weight).relu())
+            error = (compiled(x, weight) - exact).abs().max()
+            assert (error > 5e-3) == allowed
 
 
 def memory():

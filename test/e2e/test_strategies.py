@@ -28,7 +28,8 @@ def odd_sizes(x):
 # The program, its argument, how many kernels it takes, and what their PTX must hold.
 STRATEGIES = {
     "cluster": (softmax, (2, 131072), BF16, 1, ["mapa", "barrier.cluster"]),
-    "prefetch": (softmax, (36, 70001), BF16, 1, ["prefetch.global.L2"]),
+    "prefetch": (softmax, (36, 70001), torch.float32, 1, ["prefetch.global.L2"]),
+    "row_in_shared_memory": (softmax, (44, 50257), BF16, 1, ["ld.shared.v4", ".extern .shared"]),
     "odd_rows": (softmax, (11, 3001), BF16, 1, ["ld.global.v4", "st.global.v4"]),
     "short_odd_rows": (softmax, (100, 17), BF16, 1, ["shfl"]),
     "no_stored_logarithms": (cross_entropy, (5, 50257), BF16, 2, ["ld.global.v4"]),

@@ -20,6 +20,7 @@ _BLOCK_THREADS = 128
 ROW_ELEMENTS = 32
 # An H100 starts about one block a nanosecond, so smaller blocks cannot keep its memory busy.
 _BLOCK_BYTES = 4096
+MOST_KEPT_TILES = 16
 _CPU_LANES = 16
 
 
@@ -100,17 +101,11 @@ class _Schedules:
         )
         vector = tuple(aligned_width(self.streams, *axis) for axis in axes)
         if min(vector) >= 4:
-            for down, across in (
-                (16, 16) if self.fills_gpu else (4, 8),
-                (8, 8),
-                (8, 16),
-                (16, 8),
-                (8, 32),
-                (32, 8),
-            ):
+            usual = (32, 8) if self.fills_gpu else (4, 8)
+            for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16)):
                 most = _round_up(self.rows) // vector[0], _round_up(self.columns) // vector[1]
                 yield (max(min(down, most[0]), 1), max(min(across, most[1]), 1)), vector, (1, 1)
-        for threads, repeats in ((4, (8, 1)), (8, (8, 2)), (8, (4, 1)), (4, (16, 2))):
+        for threads, repeats in ((8, (8, 2)), (4, (8, 1)), (8, (4, 1)), (4, (16, 2))):
             yield (threads, 32), (1, 1), repeats
 
     def _row_reduction(self) -> Iterator[tuple[Sizes, Sizes, Sizes]]:
@@ -130,10 +125,40 @@ class _Schedules:
         for vector in filter(None, vectors):
             shape = partial(self._row_shape, vector)
             if self.fills_gpu:
-                yield from (shape(n) for n in (ROW_ELEMENTS, 16, 8, 64))
+                kept = list(self._kept_shapes(vector))
+                # Elements of four bytes are as dense in registers as in shared memory.
+                is_narrow = all(pattern.item <= 2 for pattern in self._read_streams())
+                yield from kept if is_narrow and self.columns > ROW_ELEMENTS * 512 else ()
+                yield from (shape(n) for n in (ROW_ELEMENTS, 16, 8))
+                yield from kept
                 yield from (shape(ROW_ELEMENTS, loop) for loop in (256, 512))
             else:
                 yield from (shape(n) for n in (max(vector, 4), 2 * vector, ROW_ELEMENTS))
+
+    def _read_streams(self) -> list[Pattern]:
+        return [
+            p for p in self.patterns[len(self.patterns) - len(self.kernel.loads()) :] if p.streams
+        ]
+
+    def _kept_shapes(self, vector: int) -> Iterator[tuple[Sizes, Sizes, Sizes]]:
+        """Short loops over a row that `mlc-keep-rows` can hold in shared memory."""
+        items = [pattern.item for pattern in self._read_streams()]
+        if not items or self.kernel.columns.constant is None or not self.kernel.rereads_rows():
+            return
+        repeats = max(16 // min(items) // vector, 1)
+        for threads, blocks in ((512, 1), (2048, 4), (4096, 8)):
+            width = threads * vector * repeats
+            steps = -(
+                -(
+                    self.columns + vector - 1
+                    if row_shift(self.kernel, vector) != 0
+                    else self.columns
+                )
+                // width
+            )
+            fits = steps * width * sum(items) <= blocks * self.target.row_bytes_per_block
+            if 1 < steps <= MOST_KEPT_TILES and fits and blocks <= self.target.blocks_per_cluster:
+                yield (1, threads), (1, vector), (1, repeats)
 
     def _row_shape(self, vector: int, elements: int, loop: int = 0) -> tuple[Sizes, Sizes, Sizes]:
         """Keeps the row in registers, about `elements` to a thread, or else loops over it."""
@@ -168,8 +193,13 @@ class _Schedules:
             return
         vector = min(max(self._width(0, self.streams), 2), rows)
         fewest = max(32 // vector, 4)
-        is_wide = self.rows >= 28 * vector * target.processors
-        usual = (target.warp_size, 256) if is_wide else (fewest, 512)
+        blocks = self.rows // (vector * target.warp_size)
+        is_wide = blocks >= 0.9 * target.processors
+        usual = (
+            (target.warp_size, 256 if blocks >= 1.8 * target.processors else 512)
+            if is_wide
+            else (fewest, 512)
+        )
         for across, block in (usual, *combinations((fewest, 16, 32), (256, 512))):
             across = min(across, rows // vector)
             down = min(_round_up(-(-self.columns // 4)), block // across)

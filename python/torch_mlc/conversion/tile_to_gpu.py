@@ -8,11 +8,12 @@ from torch_mlc.distribution.block import Block
 from torch_mlc.distribution.distributor import Combine, Distributor
 from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
+from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map, map_attr, size_symbols
 from torch_mlc.ir.module import BLOCKS, THREADS, tile_programs
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import attributes_of, body, erase
-from torch_mlc.ir.schedule import schedule_of
+from torch_mlc.ir.rewriting import attributes_of, body, erase, operations, produced_by
+from torch_mlc.ir.schedule import RESIDENT_THREADS, schedule_of
 from torch_mlc.plan import FULL_ALIGNMENT
 
 
@@ -52,6 +53,10 @@ def _build_module(program: ir.Operation, attributes: dict[str, ir.Attribute]) ->
     }
     if cluster > 1:
         kernel_attributes["known_cluster_size"] = ir.DenseI32ArrayAttr.get([cluster, 1, 1])
+    if any(op.name == "mlc.stash" for op in operations(body(program))):
+        # Left alone, ptxas would take so many registers that one block fills an SM.
+        resident = max(RESIDENT_THREADS // threads, 1)
+        kernel_attributes["nvvm.minctasm"] = ir.IntegerAttr.get(builder.integer_type(32), resident)
     with ir.InsertionPoint(code):
         kernel = builder.create("gpu.func", attributes=kernel_attributes, regions=1)
     block = builder.entry_block(kernel, types)
@@ -99,3 +104,12 @@ class _GpuDistributor(Distributor):
         (source,), tile = op.operands, op.result.type
         holder = self.thread.holder_of(source.type)
         return self._block.redistribute(self.values[source], holder, source.type, tile)
+
+    def stash(self, op: ir.Operation) -> list[ir.Value]:
+        return [self._block.stash(self.values[op.operands[0]])]
+
+    def unstash(self, op: ir.Operation) -> list[ir.Value]:
+        if produced_by(op.operands[0], "mlc.stash") is None:
+            raise error_at(op, "a stash must come from 'mlc.stash'")
+        type_ = self.thread.local_type(op.result.type)
+        return [self._block.unstash(self.values[op.operands[0]], type_)]

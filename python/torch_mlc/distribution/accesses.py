@@ -205,6 +205,8 @@ class Access:
         )
         if not isinstance(ahead, ir.IntegerAttr) or not 0 < ahead.value < block.high:
             return
+        if runs[0].width == 1:  # Twice the instructions would cost more than the wait.
+            return
         later = bind([block], [block + ahead.value])
         attributes = {
             "isWrite": ir.BoolAttr.get(False),

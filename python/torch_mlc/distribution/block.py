@@ -1,6 +1,7 @@
 """How the threads of a GPU pass values to each other: by shuffles within a warp, through shared
 memory within a block, and through each other's shared memory within a cluster of blocks."""
 
+import math
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -8,7 +9,7 @@ from torch_mlir import ir
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.distributor import Combine
 from torch_mlc.distribution.thread import WARP, Thread
-from torch_mlc.indexing import Expr
+from torch_mlc.indexing import Expr, as_expr, linearize
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes, stored_element
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -90,6 +91,31 @@ class Block:
         builder.create("gpu.barrier")
         return vectors.concatenate([self._load(buffer, p, one) for p in places(self._thread, tile)])
 
+    def stash(self, vector: ir.Value) -> ir.Value:
+        """A buffer that holds the vector of every thread of this block."""
+        threads = math.prod(self._thread.layout.threads) // self._cluster
+        buffer = self._buffer(threads * vectors.length_of(vector), vector.type)
+        data = _resize(vector, buffer.type.element_type)
+        for positions, place in self._pieces(vector.type):
+            operands = [vectors.pick(data, positions), buffer, self._thread.indices.index(place)]
+            builder.create("vector.store", operands, [], _alignment(operands[0].type))
+        return buffer
+
+    def unstash(self, buffer: ir.Value, type_: ir.Type) -> ir.Value:
+        pieces = (
+            (place, vectors.vector_type(len(positions), type_.element_type))
+            for positions, place in self._pieces(type_)
+        )
+        return vectors.concatenate([self._load(buffer, *piece, aligned=True) for piece in pieces])
+
+    def _pieces(self, vector: ir.Type) -> list[tuple[range, Expr]]:
+        """Neighbouring threads keep neighbouring pieces, so that no two meet in a bank."""
+        layout, length = self._thread.layout, vector.shape[0]
+        threads = math.prod(layout.threads) // self._cluster
+        own = linearize(self._thread.position, tuple(map(as_expr, layout.strides))) % threads
+        width = math.gcd(length, FULL_ALIGNMENT // element_bytes(vector.element_type))
+        return [(range(n, n + width), own * width + n * threads) for n in range(0, length, width)]
+
     def _butterfly(self, partial: list[ir.Value], combine: Combine, lanes: int) -> list[ir.Value]:
         """Every lane ends with the same bits, since `combine` is commutative."""
         stride = self._thread.layout.strides[1]
@@ -119,10 +145,13 @@ class Block:
             builder.create("nvvm.cluster.arrive")
             builder.create("nvvm.cluster.wait")
 
-    def _load(self, buffer: ir.Value, place: Expr, type_: ir.Type) -> ir.Value:
+    def _load(
+        self, buffer: ir.Value, place: Expr, type_: ir.Type, *, aligned: bool = False
+    ) -> ir.Value:
         operands = [buffer, self._thread.indices.index(place)]
         stored = builder.with_element(type_, buffer.type.element_type)
-        return _resize(builder.value("vector.load", operands, stored), type_.element_type)
+        hint = _alignment(stored) if aligned else {}
+        return _resize(builder.value("vector.load", operands, stored, **hint), type_.element_type)
 
     def _buffer(self, size: int, like: ir.Type) -> ir.Value:
         space = builder.integer_attr(_SHARED_MEMORY)
@@ -140,6 +169,10 @@ class Block:
             builder.create("memref.global", attributes=attributes)
         symbol = {"name": ir.FlatSymbolRefAttr.get(name)}
         return builder.create("memref.get_global", [], [type_], symbol).result
+
+
+def _alignment(vector: ir.Type) -> dict[str, ir.Attribute]:
+    return {"alignment": builder.integer_attr(vector.shape[0] * element_bytes(vector.element_type))}
 
 
 def _resize(vector: ir.Value, element: ir.Type) -> ir.Value:

@@ -42,6 +42,13 @@ class Distributor(ABC):
     def redistribute(self, op: ir.Operation) -> ir.Value:
         """The result of an `mlc.convert_layout`."""
 
+    def stash(self, op: ir.Operation) -> list[ir.Value]:
+        """A thread with no better place keeps the vector itself."""
+        return [self.values[op.operands[0]]]
+
+    def unstash(self, op: ir.Operation) -> list[ir.Value]:
+        return [self.values[op.operands[0]]]
+
     @abstractmethod
     def fail_if(self, failed: ir.Value, fault: str) -> None: ...
 
@@ -203,7 +210,9 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.load": Distributor._load,
     "mlc.mask": Distributor._index_or_mask,
     "mlc.prefix": Distributor._prefix,
+    "mlc.stash": lambda self, op: self.stash(op),
     "mlc.store": Distributor._store,
     "mlc.store_at": Distributor._store_at,
+    "mlc.unstash": lambda self, op: self.unstash(op),
     "scf.for": Distributor._for,
 }

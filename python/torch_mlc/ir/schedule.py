@@ -15,6 +15,8 @@ from torch_mlc.ir.rewriting import integers
 
 Sizes = tuple[int, ...]
 
+# The threads that fit on an SM when each has the 64 registers that a wide row needs.
+RESIDENT_THREADS = 1024
 _MOST_THREADS = 1024
 _MOST_BLOCKS = 8  # In a cluster.
 # Beyond this a thread's elements cannot stay in registers, and compiling takes minutes.

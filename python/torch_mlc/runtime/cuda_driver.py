@@ -40,6 +40,10 @@ class CudaKernel:
             self._function = check(
                 driver.cuModuleGetFunction(module, symbol.encode()), f"finding the kernel {symbol}"
             )
+            if kernel.shared_bytes:
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                result = driver.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes)
+                check(result, f"reserving shared memory for {symbol}")
 
     def launch(self, blocks: int, stream: int, arguments: Sequence[int]) -> None:
         """Queue the kernel on `stream`. Each argument is one 64-bit pointer or signed integer."""
@@ -66,6 +70,7 @@ def _configure(kernel: Kernel, blocks: int, stream: int) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.blockDimX, config.hStream = blocks, kernel.threads, stream
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = kernel.shared_bytes
     if kernel.overlaps:
         overlap, names = driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
         overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

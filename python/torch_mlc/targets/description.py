@@ -22,7 +22,7 @@ class Target:
     warp_size: int
     max_threads_per_block: int
     shared_memory_bytes: int
-    """The most that one block can opt in to. Static allocations are limited to 48 KiB."""
+    """The most that one block can have."""
     vector_bytes: int
     """The widest load or store of one thread."""
     blocks_per_cluster: int = 1
@@ -30,6 +30,11 @@ class Target:
     overlaps_launches: bool = False
     """Whether a kernel can start while the one before it ends: programmatic dependent launch."""
     simulated: bool = False
+
+    @property
+    def row_bytes_per_block(self) -> int:
+        """The shared memory that a block may fill with data, and leave room for another block."""
+        return self.shared_memory_bytes // 2 - 1024
 
     @property
     def max_threads_per_cluster(self) -> int:

@@ -23,6 +23,7 @@ from torch_mlc.targets.description import Target, find_target
 # A reduction of fewer elements is over in the time that a second kernel takes to start.
 _FEWEST_ELEMENTS = 1 << 18
 _FEWEST_COLUMNS = 2048
+_FEWEST_WIDE_ELEMENTS = 1 << 25
 _CHUNK = 16_384
 
 
@@ -73,10 +74,12 @@ def _part_count(anchor: Anchor, target: Target, lies_down: bool) -> int | None:
     rows = product(anchor.shape).high
     columns = product(anchor.space).high // rows
     if lies_down:
-        # A block takes 32 rows, which are one cache line or half of one.
-        if rows >= 28 * target.processors:
+        # A block takes 256 rows, and each SM should have two. A small problem is better served by
+        # narrower blocks than by a second kernel.
+        is_small = rows * columns < _FEWEST_WIDE_ELEMENTS
+        if rows >= (28 if is_small else 230) * target.processors:
             return None
-        wanted = max(min(256 * target.processors // rows, columns // 64), 2)
+        wanted = max(min(480 * target.processors // rows, columns // 64), 2)
     else:
         fits_registers = columns <= ROW_ELEMENTS * target.max_threads_per_cluster
         if fits_registers or rows >= 2 * target.processors:

@@ -6,19 +6,17 @@ from itertools import takewhile
 
 from torch_mlir import ir
 
-from torch_mlc.indexing import as_expr
+from torch_mlc.indexing import ZERO, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import size_arguments, tile_programs
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, operations, producer
-from torch_mlc.ir.schedule import Schedule, schedule_of
+from torch_mlc.ir.rewriting import body, operations, produced_by, producer
+from torch_mlc.ir.schedule import RESIDENT_THREADS, Schedule, schedule_of
 from torch_mlc.targets.description import find_target
 
 # A thread that holds no more of a tile has registers to spare.
 _SPARE_ELEMENTS = 16
-# The threads that fit on an SM when each holds a long stretch of a row.
-_RESIDENT_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,16 @@ class StartLoadsEarly(Pass):
         processors = find_target(self.target).processors
         for program in tile_programs(module):
             ops, schedule = operations(body(program)), schedule_of(program)
-            if any(op.name == "linalg.reduce" for op in ops):
+            names = {op.name for op in ops}
+            if "linalg.reduce" not in names:
+                continue
+            if "mlc.stash" not in names:
                 _hoist(ops, schedule)
-                if schedule.thread_count >= _RESIDENT_THREADS and not size_arguments(program):
-                    ahead = processors * _RESIDENT_THREADS // schedule.thread_count
-                    for op in filter(_reads_own_row, ops):
-                        op.attributes["prefetch"] = builder.integer_attr(ahead)
+            fills_sm = "mlc.stash" in names or schedule.thread_count >= RESIDENT_THREADS
+            if fills_sm and not size_arguments(program):
+                ahead = processors * RESIDENT_THREADS // schedule.thread_count
+                for op in filter(_reads_own_row, ops):
+                    op.attributes["prefetch"] = builder.integer_attr(ahead)
 
 
 def _hoist(ops: list[ir.Operation], schedule: Schedule) -> None:
@@ -69,7 +71,11 @@ def _hoist(ops: list[ir.Operation], schedule: Schedule) -> None:
 
 
 def _reads_own_row(op: ir.Operation) -> bool:
-    if op.name != "mlc.load" or op.result.type.shape[1:] in ([], [1]) or len(op.operands) != 2:
+    if op.name != "mlc.load" or op.result.type.shape[1:] in ([], [1]):
         return False
-    offset, corner = op.attributes["offset"].value, [as_expr(0)] * 2
-    return apply_map(offset, corner, [as_expr(0)]) != apply_map(offset, corner, [as_expr(8)])
+    _, *symbols = op.operands
+    if not symbols or not produced_by(symbols[0], "mlc.block_id"):
+        return False
+    offset, rest = op.attributes["offset"].value, [ZERO] * (len(symbols) - 1)
+    first, later = (apply_map(offset, (ZERO, ZERO), [as_expr(block), *rest]) for block in (0, 8))
+    return first != later

@@ -1,0 +1,112 @@
+"""Keeps a row in shared memory, if it is too wide for registers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.schedules import MOST_KEPT_TILES
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.module import tile_programs
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, clone, operations, produced_by, replace
+from torch_mlc.ir.schedule import schedule_of
+from torch_mlc.targets.description import find_target
+
+
+@dataclass(frozen=True)
+class KeepRows(Pass):
+    """Unrolls the short loops of a kernel that passes over a row again, and reads it only once.
+
+        for { mlc.load %x }        %a = mlc.load %x;  %s = mlc.stash(%a)   (for each step)
+        linalg.reduce         ->   linalg.reduce
+        for { mlc.load %x }        mlc.unstash(%s)                         (for each step)
+
+    Shared memory holds three times as many half-precision elements as the registers do in f32,
+    and it is the bytes held by an SM that hide the time which a row spends being reduced.
+    """
+
+    name = "mlc-keep-rows"
+    target: str = "sm_90"
+
+    def run(self, module: ir.Module) -> None:
+        room = find_target(self.target).row_bytes_per_block
+        for program in tile_programs(module):
+            loops = [op for op in operations(body(program)) if op.name == "scf.for"]
+            trips = {_trips(loop) for loop in loops}
+            if len(trips) != 1 or not (steps := trips.pop()) or steps > MOST_KEPT_TILES:
+                continue
+            schedule = schedule_of(program)
+            loads = [op for loop in loops for op in operations(body(loop))]
+            kept = [same[0].result.type for same in _repeated(loads, schedule.tile)]
+            size = steps * sum(math.prod(t.shape) * element_bytes(t.element_type) for t in kept)
+            if 0 < size <= room * schedule.cluster and _stores_last(program, loops):
+                for loop in loops:
+                    _unroll(loop, steps)
+                for first, *again in _repeated(operations(body(program)), schedule.tile):
+                    _keep(first, again)
+
+
+def _constant(value: ir.Value) -> int | None:
+    op = produced_by(value, "arith.constant")
+    return None if op is None else op.attributes["value"].value
+
+
+def _trips(loop: ir.Operation) -> int | None:
+    start, stop, step = map(_constant, list(loop.operands)[:3])
+    is_flat = all(op.name != "scf.for" for op in operations(body(loop)))
+    return stop if is_flat and (start, step) == (0, 1) else None
+
+
+def _stores_last(program: ir.Operation, loops: list[ir.Operation]) -> bool:
+    """A store before the last loop could change what that loop loads."""
+    ops = operations(body(program))
+    earlier = ops[: ops.index(loops[-1])] + [
+        op for loop in loops[:-1] for op in operations(body(loop))
+    ]
+    return all(op.name not in ("mlc.store", "mlc.store_at") for op in earlier)
+
+
+def _repeated(ops: list[ir.Operation], tile: tuple[int, ...]) -> list[list[ir.Operation]]:
+    """Loads of whole tiles, grouped by what they read. The steps of all loops count as one."""
+
+    def name(value: ir.Value) -> Hashable:
+        is_step = isinstance(value, ir.BlockArgument) and value.owner.owner.name == "scf.for"
+        is_fixed = isinstance(value.type, ir.IndexType) and _constant(value) is not None
+        return (
+            "step" if is_step and value.arg_number == 0 else _constant(value) if is_fixed else value
+        )
+
+    groups = defaultdict(list)
+    for op in ops:
+        if op.name == "mlc.load" and tuple(op.result.type.shape) == tile:
+            maps = op.attributes["offset"], op.attributes["guards"]
+            groups[(*maps, *map(name, op.operands))].append(op)
+    return [same for same in groups.values() if len(same) > 1]
+
+
+def _unroll(loop: ir.Operation, steps: int) -> None:
+    *ops, last = operations(body(loop))
+    carried = list(loop.operands)[3:]
+    with ir.InsertionPoint(loop), loop.location:
+        for step in range(steps):
+            values = [builder.constant(ir.IndexType.get(), step), *carried]
+            mapping = dict(zip(body(loop).arguments, values, strict=True))
+            for op in ops:
+                clone(op, mapping)
+            carried = [mapping.get(value, value) for value in last.operands]
+    replace(loop, carried)
+
+
+def _keep(first: ir.Operation, again: list[ir.Operation]) -> None:
+    tile = first.result.type
+    with ir.InsertionPoint.after(first), first.location:
+        stash = builder.value(
+            "mlc.stash", [first.result], ir.MemRefType.get(tile.shape, tile.element_type)
+        )
+    for load in again:
+        with ir.InsertionPoint(load), load.location:
+            replace(load, [builder.value("mlc.unstash", [stash], tile)])

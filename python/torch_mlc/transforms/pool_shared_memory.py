@@ -1,0 +1,73 @@
+"""Lets a kernel have more shared memory than it may declare."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.module import SHARED_BYTES, code_modules, symbol_name
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import (
+    body,
+    erase,
+    nested_operations,
+    operations,
+    replace,
+)
+from torch_mlc.plan import FULL_ALIGNMENT
+
+_MOST_DECLARED_BYTES = 48 * 1024
+_POOL = "shared_pool"
+
+
+@dataclass(frozen=True)
+class PoolSharedMemory(Pass):
+    """Where a kernel's shared buffers exceed 48 KiB, cuts them from memory that the launch sizes.
+
+    memref.get_global @shared0   ->   memref.view (memref.get_global @shared_pool)[%offset]
+    """
+
+    name = "mlc-pool-shared-memory"
+
+    def run(self, module: ir.Module) -> None:
+        for code in code_modules(module):
+            buffers = [op for op in operations(body(code)) if _is_shared_buffer(op)]
+            offsets, end = {}, 0
+            for buffer in buffers:
+                type_ = buffer.attributes["type"].value
+                offsets[symbol_name(buffer)] = end
+                size = type_.shape[0] * element_bytes(type_.element_type)
+                end += -(-size // FULL_ALIGNMENT) * FULL_ALIGNMENT
+            if end > _MOST_DECLARED_BYTES:
+                code.attributes[SHARED_BYTES] = builder.integer_attr(end)
+                _pool(code, buffers, offsets)
+
+
+def _is_shared_buffer(op: ir.Operation) -> bool:
+    if op.name != "memref.global":
+        return False
+    type_ = op.attributes["type"].value
+    return type_.memory_space is not None and type_.rank == 1
+
+
+def _pool(code: ir.Operation, buffers: list[ir.Operation], offsets: dict[str, int]) -> None:
+    # To PTX, an external array of no size is the memory that the launch asks for.
+    space = buffers[0].attributes["type"].value.memory_space
+    type_ = ir.MemRefType.get([0], builder.integer_type(8), memory_space=space)
+    attributes = {
+        "sym_name": ir.StringAttr.get(_POOL),
+        "type": ir.TypeAttr.get(type_),
+        "alignment": builder.integer_attr(FULL_ALIGNMENT),
+    }
+    with ir.InsertionPoint(buffers[0]):
+        builder.create("memref.global", attributes=attributes)
+    for op in [op for op in nested_operations(code) if op.name == "memref.get_global"]:
+        if (offset := offsets.get(op.attributes["name"].value)) is not None:
+            with ir.InsertionPoint(op), op.location:
+                name = {"name": ir.FlatSymbolRefAttr.get(_POOL)}
+                pool = builder.create("memref.get_global", [], [type_], name).result
+                start = builder.constant(ir.IndexType.get(), offset)
+                replace(op, [builder.value("memref.view", [pool, start], op.result.type)])
+    for buffer in buffers:
+        erase(buffer)
