@@ -10,7 +10,7 @@ import tools
 import torch
 from tools.fuzz import campaign, inputs
 from tools.fuzz.check import MISMATCH, TRACER, check
-from tools.fuzz.generator import generate, references_of
+from tools.fuzz.generator import generate
 from tools.fuzz.program import Freedom, Program, Statement
 from tools.fuzz.reference import Reference, Unusable
 
@@ -82,7 +82,7 @@ def test_what_counts_as_a_mismatch(fault, message):
 def test_planted_fault_is_found_and_shrunk(monkeypatch):
     lines = ("x0.t()", "v0[1:]", "v1.exp() ~", "v2 - x1[:, 1:].t() ~", "v3.abs()", "x0.argmax()")
     program = program_of(*lines, outputs=("v4", "v5"), schedule_seed=1)
-    monkeypatch.setattr(campaign, "generate", lambda *_: (program, references_of(program, [])))
+    monkeypatch.setattr(campaign, "generate", lambda *_: (program, {"cpu": Reference(program)}))
     assert campaign.try_seed(0, ["sim"]) is None
     monkeypatch.setitem(interpreter._PURE, "math.absf", lambda op, values: values)
     finding = campaign.try_seed(0, ["cpu", "sim"])

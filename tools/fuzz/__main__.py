@@ -77,7 +77,8 @@ def main() -> int:
         print(f"# Seed {options.seed + sum(counts.values())}{later} killed its process")
         counts[_FAILED] += 1
     print(summary())
-    return int(counts[_FAILED] > 0)
+    # PyTorch's own faults are rare, so many of them mean that this tool is at fault.
+    return int(counts[_FAILED] > 0 or counts[_UPSTREAM] > 1 + options.count // 40)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 
 from .check import DEVICES, MISMATCH, TRACER, Failure, check
-from .generator import generate, references_of
+from .generator import generate
 from .program import Program
-from .reference import Unusable
+from .reference import Reference, Unusable
 from .shrink import shrink
 
 _MESSAGE_LINES = 6
@@ -70,7 +70,7 @@ def _shrunk(
 
     def still_fails(candidate: Program) -> bool:
         try:
-            found = check(candidate, references_of(candidate, [device])[device], target)
+            found = check(candidate, Reference(candidate, device), target)
         except Unusable:
             return False
         if found and found.kind == failure.kind:

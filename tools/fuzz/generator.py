@@ -31,12 +31,7 @@ def generate(seed: int, devices: Sequence[str] = ("cpu",)) -> tuple[Program, dic
     while True:
         program = draw(rng)
         with suppress(Unusable):
-            return program, references_of(program, devices)
-
-
-def references_of(program: Program, devices: Sequence[str]) -> dict[str, Reference]:
-    # The CPU goes first: it raises on a bad index, after which a GPU would be lost.
-    return {device: Reference(program, device) for device in dict.fromkeys(("cpu", *devices))}
+            return program, {device: Reference(program, device) for device in set(devices)}
 
 
 def draw(rng: random.Random) -> Program:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F  # noqa: F401
 
-from . import inputs
+from .inputs import indices, permutations, values  # noqa: F401
 
 NAME = re.compile(r"\b[xv]\d+\b")
 
-_GLOBALS = {"torch": torch, "F": torch.nn.functional, **vars(inputs)}
+# Programs run in this module's globals, because Dynamo imports the module of a function.
+_GLOBALS = globals()
 
 
 class Freedom(enum.Enum):
@@ -78,8 +80,8 @@ class Program:
         }
 
     def function(self) -> Callable[..., Any]:
-        scope: dict[str, Any] = dict(_GLOBALS, __name__="fuzzed")
-        exec(self._definition(), scope)
+        scope: dict[str, Any] = {}
+        exec(self._definition(), _GLOBALS, scope)
         return scope["program"]
 
     def pruned(self) -> "Program":

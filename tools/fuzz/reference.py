@@ -69,7 +69,7 @@ class _Imitation:
     """The chance that a half-precision intermediate is rounded, and not kept in f32."""
 
     def chance(self, like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=self.generator).to(like.device)
+        return torch.rand(like.shape, generator=self.generator)
 
     def disturbed(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         unit = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
@@ -91,16 +91,13 @@ class Reference:
 
     def __init__(self, program: Program, device: str = "cpu") -> None:
         self._program = program
-        try:
-            self._arguments = program.arguments(device)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise Unusable(str(error)) from error
-        self._scale = typical_size(self._arguments)
-        self._eager = self.fresh_arguments()
-        for statement in program.body:
-            self._eager[statement.name] = run_eagerly(statement, self._eager)
+        # The CPU goes first: it raises on a bad index, after which a GPU would be lost.
+        self._cpu_arguments, self._eager = _run_program(program, "cpu")
         _refuse_writes_through_unfold(program, self._eager)
-        self._expected, self._exact = self._effects(self._eager), self._run_wide(None)
+        on_cpu = self._cpu_arguments, self._eager
+        self._arguments, eager = on_cpu if device == "cpu" else _run_program(program, device)
+        self._expected, self._scale = self._effects(eager), typical_size(self._arguments)
+        self._exact = {name: value.to(device) for name, value in self._run_wide(None).items()}
         if any(map(_is_far_off, self._expected.values(), self._exact.values())):
             raise Unusable("eager's own error is so large that any result would pass")
         is_exact = all(statement.freedom == Freedom.NONE for statement in program.body)
@@ -108,7 +105,7 @@ class Reference:
             generator = torch.Generator().manual_seed(number)
             imitation = _Imitation(generator, (0, 1, -1, 0)[number % 4], (0, 0.5, 1)[number % 3])
             effects = {
-                name: value.to(self._eager[name].dtype)
+                name: value.to(device, self._eager[name].dtype)
                 for name, value in self._run_wide(imitation).items()
             }
             if difference(effects, self._expected, self._exact, scale=self._scale, strides=False):
@@ -129,8 +126,11 @@ class Reference:
         return {name: known[name] for name in (*self._arguments, *self._program.outputs)}
 
     def _run_wide(self, imitation: _Imitation | None) -> dict[str, Tensor]:
-        """Runs the program in float64, with the strides and the aliasing that it has in eager."""
-        known = duplicate(self._arguments, widen=True)
+        """Runs the program in float64, with the strides and the aliasing that it has in eager.
+
+        This is done on the CPU, as some CUDA kernels for float64 have constants in float32.
+        """
+        known = duplicate(self._cpu_arguments, widen=True)
         for statement in self._program.body:
             model = self._eager[statement.name]
             is_view = any(
@@ -166,6 +166,20 @@ class Reference:
             operands |= {name: imitation.disturbed(operands[name], dtypes[name]) for name in floats}
         with _default_dtype(torch.float64):
             return run_eagerly(_in_float64(statement), operands)
+
+
+def _run_program(program: Program, device: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The arguments as they were before, and every value afterwards."""
+    try:
+        arguments = program.arguments(device)
+    except (RuntimeError, IndexError, ValueError) as error:
+        if device != "cpu":  # They are valid, so retrying with other programs would never end.
+            raise
+        raise Unusable(str(error)) from error
+    known = duplicate(arguments)
+    for statement in program.body:
+        known[statement.name] = run_eagerly(statement, known)
+    return arguments, known
 
 
 def _is_far_off(eager: Tensor, exact: Tensor) -> bool:
