@@ -98,7 +98,7 @@ def read_library_call(
         if isinstance(item, ir.DictAttr) and len(item) == 1:
             tag, content = item[0].name, decode(item[0].attr)
             if type(content) is _TAGS.get(tag):
-                if tag == "operand" and not 0 <= content < len(operands):
+                if tag == "operand" and content not in range(len(operands)):
                     raise error_at(declaration, f"the library function has no operand {content}")
                 return {tag: content}
         raise error_at(declaration, f"{item} is not an argument that a library function can take")

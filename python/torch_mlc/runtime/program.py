@@ -106,7 +106,7 @@ class Program:
         if (
             device.type == "cuda"
         ):  # This one allocates on the current device, in a third of the time.
-            allocate_here = torch._C._dynamo.guards._empty_strided_cuda
+            allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
             return Maker(slot, lambda _: allocate_here(shape, strides, dtype), None)
         allocate = torch.empty_strided
         return Maker(slot, lambda _: allocate(shape, strides, dtype=dtype, device=device), None)

@@ -183,7 +183,8 @@ class TileProgram:
 def _cascade(steps: Expr) -> list[tuple[Expr, int]]:
     """The trips and strides of nested loops that cover `steps`, outermost first. The error of a
     sum grows with the number of terms that are added in a chain, so each loop is short."""
-    nest, stride = [], 1
+    nest: list[tuple[Expr, int]] = []
+    stride = 1
     while steps.high > _LONGEST_CHAIN and (steps.constant is not None or not nest):
         # Steps past the end are masked off, so the length that leaves the fewest is best.
         lengths = range(_LONGEST_CHAIN, _LONGEST_CHAIN // 2 - 1, -1)

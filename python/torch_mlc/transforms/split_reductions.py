@@ -136,7 +136,11 @@ def _split(
         true = builder.constant(tensor_type((as_expr(columns),), builder.integer_type(1)), 1)
         inside = graph_builder.view(true, shape, lambda index: [column(index)], [], padded=True)
         cut = graph_builder.pointwise(
-            [inside, cut], cut.type, shape, [], lambda *pair: builder.select(*pair, neutral)
+            [inside, cut],
+            cut.type,
+            shape,
+            [],
+            lambda flag, term: builder.select(flag, term, neutral),
         )
     start = graph_builder.pointwise(
         [], tensor_type(shape[:-1], element), shape[:-1], [], lambda: neutral
