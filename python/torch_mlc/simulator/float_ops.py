@@ -1,4 +1,4 @@
-"""The ops on floats. `fastmath` flags are ignored, so no product and sum are contracted."""
+"""The ops on floats. No product and sum are contracted, whatever their `fastmath` flags."""
 
 import math
 from collections.abc import Callable
@@ -52,6 +52,13 @@ def _approximate(function: _Function, *, lost_bits: int, ftz: bool = False) -> R
         return flush(coarse).astype(op.dtype)
 
     return rule
+
+
+def _exponential(op: Instruction, values: Array) -> Array:
+    """With `afn` it is the square of an approximate power of two, as on the GPU."""
+    if op.dtype != np.float32 or "afn" not in op.attributes["fastmath"].split(","):
+        return _library(np.exp)(op, values)
+    return RULES["nvvm.ex2"](op, values * np.float32(math.log2(math.e) / 2)) ** 2
 
 
 def _flushed(values: Array) -> Array:
@@ -122,7 +129,7 @@ def _reciprocal_root(values: Array) -> Array:
     return 1 / np.sqrt(values)
 
 
-_SAME_NAME = ("cbrt", "cos", "cosh", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2")
+_SAME_NAME = ("cbrt", "cos", "cosh", "exp2", "expm1", "log", "log10", "log1p", "log2")
 _TRIGONOMETRIC = ("sin", "sinh", "tan", "tanh")
 _INVERSE = ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")
 
@@ -161,6 +168,7 @@ RULES: dict[str, Rule] = {
     **{f"math.a{name}": _library(getattr(np, f"arc{name}")) for name in _INVERSE},
     "math.erf": _library(_each(math.erf)),
     "math.erfc": _library(_each(math.erfc)),
+    "math.exp": _exponential,
     "math.fpowi": _library(np.power),
     "math.powf": _library(np.power),
     "math.rsqrt": _library(_reciprocal_root),

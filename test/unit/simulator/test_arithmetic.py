@@ -136,6 +136,8 @@ def test_undefined_results_are_not_convenient_ones():
     ("op", "function", "error"),
     [
         ("math.tanh %x : f32", np.tanh, 2**-24),
+        ("math.exp %x : f32", np.exp, 2**-24),
+        ("math.exp %x fastmath<afn> : f32", np.exp, 2**-20),
         ("nvvm.ex2 %x : f32", np.exp2, 2**-21),
         ("nvvm.rcp.approx.ftz.f %x : f32", np.reciprocal, 2**-22),
         ('llvm.inline_asm "tanh.approx.f32 $0, $1;", "=f,f" %x : (f32) -> f32', np.tanh, 2**-11),
