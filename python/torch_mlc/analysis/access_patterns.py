@@ -14,6 +14,7 @@ class Pattern(NamedTuple):
     item: int
     alignment: int
     streams: bool
+    is_load: bool
 
     def step(self, axis: Expr, distance: int = 1) -> Expr:
         """How far the offset moves between the start of an axis and `distance`."""
@@ -31,16 +32,17 @@ class Pattern(NamedTuple):
 
 def patterns_of(kernel: FusedKernel) -> list[Pattern]:
     """Stores first."""
-    axes, whole = [a for a in (kernel.row, kernel.column) if a != 0], kernel.rows * kernel.columns
-    return [
-        Pattern(
-            offset,
-            ITEM_BYTES[spec.dtype],
-            spec.alignment,
-            all(map(offset.depends_on, axes)) and 4 * product(spec.shape).high >= whole.high,
-        )
-        for spec, offset in kernel.accesses()
-    ]
+    axes = [axis for axis in (kernel.row, kernel.column) if axis != 0]
+    whole = (kernel.rows * kernel.columns).high
+
+    def pattern(buffer: int, offset: Expr, is_load: bool) -> Pattern:
+        spec = kernel.buffers[buffer]
+        streams = all(map(offset.depends_on, axes)) and 4 * product(spec.shape).high >= whole
+        return Pattern(offset, ITEM_BYTES[spec.dtype], spec.alignment, streams, is_load)
+
+    stores = [store for store in kernel.stores if not store.anchor.scatters]
+    found = [pattern(store.buffer, kernel.store_offset(store), False) for store in stores]
+    return found + [pattern(buffer, offset, True) for buffer, offset in kernel.loads()]
 
 
 def aligned_width(patterns: list[Pattern], axis: Expr, extent: Expr) -> int:

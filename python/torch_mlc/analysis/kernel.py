@@ -96,12 +96,8 @@ class FusedKernel:
         index = self.point(store.anchor)[: len(store.anchor.shape)]
         return linearize(index, self.buffers[store.buffer].strides)
 
-    def accesses(self) -> list[tuple[TensorSpec, Expr]]:
-        """The buffer and the offset of every store and load."""
-        stores = [(s.buffer, self.store_offset(s)) for s in self.stores if not s.anchor.scatters]
-        return [(self.buffers[buffer], offset) for buffer, offset in stores + self.loads()]
-
     def loads(self) -> list[tuple[int, Expr]]:
+        """The buffer and the offset of each."""
         found = []
         for anchor in self.anchors.values():
             point = bind(identity_index(anchor.space), self.point(anchor))

@@ -74,7 +74,8 @@ def typical_size(values: Any) -> float:
 
 def _median(numbers: Tensor) -> float:
     sizes = numbers[numbers.isfinite() & (numbers != 0)].abs()
-    return float(sizes.median()) if sizes.numel() else 0.0
+    # Of two middle elements, `median` alone gives the lower.
+    return float(sizes.median() / 2 - sizes.neg().median() / 2) if sizes.numel() else 0.0
 
 
 def _numbers(tensor: Tensor) -> Tensor:

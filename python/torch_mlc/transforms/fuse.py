@@ -116,23 +116,16 @@ class _Outliner:
         """Values that a kernel also stores as an `mlc.materialize`, which can stand for them."""
         changing = {op.operands[1] for op in self.ops if op.name == "mlc.scatter"}
         for call in (node.call for node in schedule if node.call is not None):
-            if (
-                BORROWS not in (marks := self.callees[callee_name(call)].attributes)
-                or MUTATES in marks
-            ):
+            marks = self.callees[callee_name(call)].attributes
+            if BORROWS not in marks or MUTATES in marks:
                 changing.update(map(memory_root, call.operands))
         copies = {}
         for node in schedule:
-            own = {anchor.value for anchor in node.anchors} & stored
-            for anchor in node.anchors:
-                if (
-                    anchor.op.name == "mlc.materialize"
-                    and anchor.value in own
-                    and anchor.value not in changing
-                ):
-                    source = anchor.op.operands[0]
-                    if source in own and not is_in_memory(source):
-                        copies[source] = anchor.value
+            own = [anchor.value for anchor in node.anchors if anchor.value in stored]
+            for copy in (value for value in own if value not in changing):
+                op = produced_by(copy, "mlc.materialize")
+                if op is not None and op.operands[0] in own and not is_in_memory(op.operands[0]):
+                    copies[op.operands[0]] = copy
         return copies
 
     def _resolve(self, value: ir.Value) -> ir.Value:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.schedules import MOST_KEPT_TILES
+from torch_mlc.analysis.row_schedules import MOST_KEPT_TILES
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.module import tile_programs

@@ -10,7 +10,7 @@ from torch_mlc.analysis.anchors import Anchor, find_anchors
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.analysis.placement import Order, memory_steps, preferred_orders
 from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
-from torch_mlc.analysis.schedules import ROW_ELEMENTS
+from torch_mlc.analysis.row_schedules import ROW_ELEMENTS
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, output_operand, reduced_axes
 from torch_mlc.indexing import Expr, Index, as_expr, delinearize, product
 from torch_mlc.ir import builder, graph_builder

@@ -1,0 +1,101 @@
+"""Schedules for reductions along rows that are contiguous in memory.
+
+A row is held in registers if it fits, else in shared memory, and is otherwise read in each pass.
+"""
+
+from collections.abc import Iterator
+
+from torch_mlc.analysis.access_patterns import row_shift
+from torch_mlc.analysis.cuts import BLOCK_THREADS, CPU_LANES, Cut, Problem, ceil_div, power_of_two
+
+# What a thread holds of a row in registers. More would halve the threads of an SM.
+ROW_ELEMENTS = 32
+# What it holds in shared memory, in tiles.
+MOST_KEPT_TILES = 16
+# An H100 starts about one block a nanosecond, so smaller blocks cannot keep its memory busy.
+_BLOCK_BYTES = 4096
+_WIDE_BLOCK = 512
+
+
+def row_cuts(problem: Problem) -> Iterator[Cut]:
+    if not problem.target.is_gpu:
+        for lanes in (CPU_LANES, 2 * CPU_LANES):
+            yield Cut((1, 1), (1, min(lanes, power_of_two(problem.columns))))
+        return
+    for vector in _vectors(problem):
+        if problem.kernel.columns.constant is None:
+            yield Cut((1, 2 * BLOCK_THREADS), (1, vector))
+        else:
+            yield from _Row(problem, vector).cuts()
+
+
+def _vectors(problem: Problem) -> list[int]:
+    kernel, aligned = problem.kernel, problem.width(1, problem.streams)
+    shifted = next((n for n in (8, 4) if n > aligned and row_shift(kernel, n) != 0), None)
+    if shifted is None:
+        return [aligned]
+    # A short row would spend most of its vectors on its two ragged ends. And weights, which no
+    # shift aligns, are read faster one element to a thread.
+    has_weights = any(
+        p.offset.depends_on(kernel.column) and not p.streams for p in problem.patterns
+    )
+    if problem.columns < 64 * shifted or has_weights:
+        return [aligned, shifted]
+    return [shifted, shifted // 2, aligned]
+
+
+class _Row:
+    def __init__(self, problem: Problem, vector: int) -> None:
+        self.problem, self.target, self.vector = problem, problem.target, vector
+        spare = vector - 1 if row_shift(problem.kernel, vector) != 0 else 0
+        self.chunks = ceil_div(problem.columns + spare, vector)
+        self.is_reread = problem.kernel.rereads_rows()
+        self.items = [p.item for p in problem.patterns if p.streams and p.is_load]
+
+    def cuts(self) -> Iterator[Cut]:
+        if not self.problem.fills_gpu:
+            yield from map(self._held, (max(self.vector, 4), 2 * self.vector, ROW_ELEMENTS))
+            return
+        # Elements of four bytes are as dense in registers as in shared memory.
+        if max(self.items, default=4) <= 2 and self.problem.columns > ROW_ELEMENTS * _WIDE_BLOCK:
+            yield from self._kept()
+        yield from map(self._held, (ROW_ELEMENTS, 16, 8))
+        yield from self._kept()
+        yield from (self._looped(n) for n in (256, _WIDE_BLOCK) if self.chunks > n)
+
+    def _held(self, elements: int) -> Cut:
+        """In registers, about `elements` to a thread."""
+        target, chunks, size = self.target, self.chunks, self.chunks * self.vector
+        # Up to a warp, a thread makes at most 8 accesses, and neighbours cover whole sectors.
+        fewest = min(
+            max(power_of_two(ceil_div(chunks, 8)), 4), power_of_two(chunks), target.warp_size
+        )
+        threads = max(power_of_two(ceil_div(size, elements)), fewest)
+        if threads > target.max_threads_per_block:
+            threads = max(power_of_two(ceil_div(size, ROW_ELEMENTS)), target.max_threads_per_block)
+        is_streamed = not self.is_reread and self.problem.rows >= target.processors
+        if threads > (_WIDE_BLOCK if is_streamed else target.max_threads_per_cluster):
+            return self._looped(_WIDE_BLOCK)
+        return self._block_of(threads, ceil_div(chunks, threads))
+
+    def _kept(self) -> Iterator[Cut]:
+        """Short loops, which `mlc-keep-rows` unrolls."""
+        if not self.items or not self.is_reread:
+            return
+        repeats = max(self.target.vector_bytes // min(self.items) // self.vector, 1)
+        for blocks in (n for n in (1, 4, 8) if n <= self.target.blocks_per_cluster):
+            steps = ceil_div(self.chunks, blocks * _WIDE_BLOCK * repeats)
+            size = steps * _WIDE_BLOCK * repeats * self.vector * sum(self.items)
+            if 1 < steps <= MOST_KEPT_TILES and size <= self.target.row_bytes_per_block:
+                yield Cut((1, blocks * _WIDE_BLOCK), (1, self.vector), (1, repeats))
+
+    def _looped(self, threads: int) -> Cut:
+        return self._block_of(threads, min(max(16 // self.vector, 4), self.chunks // threads))
+
+    def _block_of(self, threads: int, repeats: int) -> Cut:
+        problem = self.problem
+        down = min(max(BLOCK_THREADS // threads, 1), power_of_two(problem.rows))
+        rows, row_bytes = 1, problem.columns * sum(pattern.item for pattern in problem.streams)
+        while problem.fills_gpu and down * rows * row_bytes < _BLOCK_BYTES and rows < 8:
+            rows *= 2
+        return Cut((down, threads), (1, self.vector), (rows, repeats))
