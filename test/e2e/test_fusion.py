@@ -1,5 +1,7 @@
 """How many kernels a function becomes, and what is left to PyTorch's libraries."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,14 +146,15 @@ def test_a_custom_op_that_mutates(target):
     target.check(function, target.randn(4, 9), target.randn(9))
 
 
-def test_an_op_that_only_checks_still_runs(target):
+def test_an_op_that_has_only_a_side_effect_still_runs(target, capfd):
     def function(x):
-        return torch.linalg.inv(x * 2) + 1
+        torch.ops.aten._print("in between")
+        return x + 1
 
-    compiled = target.compile(function)
-    target.check(function, target.tensor([[2.0, 0.0], [0.0, 4.0]]), compiled=compiled)
-    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
-        compiled(target.tensor([[0.0, 0.0], [0.0, 4.0]]))
+    x = target.randn(3)
+    assert torch.equal(target.compile(function)(x), x + 1)
+    ctypes.CDLL(None).fflush(None)
+    assert "in between" in capfd.readouterr().out
 
 
 def test_control_flow_ops(target):

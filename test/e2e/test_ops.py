@@ -49,11 +49,14 @@ torch.special.xlog1py(x, y); torch.special.entr(x); x ** 0.5; x ** -0.5; x ** 1.
 FLOATS = """
 x ** y; x ** -1; x ** -2; x.hypot(y); x.logaddexp(y); x.logaddexp2(y); x.frac(); x.lerp(y, 0.25)
 x.lerp(y, x); x.addcdiv(x, y, value=0.5); x.round(decimals=1); x.nan_to_num(1.0, 2.0, -3.0)
-F.leaky_relu(x, 0.125); F.prelu(x, y[0, :, 0]); F.silu(x); F.mish(x); F.hardsigmoid(x)
-F.hardswish(x); F.hardtanh(x); F.threshold(x, 0.5, -2); F.hardshrink(x); F.softshrink(x)
+F.leaky_relu(x, 0.125); F.prelu(x, y[0, :, 0]); F.silu(x); F.mish(x)
+F.hardtanh(x); F.threshold(x, 0.5, -2); F.hardshrink(x); F.softshrink(x)
 F.gelu(x); F.gelu(x, approximate="tanh"); F.elu(x, 0.5); F.selu(x); F.celu(x, 2); F.glu(x)
 F.softplus(x); F.softplus(x, 2, 3); F.logsigmoid(x); aten.native_dropout(x, 0.5, False)
 """
+
+# Not in float64, where eager on CUDA is off in the eighth digit: it takes 1/6 in float32.
+SIXTHS = "F.hardsigmoid(x); F.hardswish(x)"
 
 VIEWS = """
 x.view(6, 20); x.reshape(-1); x.mT.reshape(5, -1); x[:1].squeeze(); x.unsqueeze(2); x[0].t()
@@ -111,8 +114,8 @@ torch.full((2, 2), 2, **like(x)); torch.scalar_tensor(1, **like(x)); aten.fill(x
 torch.eye(3, 5, **like(x)); aten.copy(x, y[0]); x.new_empty(3).zero_()
 torch.empty_like(x).fill_(1)
 torch.empty(2, **like(x)).fill_(1); torch.empty_strided((2, 3), (1, 2), **like(x)).fill_(1)
-torch.empty_permuted((2, 3), (1, 0), **like(x)).zero_()
-x.new_empty_strided((2, 3), (1, 2)).zero_()
+torch.empty_permuted((2, 3), (1, 0), **like(x)).fill_(1)
+x.new_empty_strided((2, 3), (1, 2)).fill_(1)
 x.bool(); x.long(); x.int(); x.short(); x.to(torch.int8); x.float(); x.half(); x.bfloat16()
 x.double(); prims.convert_element_type(x, torch.int32)
 """
@@ -198,6 +201,7 @@ TABLES = {
     "bits": (BITS, (*INTEGER_TYPES, torch.int16)),
     "transcendental": (TRANSCENDENTAL, (*FLOAT_TYPES, torch.int64)),
     "floats": (FLOATS, FLOAT_TYPES),
+    "sixths": (SIXTHS, (torch.float32, torch.bfloat16)),
     "views": (VIEWS, (torch.float32, torch.bfloat16)),
     "view_copies": (VIEW_COPIES, (torch.float32,)),
     "assembly": (ASSEMBLY, ONE_OF_A_KIND),
@@ -218,11 +222,12 @@ TABLES = {
     "gradients": (GRADIENTS, (torch.float32, torch.bfloat16)),
 }
 
-# Tracing makes these of other ops. The tests of models and of gradients meet them.
+# Tracing makes these of other ops. The tests of models, of gradients and of conformance meet them.
 MADE_BY_TRACING = """
 aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
 aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
 aten._fused_rms_norm_backward aten.native_group_norm_backward
+aten._batch_norm_with_update_functional
 """
 
 

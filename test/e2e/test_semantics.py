@@ -147,16 +147,6 @@ def test_exponentials_are_rough_only_where_it_cannot_show(host, dtype):
     assert is_rough(lambda x: x.softmax(1)) == is_rough(F.silu) == (dtype == torch.bfloat16)
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_a_wide_product_of_odd_width_runs_in_aligned_parts(target, has_bias):
-    shapes = (64, 128), (32771, 128), (32771,)
-    arguments = [target.randint(-1, 2, *s, dtype=torch.bfloat16) for s in shapes[: 2 + has_bias]]
-    compiled = target.export(F.linear, *arguments)
-    target.check(F.linear, *arguments, compiled=compiled)
-    calls = target.explain(F.linear, *arguments).library_calls
-    assert len(calls) == (1 if target.name == "cpu" else 2)
-
-
 def test_a_half_precision_linear_layer_stays_one_call(target):
     x, w, b = (target.randn(*shape, dtype=torch.bfloat16) for shape in ((5, 8), (4, 8), (4,)))
     report = target.explain(F.linear, x, w, b)

@@ -53,7 +53,7 @@ def summary(results: Sequence[Result]) -> str:
     lines += [
         "",
         f"Of the {len(judged)} pairs of an op and a dtype that `aot_eager` passes, {passes} pass "
-        f"({passes / max(len(judged), 1):.1%}), in {sum(r.passed for r in judged)} samples.",
+        f"({passes / max(len(judged), 1):.2%}), in {sum(r.passed for r in judged)} samples.",
     ]
     if failures:
         lines += ["", *(f"- `{r.op}`, {r.dtype}, {r.status}: `{r.detail}`" for r in failures)]

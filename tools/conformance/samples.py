@@ -49,7 +49,7 @@ def run(function: Callable[..., Sequence[Any]], calls: Sequence[Call]) -> list[A
 def batched(op: Any) -> Callable[[Sequence[Call]], list[Any]]:
     """One function for several calls, because each graph has a fixed cost."""
     operation = op.get_op()
-    is_uninitialised = op.has_nondeterministic_output or "empty" in op.name
+    is_uninitialised = "empty" in op.name
 
     def call_each(calls: Sequence[Call]) -> list[Any]:
         results = [operation(*args, **kwargs) for args, kwargs in calls]

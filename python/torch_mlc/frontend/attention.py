@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from torch_mlc.frontend.origins import op_name
+
 _LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _LIBRARY.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0,"
@@ -30,12 +32,25 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
     attentions = [node for node in calls if node.target in _SPELLINGS]
     for node in attentions:
         with module.graph.inserting_before(node):
-            kept = module.graph.call_function(_attention, node.args, node.kwargs)
+            keywords = {**node.kwargs, "shows_layout": not _is_laid_out_anew(node)}
+            kept = module.graph.call_function(_attention, node.args, keywords)
         kept.meta = node.meta
         node.replace_all_uses_with(kept)
         module.graph.erase_node(node)
     if attentions:
         module.recompile()
+
+
+def _is_laid_out_anew(node: fx.Node) -> bool:
+    """Whether every user makes the result contiguous, perhaps after reordering its axes."""
+
+    def hides_layout(user: fx.Node) -> bool:
+        name = op_name(user).removeprefix("aten.")
+        if name in ("transpose", "permute"):
+            return _is_laid_out_anew(user)
+        return name in ("contiguous", "reshape")
+
+    return all(map(hides_layout, node.users))
 
 
 def _attention(
@@ -48,6 +63,7 @@ def _attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    shows_layout: bool = True,
 ) -> torch.Tensor:
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
@@ -64,6 +80,9 @@ def _attention(
             t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
             for t in tensors
         ]
-    if attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1:
-        tensors[3] = tensors[3].contiguous()  # The fused kernels refuse any other mask.
-    return KEPT_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+    # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
+    is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
+    if is_strided:
+        tensors[3] = tensors[3].contiguous()
+    result = KEPT_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+    return result.contiguous() if is_strided and shows_layout and device == "cuda" else result

@@ -1,8 +1,10 @@
 """Captures a whole function as one graph, with `torch.export`."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -20,6 +22,7 @@ from torch_mlc.frontend.metadata import SYMBOLIC
 from torch_mlc.frontend.origins import TORCH_DIRECTORY
 from torch_mlc.options import Options
 
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _USE_DYNAMO = "use torch.compile(model, backend='mlc')"
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device)
 
@@ -149,7 +152,7 @@ class _SourceLines(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         frame: FrameType | None = inspect.currentframe()
-        while frame and frame.f_code.co_filename.startswith((TORCH_DIRECTORY, __file__)):
+        while frame and frame.f_code.co_filename.startswith((TORCH_DIRECTORY, _PACKAGE)):
             frame = frame.f_back
         if frame:
             line = f'File "{frame.f_code.co_filename}", line {frame.f_lineno}, in model\n'

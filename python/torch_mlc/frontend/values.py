@@ -66,14 +66,6 @@ class Value:
             self.copies[order] = copy
         return self.copies[order]
 
-    def columns(self, start: int, size: int) -> "Value":
-        """A view of part of the last axis."""
-        assert self.layout is not None and self.tensor is not None
-        tensor = self.tensor.narrow(self.tensor.rank - 1, start, size)
-        layout = Layout(tensor.dtype, tensor.shape, self.layout.strides)
-        offset = self.offset + start * layout.strides[-1]
-        return Value(None, layout, tensor, base=self.root, offset=offset)
-
     def alias(self, layout: Layout, offset: int) -> ir.Value:
         alignment = math.gcd(self.alignment, offset * layout.dtype.itemsize)
         return builder.value(

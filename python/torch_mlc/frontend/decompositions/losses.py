@@ -66,17 +66,18 @@ def binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else losses * operand(weight, out.dtype), reduction)
 
 
-def _targets(
-    x: Tensor, target: Tensor, weight: Tensor | None, ignored: int
-) -> tuple[int, Tensor, Tensor]:
-    """The axis of the classes, a mask of each sample's class, and each sample's weight."""
+def _targets(x: Tensor, target: Tensor, ignored: int) -> tuple[int, Tensor, Tensor]:
+    """The axis of the classes, each sample's class, and whether the sample counts."""
     axis = min(1, x.rank - 1)
     target = target.to(torch.int64).reshape([1 if a == axis else n for a, n in enumerate(x.shape)])
     counts = target.ne(ignored)
-    # Looking up a weight, even if all are one, is also what checks that the class exists.
-    weights = Tensor([x.shape[axis]], x.dtype, 1) if weight is None else weight.widened()
-    weights = where(counts, gather(weights, target.shape, [where(counts, target, 0)]), 0)
-    return axis, iota(x.shape, axis, torch.int64).eq(target) & counts, weights
+    return axis, where(counts, target, 0), counts
+
+
+def _weights(x: Tensor, weight: Tensor | None, classes: Tensor, counts: Tensor) -> Tensor:
+    if weight is None:
+        return counts.to(x.dtype)
+    return where(counts, gather(weight.widened(), classes.shape, [classes]), 0)
 
 
 @decomposes("nll_loss_forward nll_loss2d_forward")
@@ -84,9 +85,10 @@ def nll_loss(
     out: Layout, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
     x = x.widened()
-    axis, is_target, weights = _targets(x, target, weight, ignored)
-    # A masked sum joins the kernel of the softmax before it. A look-up would need that in memory.
-    losses = 0 - total(where(is_target, x, 0), [axis]) * weights
+    axis, classes, counts = _targets(x, target, ignored)
+    weights = _weights(x, weight, classes, counts)
+    picked = gather(x, classes.shape, [classes if a == axis else a for a in range(x.rank)])
+    losses = where(counts, 0 - picked * weights, 0)
     if reduction == NONE and x.rank > 1:
         return losses.reshape(out.shape), x.like(0)
     loss, total_weight = _reduced(losses, SUM), _reduced(weights, SUM)
@@ -104,7 +106,9 @@ def nll_loss_backward(
     ignored: int,
     total_weight: Tensor,
 ) -> Tensor:
-    _, is_target, weights = _targets(x.widened(), target, weight, ignored)
+    axis, classes, counts = _targets(x, target, ignored)
+    weights = _weights(x.widened(), weight, classes, counts)
+    is_target = iota(x.shape, axis, torch.int64).eq(classes) & counts
     grad = grad.widened().reshape(weights.shape if reduction == NONE else [])
     if reduction == MEAN:
         grad /= total_weight.widened()

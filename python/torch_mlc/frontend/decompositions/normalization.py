@@ -152,6 +152,16 @@ def batch_norm(
     return result, mean, scale, *updated
 
 
+@decomposes("_batch_norm_with_update_functional")
+def batch_norm_with_update(out: Layout, *arguments: Any) -> tuple[object, ...]:
+    def workspace() -> Tensor:
+        raise Declined("cuDNN keeps a workspace for the backward pass")
+
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    results = batch_norm(out, x, weight, bias, mean, variance, True, momentum, eps)
+    return *results[:3], workspace, *results[3:]
+
+
 @decomposes("_native_batch_norm_legit.no_stats")
 def batch_norm_without_statistics(
     out: Layout, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any
