@@ -125,6 +125,20 @@ def test_python_numbers_are_those_of_each_call(target):
             target.check(function, x, limit, shift, compiled=compiled)
 
 
+def test_changing_numbers_need_no_library_call_and_no_new_kernel(target):
+    def function(x, scale, step):
+        return (x * scale + step).clamp(min=step * -2 + 1), x > step
+
+    x, compiled = target.randn(300) * 9, target.compile(function, dynamic=None, generated=True)
+    for call, (scale, step) in enumerate(
+        [(0.5, 2), (1.25, 3), *((n / 3, n) for n in range(4, 10))]
+    ):
+        target.check(function, x, scale, step, compiled=compiled)
+        if call == 1:
+            counters = torch_mlc.counters()
+    assert torch_mlc.counters() == counters
+
+
 def test_a_scalar_tensor_may_stay_on_the_host(target):
     def function(x, scalar):
         return x * scalar + torch.tensor(0.5), x + torch.tensor([1.0, 2.0, 4.0], device=x.device)

@@ -126,6 +126,32 @@ def test_overlapping_arguments_see_each_others_writes(target, way):
         target.check(function, written, read, compiled=compiled)
 
 
+def test_partial_and_overlapping_writes_need_no_library_call(target):
+    def overlapping(written, read):
+        written.sub_(read.sum())
+        return read * 2
+
+    target.check(shift, target.randn(3, 50), target.randn(2, 2), generated=True)
+    base = target.randint(-9, 9, 7, 10).float()
+    target.check(overlapping, base[1:6:2, 2:9:3].t(), base[2:5], generated=True)
+
+
+def test_a_result_with_gaps_keeps_them(target):
+    def function(x, row):
+        return x.select_scatter(row, 0, 1), x.slice_scatter(x[:, :1] * 2, 1, 1, 2).sort().values
+
+    target.check(function, target.randn(6, 11)[1::2, 2::3], target.randn(3))
+
+
+def test_as_strided_counts_from_the_storage_of_each_call(target):
+    def function(x):
+        return x.as_strided((2, 3), (1, 2), 4) + 1, x.as_strided((2, 2), (3, 1)) + 1
+
+    pool, compiled = target.randn(30), target.compile(function)
+    for start in (0, 4, 8):
+        target.check(function, pool[start : start + 12], compiled=compiled)
+
+
 def test_views_of_a_base_that_is_not_an_argument(host):
     def function(written, read):
         written.add_(1)

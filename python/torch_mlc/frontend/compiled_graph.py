@@ -18,6 +18,7 @@ from torch_mlc.driver.build import plan_for, text_at
 from torch_mlc.driver.jobs import Schedules
 from torch_mlc.driver.tuning import tuned_plan_for
 from torch_mlc.errors import CompileError
+from torch_mlc.frontend.host_scalars import HostScalar
 from torch_mlc.frontend.importer import import_graph
 from torch_mlc.frontend.metadata import (
     Metadata,
@@ -72,6 +73,10 @@ class Specialization:
         return partial(run_verified, self.verified_against, executable)
 
     @cached_property
+    def has_host_scalars(self) -> bool:
+        return any(isinstance(extra, HostScalar) for extra in self.extras)
+
+    @cached_property
     def shortcut(self) -> Shortcut | None:
         return self.executable.shortcut() if isinstance(self.executable, Executable) else None
 
@@ -93,9 +98,12 @@ class CompiledGraph:
             arguments.clear()
             return results
         chosen = self.specialize(arguments)
-        if not self._size_readers and chosen.shortcut:
-            self._recent = chosen.shortcut, chosen.extras
-        values = arguments + chosen.extras
+        extras = chosen.extras
+        if chosen.has_host_scalars:
+            extras = [x.fill(arguments) if isinstance(x, HostScalar) else x for x in extras]
+        elif not self._size_readers and chosen.shortcut:
+            self._recent = chosen.shortcut, extras
+        values = arguments + extras
         arguments.clear()
         return chosen.executable(values)
 

@@ -7,6 +7,7 @@ import torch
 from torch_mlir import ir
 
 from mlc_dialects import OpaqueType
+from torch_mlc.frontend.host_scalars import HostScalar
 from torch_mlc.frontend.metadata import Layout, Metadata
 from torch_mlc.frontend.tensor import builtin_type
 from torch_mlc.frontend.values import Value
@@ -22,7 +23,8 @@ def _type_of(layout: Layout | None) -> ir.Type:
 
 class EntryFunction:
     """`extras` are the objects that must follow the graph's own arguments at every call: constant
-    tensors, and whatever else a library call needs that an attribute cannot spell."""
+    tensors, whatever else a library call needs that an attribute cannot spell, and a `HostScalar`
+    for each tensor that is filled before the call."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.module = ir.Module.create()
@@ -45,6 +47,10 @@ class EntryFunction:
         self.extras.append(item)
         is_aligned = not self._metadata.layout(item) or item.data_ptr() % FULL_ALIGNMENT == 0
         return self.add_argument(item, is_aligned)
+
+    def add_host_scalar(self, scalar: HostScalar) -> Value:
+        self.extras.append(scalar)
+        return self.add_argument(Layout(scalar.dtype, (), ()))
 
     def call_library(
         self,

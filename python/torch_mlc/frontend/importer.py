@@ -6,6 +6,7 @@ Each node becomes the IR of its decomposition, or else a library call, so any gr
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +16,30 @@ from torch_mlir import ir
 from torch_mlc.frontend import library_ops
 from torch_mlc.frontend.attention import KEPT_ATTENTION
 from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
-from torch_mlc.frontend.decompositions import Declined, Scatter, decompose, has_decomposition
+from torch_mlc.frontend.decompositions import (
+    Declined,
+    Scatter,
+    decompose,
+    has_decomposition,
+    is_pointwise,
+)
 from torch_mlc.frontend.entry_function import EntryFunction
+from torch_mlc.frontend.host_scalars import host_scalar
 from torch_mlc.frontend.masks import Masks
 from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_two
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
 from torch_mlc.frontend.mutations import Mutations
-from torch_mlc.frontend.origins import node_locations
+from torch_mlc.frontend.origins import node_locations, op_name
+from torch_mlc.frontend.strided import overwritten
 from torch_mlc.frontend.tensor import Tensor
 from torch_mlc.frontend.values import Value
 from torch_mlc.ir.library import BORROWS, MUTATES
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
+
+# These are defined by where elements lie in memory, which a decomposition cannot see.
+_BY_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class _Importer:
         self.mutations = Mutations(module.graph)
         # A node is a `Value`, a number that is known by now, or a list of those.
         self.values: dict[fx.Node, Any] = {}
+        self.reads_memory = any("as_strided" in op_name(node) for node in module.graph.nodes)
+        self.scalars: dict[fx.Node, Value] = {}
         self.masks = Masks(metadata, self.values)
 
     def run(self, misaligned: Collection[int]) -> Imported:
@@ -98,15 +112,15 @@ class _Importer:
         if node.target is KEPT_ATTENTION:
             arguments, keywords = self.masks.simplify(node, arguments, keywords)
         try:
-            return self._generate(node, arguments, keywords)
+            return self._generate(node, arguments)
         except Declined as refusal:
             result = self._call_library(node, arguments, keywords, str(refusal))
         if (known := self._known_scalar(node, arguments)) is not None:
             result.tensor = known  # Such as `torch.tensor(0.5)` on the CPU, in a graph on the GPU.
         return result
 
-    def _generate(self, node: fx.Node, arguments: Any, keywords: Any) -> Any:
-        if not has_decomposition(node.target) and node.target is not aten.as_strided.default:
+    def _generate(self, node: fx.Node, arguments: Any) -> Any:
+        if not has_decomposition(node.target) and node.target not in _BY_MEMORY:
             raise Declined(library_ops.reason_not_generated(node))
         traced = flatten(traced_value(node))
         # A backward op gives None for each gradient that is not wanted. A rule needs the first.
@@ -117,8 +131,10 @@ class _Importer:
             tensors = {0: known}
         elif node.target is aten.as_strided.default:
             tensors = {0: self._strided(node, layouts[0], *places[0])}
+        elif node.target is aten.as_strided_scatter.default:
+            tensors = {0: self._strided_scatter(node, layouts[0], arguments)}
         else:
-            operands = fx.node.map_aggregate((arguments, keywords), self._operand)
+            operands = fx.node.map_aggregate(self._with_host_scalars(node), self._operand)
             tensors = decompose(node.target, layouts, *operands)
         if isinstance(scatter := tensors.get(0), Scatter):
             return self._scatter(node, scatter, arguments[0], layouts[0])
@@ -134,6 +150,8 @@ class _Importer:
         traced = traced_value(node)
         assert old.tensor is not None
         if not self.mutations.claim_in_place(node):
+            if not layout.is_dense:
+                raise Declined("its result is part of a larger buffer")
             copy = Value(traced, layout, old.tensor)
             return Value.of_stored(traced, layout, scatter.into(copy.in_memory()))
         new = Value.of_stored(traced, old.layout, scatter.into(old.in_memory()), old.alignment)
@@ -167,7 +185,9 @@ class _Importer:
     def _place(self, node: fx.Node, traced: Any, layout: Layout) -> tuple[Value | None, int]:
         """The value whose memory a result shares, and where in it the result starts."""
         if not library_ops.is_view(node):
-            if not layout.is_dense or self.metadata.number(traced.storage_offset()) != 0:
+            is_whole = layout.is_dense and self.metadata.number(traced.storage_offset()) == 0
+            # What lies around the elements is not kept, so nothing may be able to look there.
+            if not is_whole and (self.reads_memory or not layout.is_nested):
                 raise Declined("its result is part of a larger buffer")
             return None, 0
         base = self._look_up(node.args[0]).root
@@ -180,10 +200,45 @@ class _Importer:
 
     def _strided(self, node: fx.Node, layout: Layout, base: Value | None, offset: int) -> Tensor:
         """`as_strided` is defined by memory, so its operand has to be there."""
-        if library_ops.viewed_node(node).op == "placeholder":
+        assert base is not None and base.layout is not None
+        is_relative = len(node.args) < 4 or node.args[3] is None
+        if not is_relative and not library_ops.has_known_offset(node):
             raise Declined("it may reach any part of an argument's storage")
-        assert base is not None
+        if offset + layout.extent > base.layout.extent:
+            raise Declined("it reaches beyond its operand")
         return Tensor(layout.shape, layout.dtype, base.alias(layout, offset))
+
+    def _strided_scatter(self, node: fx.Node, whole: Layout, arguments: Any) -> Tensor:
+        old, new, shape, strides = arguments[:4]
+        offset = (arguments[4] or 0) if len(arguments) > 4 else 0
+        is_static = all(isinstance(number, int) for number in (*shape, *strides, offset))
+        is_placed = old.layout == whole and library_ops.has_known_offset(node.all_input_nodes[0])
+        if not is_static or not is_placed:
+            raise Declined("it may reach any part of an argument's storage")
+        part = Layout(whole.dtype, tuple(shape), tuple(strides))
+        if not part.numel or not part.is_nested or offset + part.extent > whole.extent:
+            raise Declined("its elements overlap, or lie beyond its operand")
+        return overwritten(
+            self._operand(old), whole, self._operand(new).to(whole.dtype), part, offset
+        )
+
+    def _with_host_scalars(self, node: fx.Node) -> tuple[Any, Any]:
+        """The node's arguments, with tensors for the run-time numbers that its rule can take so:
+        those that are tensors on the host, and the operands of a pointwise op."""
+
+        def look_up(operand: fx.Node, takes_numbers: bool = False) -> Any:
+            value = self.values[operand]
+            if not isinstance(value, Value) or value.tensor is not None:
+                return value
+            if not takes_numbers and not isinstance(value.traced, torch.Tensor):
+                return value
+            if operand not in self.scalars:
+                scalar = host_scalar(operand, self.metadata.device)
+                self.scalars[operand] = self.main.add_host_scalar(scalar) if scalar else value
+            return self.scalars[operand]
+
+        positional = partial(look_up, takes_numbers=is_pointwise(node.target))
+        return fx.node.map_arg(node.args, positional), fx.node.map_arg(node.kwargs, look_up)
 
     def _known_scalar(self, node: fx.Node, arguments: Any) -> Tensor | None:
         if node.target is aten.lift_fresh_copy.default:

@@ -48,6 +48,13 @@ def viewed_node(node: fx.Node) -> fx.Node:
     return node
 
 
+def has_known_offset(node: fx.Node) -> bool:
+    """Whether the value starts where tracing saw it start in its storage. An argument need not,
+    unless AOTAutograd made it, as the base of several that overlap."""
+    root = viewed_node(node)
+    return root.op != "placeholder" or "BaseAOTInput" in type(root.meta.get("desc")).__name__
+
+
 def is_repeatable(node: fx.Node) -> bool:
     """Whether the node is an ATen op that gives the same result for the same operands."""
     name = op_name(node)

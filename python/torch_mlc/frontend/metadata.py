@@ -54,6 +54,22 @@ class Layout:
             step *= size
         return True
 
+    @property
+    def extent(self) -> int:
+        """How many places of memory lie from the first element to the last."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.numel and 1 + sum((size - 1) * stride for size, stride in axes)
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether each axis steps over all the finer ones, as in any slice of a dense tensor."""
+        extent = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < extent:
+                return False
+            extent += (size - 1) * stride
+        return True
+
     def spec(self, alignment: int = FULL_ALIGNMENT) -> TensorSpec:
         return TensorSpec(
             NAMES[self.dtype], as_shape(self.shape), as_shape(self.strides), alignment

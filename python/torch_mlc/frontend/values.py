@@ -7,6 +7,7 @@ from typing import Any
 from torch_mlir import ir
 
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.strided import spread
 from torch_mlc.frontend.tensor import Sizes, Tensor, as_shape, builtin_type
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import buffer_attr
@@ -49,10 +50,14 @@ class Value:
         if self.stored is None:
             assert self.layout is not None and self.tensor is not None
             with self.location or ir.Location.current:
-                if self.base is None:
+                if self.base is not None:
+                    self.stored = self.base.alias(self.layout, self.offset)
+                elif self.layout.is_dense:
                     self.stored = graph_builder.materialize(self.tensor.builtin, self.layout.spec())
                 else:
-                    self.stored = self.base.alias(self.layout, self.offset)
+                    flat = Layout.dense(self.layout.dtype, (self.layout.extent,))
+                    memory = Value(None, flat, spread(self.tensor, self.layout))
+                    self.stored = memory.alias(self.layout, 0)
         return self.stored
 
     def reordered(self, order: Sizes) -> "Value":

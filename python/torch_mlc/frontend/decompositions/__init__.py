@@ -21,7 +21,12 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     transcendental,
     views,
 )
-from torch_mlc.frontend.decompositions.registry import Declined, decompose, has_decomposition
+from torch_mlc.frontend.decompositions.registry import (
+    Declined,
+    decompose,
+    has_decomposition,
+    is_pointwise,
+)
 from torch_mlc.frontend.decompositions.scatters import Scatter
 
-__all__ = ["Declined", "Scatter", "decompose", "has_decomposition"]
+__all__ = ["Declined", "Scatter", "decompose", "has_decomposition", "is_pointwise"]

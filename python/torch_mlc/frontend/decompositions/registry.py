@@ -13,6 +13,7 @@ from torch_mlc.frontend.tensor import Operand, Tensor
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _RULES: dict[str, Callable[..., Any]] = {}
+_POINTWISE: set[Callable[..., Any]] = set()
 _TAKES_EMPTY: set[Callable[..., Any]] = set()
 
 # The result's layout already says all that these do.
@@ -66,7 +67,7 @@ def pointwise(
                 keywords["rough"] = out.dtype in HALVES
             return rule(*operands, **keywords)
 
-        decomposes(names)(promoted)
+        _POINTWISE.add(decomposes(names)(promoted))
         return rule
 
     return register
@@ -105,6 +106,10 @@ def _rule(target: Any) -> Callable[..., Any] | None:
 
 def has_decomposition(target: Any) -> bool:
     return _rule(target) is not None
+
+
+def is_pointwise(target: Any) -> bool:
+    return _rule(target) in _POINTWISE
 
 
 def decompose(
