@@ -57,7 +57,7 @@ class _Row:
             yield from map(self._held, (max(self.vector, 4), 2 * self.vector, ROW_ELEMENTS))
             return
         # Elements of four bytes are as dense in registers as in shared memory.
-        if max(self.items, default=4) <= 2 and self.problem.columns > ROW_ELEMENTS * _WIDE_BLOCK:
+        if max(self.items, default=4) <= 2 and self.problem.columns > ROW_ELEMENTS * 1024:
             yield from self._kept()
         yield from map(self._held, (ROW_ELEMENTS, 16, 8))
         yield from self._kept()
@@ -67,15 +67,15 @@ class _Row:
         """In registers, about `elements` to a thread."""
         target, chunks, size = self.target, self.chunks, self.chunks * self.vector
         # Up to a warp, a thread makes at most 8 accesses, and neighbours cover whole sectors.
-        fewest = min(
-            max(power_of_two(ceil_div(chunks, 8)), 4), power_of_two(chunks), target.warp_size
-        )
+        floor = 8 if any(p.streams and not p.is_load for p in self.problem.patterns) else 4
+        fewest = min(max(power_of_two(ceil_div(chunks, 8)), floor), target.warp_size)
+        fewest = min(fewest, power_of_two(chunks))
         threads = max(power_of_two(ceil_div(size, elements)), fewest)
         if threads > target.max_threads_per_block:
             threads = max(power_of_two(ceil_div(size, ROW_ELEMENTS)), target.max_threads_per_block)
         is_streamed = not self.is_reread and self.problem.rows >= target.processors
         if threads > (_WIDE_BLOCK if is_streamed else target.max_threads_per_cluster):
-            return self._looped(_WIDE_BLOCK)
+            return self._looped(256 if is_streamed else _WIDE_BLOCK)
         return self._block_of(threads, ceil_div(chunks, threads))
 
     def _kept(self) -> Iterator[Cut]:
@@ -90,7 +90,7 @@ class _Row:
                 yield Cut((1, blocks * _WIDE_BLOCK), (1, self.vector), (1, repeats))
 
     def _looped(self, threads: int) -> Cut:
-        return self._block_of(threads, min(max(16 // self.vector, 4), self.chunks // threads))
+        return self._block_of(threads, min(16 // self.vector, self.chunks // threads))
 
     def _block_of(self, threads: int, repeats: int) -> Cut:
         problem = self.problem

@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from torch_mlc.indexing import ZERO, as_expr
 from torch_mlc.ir import builder
+from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import size_arguments, tile_programs
 from torch_mlc.ir.passes import Pass
@@ -17,6 +18,8 @@ from torch_mlc.targets.description import find_target
 
 # A thread that holds no more of a tile has registers to spare.
 _SPARE_ELEMENTS = 16
+# Any more would leave the L2 cache again before it was used.
+_PREFETCHED_BYTES = 9 << 20
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,16 @@ class StartLoadsEarly(Pass):
         for program in tile_programs(module):
             ops, schedule = operations(body(program)), schedule_of(program)
             names = {op.name for op in ops}
-            if "linalg.reduce" not in names:
+            # A row that goes to shared memory has enough loads in flight by itself.
+            if "linalg.reduce" not in names or "mlc.stash" in names:
                 continue
-            if "mlc.stash" not in names:
-                _hoist(ops, schedule)
-            fills_sm = "mlc.stash" in names or schedule.thread_count >= RESIDENT_THREADS
-            if fills_sm and not size_arguments(program):
-                ahead = processors * RESIDENT_THREADS // schedule.thread_count
-                for op in filter(_reads_own_row, ops):
+            _hoist(ops, schedule)
+            loads = [] if size_arguments(program) else list(filter(_reads_own_row, ops))
+            if loads and schedule.thread_count >= RESIDENT_THREADS:
+                resident = processors * RESIDENT_THREADS // schedule.thread_count
+                items = sum(element_bytes(op.result.type.element_type) for op in loads)
+                ahead = min(resident, _PREFETCHED_BYTES // (math.prod(schedule.tile) * items))
+                for op in loads:
                     op.attributes["prefetch"] = builder.integer_attr(ahead)
 
 
