@@ -52,7 +52,7 @@ def test_saved_rows_rewrite_only_the_table(tmp_path):
     assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
     assert f"CPU, torch {torch.__version__}" in text
     assert all(row.speed() in text for row in table.load_rows(rows))
-    assert "kernels: 1, library calls: 0" in text
+    assert "| 1 + 0 |" in text
 
 
 def test_a_wrong_result_gets_no_time():

@@ -16,6 +16,7 @@ from .workloads import WORKLOADS, Arguments, Workload
 
 # The arguments of torch.compile. `eager` and `mlc-direct` (torch_mlc.compile) do without it.
 _TORCH_COMPILE: dict[str, dict[str, Any]] = {
+    "trace-only": {"backend": "aot_eager"},
     "inductor": {},
     "reduce-overhead": {"mode": "reduce-overhead"},
     "max-autotune": {"mode": "max-autotune"},
@@ -61,6 +62,13 @@ class Bench:
                 traceback.print_exc(limit=-4)
                 row.failure = f"{type(error).__name__}: {error}".splitlines()[0]
 
+        if ours := [row for row, _, _ in ready if row.backend.startswith("mlc")]:
+            import torch_mlc
+
+            report = torch_mlc.explain(workload.program, inputs[0])
+            for row in ours:
+                row.kernels, row.library_calls = len(report.kernels), len(report.library_calls)
+
         # Taking turns spreads any drift of the clocks over all backends.
         turns = [[self._time(run, inputs, calls) for _, run, calls in ready] for _ in range(_TURNS)]
         moved = workload.weight_bytes + sum(x.nbytes for x in inputs[0])
@@ -77,16 +85,11 @@ class Bench:
     ) -> Callable[..., Tensor]:
         """Compile, and fill in all of `row` but its speed."""
         start = time.perf_counter()
-        run = _compile(row.backend, workload.program, inputs[0])
+        run = compile_with(row.backend, workload.program, inputs[0])
         first = reference.judge(lambda *arguments: self._first_call(row, run, arguments, start))
         row.error, row.matches = first.error, first.matches
         for _ in range(2):  # Later calls can take another path, such as a graph replay.
             row.matches &= reference.judge(run).matches
-        if row.backend.startswith("mlc"):
-            import torch_mlc
-
-            report = torch_mlc.explain(workload.program, inputs[0])
-            row.kernels, row.library_calls = len(report.kernels), len(report.library_calls)
         return run
 
     def _first_call(
@@ -111,7 +114,7 @@ class Bench:
             torch.cuda.synchronize()
 
 
-def _compile(
+def compile_with(
     backend: str, program: Callable[..., Tensor], arguments: Arguments
 ) -> Callable[..., Tensor]:
     if backend == "eager":

@@ -1,7 +1,7 @@
 """Measured rows: as JSON, and as the table in the documentation."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -76,24 +76,23 @@ def write_page(rows: list[Row], page: Path) -> None:
 
 
 def _section(title: str, rows: list[Row]) -> str:
-    compiled = [row for row in rows if row.backend != "eager" and not row.failure]
-    parts = [f"**{title}.** Time a call and, in brackets, the share of copy bandwidth:"]
-    parts.append(_table(rows, Row.speed))
-    if compiled:
-        parts.append("The first call, with compilation, and what torch-mlc made of the program:")
-        parts.append(_table(compiled, _compilation))
-    return "\n\n".join(parts)
+    heading = f"**{title}.** Time a call and, in brackets, the share of copy bandwidth:"
+    return f"{heading}\n\n{_table(rows)}"
 
 
-def _compilation(row: Row) -> str:
-    counts = f"; kernels: {row.kernels}, library calls: {row.library_calls}"
-    return f"{row.first_call_seconds:.1f} s{'' if row.kernels is None else counts}"
-
-
-def _table(rows: list[Row], describe: Callable[[Row], str]) -> str:
-    cells = {(row.workload, row.backend): describe(row) for row in rows}  # The latest row wins.
-    backends = list(dict.fromkeys(row.backend for row in rows))
-    lines = [["workload", *backends], ["---", *("---:" for _ in backends)]]
+def _table(rows: list[Row]) -> str:
+    cells = {(row.workload, row.backend): row.speed() for row in rows}  # The latest row wins.
+    steps = {
+        row.workload: f"{row.kernels} + {row.library_calls}"
+        for row in rows
+        if row.kernels is not None
+    }
+    backends = sorted(
+        {row.backend for row in rows}, key=lambda name: (name.startswith("mlc"), name)
+    )
+    lines = [["workload", *backends, "kernels + library calls"]]
+    lines.append(["---", *["---:"] * (len(backends) + 1)])
     for workload in dict.fromkeys(row.workload for row in rows):
-        lines.append([f"`{workload}`", *(cells.get((workload, each), "") for each in backends)])
+        times = (cells.get((workload, backend), "") for backend in backends)
+        lines.append([f"`{workload}`", *times, steps.get(workload, "")])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
