@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from tools.accuracy import compare_runs
-from tools.fuzz.inputs import values
+from tools.fuzz.inputs import indices, permutations, values
 
 import torch_mlc
 
@@ -37,3 +37,16 @@ def test_write_to_one_part_of_a_split(matches_eager):
 def test_write_through_an_expansion_that_enlarges_nothing(matches_eager, old):
     x = torch.tensor(old)
     matches_eager(lambda x, y: [x.expand(1, 2).copy_(y)], x, torch.ones_like(x))
+
+
+def test_kernel_is_not_merged_with_one_that_reads_it_through_an_alias(matches_eager):
+    def program(x, same, rows, new, picked, columns, added):
+        x.scatter_(0, rows, new)
+        results = [x >= 0.5, x.index_select(1, picked)]
+        same.index_add_(1, columns, added)
+        return results
+
+    x, new = (values(shape, torch.bfloat16, seed=0) for shape in ((6, 256), (2, 6)))
+    rows, added = permutations((256, 6), 0, seed=0)[:2], values((256, 3), torch.bfloat16, seed=1)
+    picked, columns = indices((12,), 0, 6, seed=0), torch.tensor([4, 0, 1])
+    matches_eager(program, x.t(), x.t()[:, :6], rows, new, picked, columns, added)
