@@ -165,6 +165,7 @@ class FusionGroups:
             position = _common_position(first, second)
             anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
             _check_limits(anchors)
+            _check_no_aliased_reads(anchors)
             writes = first.writes + second.writes
             links = links_among(anchors) + self._write_hazards(anchors, writes)
             placement = place(anchors, links, self._preferred)
@@ -240,6 +241,13 @@ def _check_limits(anchors: list[Anchor]) -> None:
         or sum(anchor.reduces for anchor in anchors) > _MOST_REDUCTIONS
     ):
         raise Refusal("the kernel would be too large")
+
+
+def _check_no_aliased_reads(anchors: list[Anchor]) -> None:
+    own = {anchor.value for anchor in anchors}
+    outside = {value for anchor in anchors for value, _ in anchor.reads} - own
+    if any(memory_root(value) in own for value in outside):
+        raise Refusal("one reads the other's memory through an alias")
 
 
 def _check_single_writer(placement: Placement, written: list[Anchor]) -> None:
