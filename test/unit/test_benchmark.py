@@ -43,8 +43,8 @@ def test_a_cache_that_is_not_updated_does_not_match():
 def test_saved_rows_rewrite_only_the_table(tmp_path):
     rows, page = tmp_path / "rows.json", tmp_path / "page.md"
     page.write_text(f"above\n{table.BEGIN}\nstale\n{table.END}\nbelow\n")
-    options = ["--device", "cpu", "--scale", "small", "--backends", "eager", "mlc", "mlc-direct"]
-    measured = benchmark("softmax", *options, "--json", rows)
+    options = ["--device", "cpu", "--scale", "small", "--backends", "eager", "mlc"]
+    measured = benchmark("softmax", "swiglu", "--together", *options, "--json", rows)
     assert measured.returncode == 0, measured.stdout + measured.stderr
     assert benchmark("--write", "--page", page, "--from-json", rows).returncode == 0
 

@@ -6,15 +6,15 @@ python -m tools.benchmark --write --from-json rows.json
 
 import argparse
 import gc
-import os
 import sys
-import tempfile
+from itertools import starmap
 from pathlib import Path
 
 import torch
 
 from . import table
-from .measure import BACKENDS, Bench
+from .measure import BACKENDS, measure
+from .turns import in_turns
 from .workloads import GROUPS, WORKLOADS
 
 _PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--scale", choices=["full", "small"], default="full")
-    add("--warm", action="store_true", help="use the compilers' usual disk caches, not empty ones")
+    add("--together", action="store_true", help="compile all workloads at once, a process each")
     add("--json", type=Path, metavar="FILE", help="save the rows here, after each workload")
     add("--from-json", type=Path, nargs="+", metavar="FILE", help="read rows; measure nothing")
     add("--write", action="store_true", help="rewrite the tables in the page")
@@ -58,22 +58,15 @@ def _select(names: list[str]) -> list[str]:
 
 
 def _measure(names: list[str], options: argparse.Namespace) -> list[table.Row]:
+    cases = [(name, options.backends, options.device, options.scale == "small") for name in names]
     rows: list[table.Row] = []
-    with tempfile.TemporaryDirectory(prefix="mlc-bench-", ignore_cleanup_errors=True) as caches:
-        if not options.warm:
-            for variable in ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-                os.environ[variable] = os.path.join(caches, variable.lower())
-        bench = Bench(options.device, small=options.scale == "small")
-        rate = bench.copy_bytes_per_second / 1e9
-        print(f"{bench.card}, torch {torch.__version__}, copy {rate:,.0f} GB/s", flush=True)
-        for name in names:
-            measured = bench.measure(name, options.backends)
-            print(*measured, sep="\n", flush=True)
-            rows += measured
-            if options.json:
-                table.save_rows(rows, options.json)
-            gc.collect()
-            torch.cuda.empty_cache()
+    for measured in in_turns(measure, cases) if options.together else starmap(measure, cases):
+        print(*measured, sep="\n", flush=True)
+        rows += measured
+        if options.json:
+            table.save_rows(rows, options.json)
+        gc.collect()
+        torch.cuda.empty_cache()
     return rows
 
 

@@ -19,7 +19,6 @@ class Row:
     backend: str
     microseconds: float | None = None
     percent_of_copy: float | None = None
-    first_call_seconds: float | None = None
     error: float | None = None
     matches: bool = False
     kernels: int | None = None
@@ -38,7 +37,7 @@ class Row:
         start = f"{self.workload:<20} {self.backend:<16} {self.speed():>20}"
         if self.failure:
             return f"{start}  {self.failure}"
-        line = f"{start}  error {self.error:.1e}  first call {self.first_call_seconds:.1f} s"
+        line = f"{start}  error {self.error:.1e}"
         if self.kernels is not None:
             line += f"  {self.kernels} kernels, {self.library_calls} library calls"
         return line

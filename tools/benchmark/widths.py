@@ -6,10 +6,8 @@ python -m tools.benchmark.widths --from-json widths.json --plot docs/widths.svg
 
 import argparse
 import json
-import multiprocessing
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +16,9 @@ from torch.nn import functional
 import torch_mlc
 
 from .accuracy import Reference
+from .measure import copy_bytes_per_second
 from .plot import Point, draw
+from .turns import Turn, in_turns
 
 WIDTHS = (
     *(16, 17, 33, 64, 100, 127, 256, 333, 768, 1001, 2048, 3001, 4096, 5120, 8192, 12289),
@@ -48,40 +48,26 @@ def _seconds(run: Callable[..., object], arguments: Sequence[Tensor]) -> float:
 
 
 @torch.no_grad()
-def _measure(name: str, dtype: str, compiled_all: Any, turn: Any) -> list[Point]:
-    """Processes compile side by side, and then take turns on the GPU."""
+def _measure(name: str, dtype: str, turn: Turn) -> list[Point]:
     program, ready = PROGRAMS[name], []
     memory = torch.randn(
         _INPUT_BYTES // getattr(torch, dtype).itemsize + max(WIDTHS), device="cuda"
     )
     memory = memory.to(getattr(torch, dtype))
-    try:
-        for width in WIDTHS:
-            x = memory[: len(memory) // width * width].view(-1, width)
-            arguments = (x, *(torch.randn_like(x[0]) for _ in range(2)))
-            ready.append((width, torch_mlc.compile(program, arguments), arguments))
-    finally:
-        compiled_all.wait()
+    for width in WIDTHS:
+        x = memory[: len(memory) // width * width].view(-1, width)
+        arguments = (x, *(torch.randn_like(x[0]) for _ in range(2)))
+        ready.append((width, torch_mlc.compile(program, arguments), arguments))
     points = []
-    with turn:
-        copy_rate = 2 * memory.nbytes / _seconds(torch.empty_like(memory).copy_, [memory])
+    with turn.take():
+        copy_rate = copy_bytes_per_second("cuda", small=False)
         for width, compiled, arguments in ready:
             if not Reference(program, arguments).judge(compiled).matches:
                 raise AssertionError(f"{name} of {dtype} is wrong at width {width}")
             moved = arguments[0].nbytes + compiled(*arguments).nbytes
             share = moved / _seconds(compiled, arguments) / copy_rate
             points.append(Point(name, dtype, width, round(100 * share)))
-        torch.cuda.empty_cache()
     return points
-
-
-def _measure_all() -> list[Point]:
-    context = multiprocessing.get_context("spawn")
-    cases = [(name, dtype) for name in PROGRAMS for dtype in DTYPES]
-    with context.Manager() as manager, context.Pool(len(cases)) as pool:
-        shared = manager.Barrier(len(cases)), manager.Lock()
-        lists = pool.starmap(_measure, [(*case, *shared) for case in cases], chunksize=1)
-    return [point for points in lists for point in points]
 
 
 def main() -> None:
@@ -97,7 +83,8 @@ def main() -> None:
     if options.from_json:
         points = [Point(*fields) for fields in json.loads(options.from_json.read_text())]
     elif torch.cuda.is_available():
-        points = _measure_all()
+        cases = [(name, dtype) for name in PROGRAMS for dtype in DTYPES]
+        points = [point for found in in_turns(_measure, cases) for point in found]
     else:
         parser.error("torch finds no GPU")
     if options.json:

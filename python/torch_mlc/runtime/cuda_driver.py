@@ -47,12 +47,14 @@ class CudaKernel:
 
     def launch(self, blocks: int, stream: int, arguments: Sequence[int]) -> None:
         """Queue the kernel on `stream`. Each argument is one 64-bit pointer or signed integer."""
+        if blocks == 0:  # The driver refuses an empty grid.
+            return
         values, pointers = _parameters.buffers
         struct.pack_into(_FORMATS[len(arguments)], values, 0, *arguments)
         result = driver.cuLaunchKernelEx(
             self._configure(blocks, stream), self._function, pointers, 0
         )
-        if not result[0] or blocks == 0:  # The driver refuses an empty grid, which has no work.
+        if not result[0]:
             return
         # A new thread has no context until its first CUDA runtime call. Asking only after a
         # failure keeps the question out of every other launch.
