@@ -1,4 +1,4 @@
-"""What every test shares: a private cache, and one thread for each worker."""
+"""What every test shares: a private cache, one thread a worker, and the choice of targets."""
 
 import os
 
@@ -14,7 +14,24 @@ def private_cache(tmp_path_factory):
         yield
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--every-target", action="store_true", help="ignore the `usually_on` marks")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_left_out(item):
+        mark = item.get_closest_marker("usually_on")
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        return bool(mark) and target in ("cpu", "sim") and target not in mark.args
+
+    if not config.getoption("every_target"):
+        config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+        items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_configure(config):
+    meaning = "of cpu and sim, run only on these, which keeps the suite short; a GPU runs all"
+    config.addinivalue_line("markers", f"usually_on(*targets): {meaning}")
     # Each of xdist's workers would otherwise start a thread for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("OMP_NUM_THREADS", "1")

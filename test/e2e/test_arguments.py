@@ -9,6 +9,8 @@ from torch import nn
 
 import torch_mlc
 
+pytestmark = pytest.mark.usually_on("cpu")
+
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool]
 DTYPES += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 
@@ -33,6 +35,7 @@ def test_keyword_and_nested_arguments_and_results(target, compile_for):
     target.check(function, *args, compiled=compile_for(function, *args, **kwargs), **kwargs)
 
 
+@pytest.mark.usually_on("cpu", "sim")
 def test_every_cast(target):
     def function(tensors):
         return [[x.to(dtype) for dtype in DTYPES] for x in tensors]
@@ -59,6 +62,7 @@ def test_dtypes_that_kernels_cannot_hold(target):
     target.check(function, target.randn(4, 6))
 
 
+@pytest.mark.usually_on("sim")
 def test_one_function_meets_many_layouts(target, compile_for):
     def function(x, gain):
         return x * gain, (x + 1).sum(1), F.pad(x, (0, 1)), torch.cat([x, x], 1), x.double()
@@ -78,6 +82,7 @@ def test_one_function_meets_many_layouts(target, compile_for):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usually_on("sim")
 def test_misaligned_arguments_after_aligned_ones(target, compile_for, dtype):
     def function(x, y):
         return (x * y).sum(1), x - y, x[2:, 1:]

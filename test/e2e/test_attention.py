@@ -10,16 +10,20 @@ from torch_mlc.plan import Launch, LibraryCall
 
 attention = F.scaled_dot_product_attention
 
+pytestmark = pytest.mark.usually_on("cpu")
+
 
 def plan_of(target, function, *arguments):
-    """Checks the result. Gives the number of kernels, and each call's mask and `is_causal`."""
+    """Checks the result. Gives the number of kernels that come before attention, and each call's
+    mask and `is_causal`. A kernel may also follow, to give the result eager's strides."""
     compiled = target.export(function, *arguments)
     target.check(function, *arguments, compiled=compiled)
     steps = compiled.inference.plan.steps
     calls = [step for step in steps if isinstance(step, LibraryCall)]
     assert {call.function for call in calls} == {"aten.scaled_dot_product_attention.default"}
     masks = [(call.arguments[3] is not None, call.arguments[5]) for call in calls]
-    return sum(isinstance(step, Launch) for step in steps), masks
+    assert len({call.operands[3:] for call in calls}) == 1, "the calls do not share their mask"
+    return sum(isinstance(step, Launch) for step in steps[: steps.index(calls[0])]), masks
 
 
 def hiding(visible, value):
@@ -76,9 +80,8 @@ def test_a_mask_is_judged_anew_for_each_size(target):
 @pytest.mark.parametrize("shape", [(2, 1, 1, 13), (2, 1, 13, 1), (1, 4, 13, 13)], ids=str)
 def test_layers_share_one_mask_and_a_hidden_row_is_zero(target, shape, dtype):
     def function(x, visible):
-        return [
-            attention(x, x, x, visible.expand(2, -1, 13, 13)[..., :13], scale=s) for s in (1, 2)
-        ]
+        masks = [visible.expand(2, -1, 13, 13)[..., :13] for _ in range(2)]
+        return [attention(x, x, x, mask, scale=n + 1) for n, mask in enumerate(masks)]
 
     x, visible = target.randn(2, 4, 13, 16, dtype=dtype), target.randint(0, 3, *shape).bool()
     visible[0, :, 0] = False

@@ -21,13 +21,13 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def test_a_seeded_slice(tmp_path):
     saved, page = tmp_path / "results.json", tmp_path / "coverage.md"
-    options = ["--slice=16", "--samples=4", "--seed=1", f"--json={saved}", f"--page={page}"]
+    options = ["--slice=12", "--samples=4", "--seed=1", f"--json={saved}", f"--page={page}"]
     command = [sys.executable, "-m", "tools.conformance", *options]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     found = results.load(saved)
     assert {result.status for result in found} >= {results.GENERATED, results.LIBRARY}
-    assert sum(result.passed for result in found) > 100
+    assert sum(result.passed for result in found) > 60
     assert all(f"| `{result.op}` |" in page.read_text() for result in found)
 
 

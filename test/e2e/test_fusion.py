@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+pytestmark = pytest.mark.usually_on("sim")
+
 
 def softmax(x, y, w):
     return (x * 0.125 + y).softmax(-1)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from tools.accuracy import compare_runs
 from torch import nn
 
+pytestmark = pytest.mark.usually_on("cpu")
+
 
 def with_gradients(function):
     """The result, and the gradient of a weighted sum of it for each argument that wants one."""

@@ -55,11 +55,13 @@ def library_ops(report):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.usually_on("cpu")
 def test_through_torch_compile(target, architecture):
     target.check(*build(target, architecture, torch.float32))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.usually_on("sim")
 def test_as_one_graph_in_half_precision(target, architecture):
     model, inputs = build(target, architecture, torch.bfloat16)
     target.check(model, inputs, compiled=target.export(model, inputs))
@@ -67,6 +69,7 @@ def test_as_one_graph_in_half_precision(target, architecture):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usually_on("sim")
 def test_decoding_against_a_cache(target, dtype):
     sizes = DecoderSizes(2, 64, query_heads=4, cache_heads=2, hidden=96, vocabulary=99, context=24)
     model = target.module(Decoder(sizes), dtype)

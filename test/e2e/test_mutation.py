@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytestmark = pytest.mark.usually_on("sim")
+
 
 def whole(x, y):
     before = x * 2
@@ -91,6 +93,7 @@ PROGRAMS += [out_argument]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.usually_on("cpu", "sim")
 def test_writes(target, program):
     compiled = target.compile(program)
     x, y = (target.randint(-9, 9, 6, 700).float() for _ in range(2))

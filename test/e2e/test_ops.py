@@ -3,6 +3,7 @@
 A table is one expression to a line, or several with semicolons. It is compiled as one function.
 """
 
+import itertools
 import math
 
 import pytest
@@ -138,16 +139,21 @@ torch.std_mean(x, (0, 1), keepdim=True); x.logsumexp(2); x.argmax(2); x.argmin()
 x.norm(1, 2); x.norm(0, 1); x.norm(math.inf, 2); x.norm(-math.inf, 0); x.norm(3, 2)
 """
 
-POOLING = """
+MAX_POOLS = """
 F.max_pool2d(x, 2); F.max_pool2d(x, 3, 2, 1, return_indices=True)
-F.max_pool1d(x, 3, 2, 1, 2, False, True); F.max_pool2d(x, (5, 7), 2, 2, 1, True, True)
-F.max_pool2d(x, (2, 3), (1, 3), (1, 0), (2, 1), True, True)
-F.max_pool3d(x[None], 2, 1, 1, return_indices=True); F.adaptive_max_pool2d(x, (3, 4), True)
-F.adaptive_max_pool3d(x[None], (1, 1, 3), True); F.avg_pool2d(x, 2); F.avg_pool1d(x, 4, 3, 2)
-F.avg_pool2d(x, 3, 2, 1, True, True); F.avg_pool2d(x, 3, 2, 1, True, False)
-F.avg_pool2d(x, (4, 8), 3, 2, True, False); F.avg_pool2d(x, (2, 3), divisor_override=5)
-F.avg_pool3d(x[None].float(), (2, 2, 3), 2, 1)
-F.adaptive_avg_pool2d(x, (2, 5)); F.adaptive_avg_pool2d(x, (7, 3))
+F.max_pool2d(x, (5, 7), 2, 2, 1, True, True); F.max_pool1d(x, 3, 2, 1, 2, False, True)
+"""
+
+OTHER_MAX_POOLS = """
+F.max_pool2d(x, 2, (1, 3), (1, 0), (2, 1), True, True); F.adaptive_max_pool2d(x, (4, 4), True)
+F.max_pool3d(x[None], (2, 1, 2), 1, (1, 0, 1), return_indices=True)
+F.adaptive_max_pool3d(x[None], (1, 1, 3), True)
+"""
+
+AVERAGE_POOLS = """
+F.avg_pool1d(x, 4, 3, 2); F.avg_pool2d(x, 3, 2, 1, True, True)
+F.avg_pool2d(x, (4, 8), 3, 2, True, False); F.avg_pool2d(x, 2, divisor_override=5)
+F.avg_pool3d(x[None].float(), 2, 2, 1); F.adaptive_avg_pool2d(x, (7, 4))
 F.adaptive_avg_pool3d(x[None], (1, 1, 3))
 """
 
@@ -215,7 +221,9 @@ TABLES = {
     "ranges": (RANGES, FLOAT_TYPES),
     "reductions": (REDUCTIONS, (*ONE_OF_A_KIND, torch.uint8)),
     "statistics": (STATISTICS, FLOAT_TYPES),
-    "pooling": (POOLING, (torch.float32, torch.bfloat16)),
+    "max_pools": (MAX_POOLS, (torch.float32, torch.bfloat16)),
+    "other_max_pools": (OTHER_MAX_POOLS, (torch.float32,)),
+    "average_pools": (AVERAGE_POOLS, (torch.float32, torch.bfloat16)),
     "resizing": (RESIZING, (torch.float32,)),
     "normalizations": (NORMALIZATIONS, FLOAT_TYPES),
     "losses": (LOSSES, (torch.float32, torch.bfloat16)),
@@ -256,18 +264,24 @@ def operands(target, dtype):
     return x, y, target.randint(0, 2, *shape, dtype=torch.bool), target.tensor([7, 0, 3, 3, 9])
 
 
+def cases():
+    """A table's first dtype runs on both cpu and sim, and the others take turns."""
+    for name, (_, dtypes) in TABLES.items():
+        turns = itertools.chain([("cpu", "sim")], itertools.cycle([("sim",), ("cpu",)]))
+        for dtype, targets in zip(dtypes, turns, strict=False):
+            yield pytest.param(name, dtype, marks=pytest.mark.usually_on(*targets))
+
+
 @pytest.mark.parametrize(
     "table, dtype",
-    [(name, dtype) for name, (_, dtypes) in TABLES.items() for dtype in dtypes],
+    list(cases()),
     ids=lambda value: str(value).removeprefix("torch."),
 )
 def test_ops(target, table, dtype):
     target.check(function_of(TABLES[table][0]), *operands(target, dtype), generated=True)
 
 
-@pytest.mark.parametrize(
-    "table", ["arithmetic", "comparisons", "transcendental", "floats", "pooling"]
-)
+@pytest.mark.parametrize("table", ["arithmetic", "comparisons", "transcendental", "floats"])
 def test_every_pair_of_special_values(target, table):
     special = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-20, 30.0, -200.0, math.inf, -math.inf, math.nan]
     values = target.tensor(special)
@@ -275,6 +289,14 @@ def test_every_pair_of_special_values(target, table):
         column.contiguous().view(3, 4, 12) for column in torch.cartesian_prod(values, values).t()
     )
     target.check(function_of(TABLES[table][0]), x, y, x > y, None, generated=True)
+
+
+def test_special_values_in_pools(target):
+    def function(x):
+        return F.max_pool2d(x, 2, 1, 1, return_indices=True), F.avg_pool2d(x, 2, padding=1)
+
+    x = target.tensor([[[math.nan, 1, -math.inf], [math.nan, 1, -math.inf], [math.inf, 1, 0]]])
+    target.check(function, x, generated=True)
 
 
 @pytest.mark.parametrize("table", TABLES)

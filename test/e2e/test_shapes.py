@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 HALF, SINGLE = torch.bfloat16, torch.float32
+# The dtype changes a GPU's schedule, and not a CPU's.
+WIDTHS = [SINGLE, pytest.param(HALF, marks=pytest.mark.usually_on("sim"))]
 
 
 def label(value):
@@ -36,7 +38,7 @@ def test_operands_of_different_widths(target):
     target.check(function, *arguments, generated=True)
 
 
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=label)
+@pytest.mark.parametrize("dtype", WIDTHS, ids=label)
 @pytest.mark.parametrize("shape", [(2, 3), (64, 64), (67, 131), (200, 8), (9, 256)], ids=label)
 def test_transposes(target, shape, dtype):
     def function(x, y):
@@ -64,7 +66,7 @@ ROWS = [(1, 1), (5, 1), (1, 2), (300, 3), (37, 8), (7, 31), (9, 32), (5, 33), (3
 WIDE_ROWS = [(2, 4096), (3, 4099), (1, 32768), (2, 50257), (2, 70000)]
 
 
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=label)
+@pytest.mark.parametrize("dtype", WIDTHS, ids=label)
 @pytest.mark.parametrize("shape", ROWS + WIDE_ROWS, ids=label)
 def test_row_reductions(target, shape, dtype):
     def function(x, weight):
@@ -77,7 +79,7 @@ def test_row_reductions(target, shape, dtype):
     target.check(function, x, target.randn(shape[-1], dtype=dtype), generated=True)
 
 
-@pytest.mark.parametrize("dtype", [SINGLE, HALF], ids=label)
+@pytest.mark.parametrize("dtype", WIDTHS, ids=label)
 @pytest.mark.parametrize("shape", [(2, 2), (3, 700), (129, 5), (64, 64), (2503, 37)], ids=label)
 def test_column_reductions(target, shape, dtype):
     x = target.randn(*shape, dtype=dtype) - 6
