@@ -35,6 +35,7 @@ from torch_mlc.ir.rewriting import body, operations
 _MOST_ANCHORS = 48
 _MOST_REDUCTIONS = 12
 _MOST_BUFFERS = 96
+_MOST_SMALL_OPS = 192
 _SIBLINGS_TRIED = 4
 _SMALL_ELEMENTS, _EARLY_ELEMENTS = 1 << 17, 1 << 22
 
@@ -210,7 +211,8 @@ def _is_small(nodes: list[Node], most: int) -> bool:
         if not node.anchors or any(map(_runs_in_order, node.anchors)):
             return False
         sizes += [product(anchor.space) for anchor in node.anchors]
-    if not all(size.constant for size in sizes):
+    ops = sum(len(anchor.folded) for node in nodes for anchor in node.anchors)
+    if ops > _MOST_SMALL_OPS or not all(size.constant for size in sizes):
         return False
     return len(sizes) * max(size.high for size in sizes) <= most
 
