@@ -153,3 +153,8 @@ def test_tensors_that_fill_the_gpu(target):
 
     x, row = target.randn(4099, 1096, dtype=HALF) - 1, target.randn(1096, dtype=HALF)
     target.check(function, x, row, generated=True)
+
+
+def test_neighbouring_terms_cancel_first_on_the_cpu(host):
+    terms = torch.tensor([1e8, -1e8, 1.0, 2.0])
+    assert host.compile(lambda x: x.sum())(terms) == 3

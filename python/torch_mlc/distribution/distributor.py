@@ -169,16 +169,20 @@ class Distributor(ABC):
         def combine(left: Sequence[ir.Value], right: Sequence[ir.Value]) -> list[ir.Value]:
             return _apply_body(body(op), [*left, *right])
 
-        def part(first: int, stop: int) -> list[ir.Value]:
-            positions = [r * columns + c for r in range(rows) for c in range(first, stop)]
+        def part(*span: int) -> list[ir.Value]:
+            positions = [r * columns + c for r in range(rows) for c in range(*span)]
             return [vectors.pick(vector, positions) for vector in partial]
 
-        # Halving makes a tree, which is both shorter and more accurate than a chain.
+        # Halving makes a tree, which is both shorter and more accurate than a chain. A lone
+        # thread starts with neighbours, as shuffles do, so that alternating terms cancel early.
+        is_alone = self.thread.layout.threads == (1, 1)
         odd_columns = []
         while columns > 1:
             half = columns // 2
             odd_columns += [part(columns - 1, columns)] if columns % 2 else []
-            partial, columns = combine(part(0, half), part(half, 2 * half)), half
+            neighbours, halves = ((0, 2 * half, 2), (1, 2 * half, 2)), ((0, half), (half, 2 * half))
+            left, right = neighbours if is_alone else halves
+            partial, columns = combine(part(*left), part(*right)), half
         for column in odd_columns:
             partial = combine(partial, column)
         if tile.shape[1] > 1:
