@@ -39,7 +39,7 @@ def run_eagerly(statement: Statement, known: dict[str, Tensor]) -> Tensor:
         if math.prod(tensor.numel() for tensor in operands.values()) > _LARGEST_UNCHECKED:
             _check_size(statement.evaluate({name: t.to("meta") for name, t in operands.items()}))
         return _check_size(statement.evaluate(operands))
-    except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+    except Exception as error:
         raise Unusable(str(error)) from error
 
 
