@@ -50,3 +50,28 @@ def test_kernel_is_not_merged_with_one_that_reads_it_through_an_alias(matches_ea
     rows, added = permutations((256, 6), 0, seed=0)[:2], values((256, 3), torch.bfloat16, seed=1)
     picked, columns = indices((12,), 0, 6, seed=0), torch.tensor([4, 0, 1])
     matches_eager(program, x.t(), x.t()[:, :6], rows, new, picked, columns, added)
+
+
+def test_write_to_a_view_of_overlapping_arguments(matches_eager):
+    def program(whole, tail, rows, new):
+        return [tail * 1, rows.norm(dim=1).cumsum(0), rows[:1].copy_(new).bfloat16()]
+
+    whole = values((200, 13), torch.float32, seed=0)[:, 1::2].t()
+    tail, new = whole[:, 44:], values((1, 156), torch.float32, seed=1)
+    matches_eager(program, whole, tail, tail[::2], new)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_scatter_add_is_as_accurate_as_eagers(matches_eager, dtype):
+    x, added = values((64, 1), dtype, seed=0), values((64, 200), dtype, seed=1)
+    places = torch.zeros(64, 200, dtype=torch.int64)
+    matches_eager(lambda x, places, added: x.scatter_add(1, places, added), x, places, added)
+
+
+def test_short_result_is_not_placed_over_an_input_that_a_longer_one_reads(matches_eager):
+    def program(x, y):
+        result = torch.cat([x.mean().expand(5000), y])
+        y.neg_()
+        return result
+
+    matches_eager(program, *(values((n,), torch.float32, seed=n) for n in (8, 1)))
