@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from torch_mlc.analysis.kernel import FusedKernel
+from torch_mlc.indexing import product
 
 
 def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
@@ -14,8 +15,8 @@ def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     found: dict[int, list[int]] = defaultdict(list)
     count = len(kernel.inputs)
     for store in kernel.stores:
-        # All the threads of a row read what belongs to the row.
-        is_shared = kernel.columns != 1 and kernel.placement.is_per_row(store.anchor)
+        # What belongs to a row, or to a result that ends early, is read by other threads too.
+        is_shared = product(store.anchor.shape) != kernel.rows * kernel.columns
         if store.buffer >= count and not is_shared and not store.anchor.scatters:
             dtype, own = kernel.buffers[store.buffer].dtype, {kernel.store_offset(store)}
             found[store.buffer - count] = [

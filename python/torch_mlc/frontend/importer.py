@@ -23,6 +23,7 @@ from torch_mlc.frontend.decompositions import (
     has_decomposition,
     is_pointwise,
 )
+from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.host_scalars import host_scalar
 from torch_mlc.frontend.masks import Masks
@@ -147,6 +148,8 @@ class _Importer:
         return values if isinstance(traced_value(node), list | tuple) else values[0]
 
     def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:
+        if scatter.adds and layout.dtype in HALVES and self.metadata.device.type == "cpu":
+            raise Declined("on a CPU, eager rounds only once, and not after each update")
         traced = traced_value(node)
         assert old.tensor is not None
         if not self.mutations.claim_in_place(node):
