@@ -5,7 +5,7 @@ Each node becomes the IR of its decomposition, or else a library call, so any gr
 
 import operator
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -148,10 +148,14 @@ class _Importer:
         return values if isinstance(traced_value(node), list | tuple) else values[0]
 
     def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:
-        if scatter.adds and layout.dtype in HALVES and self.metadata.device.type == "cpu":
-            raise Declined("on a CPU, eager rounds only once, and not after each update")
         traced = traced_value(node)
         assert old.tensor is not None
+        if scatter.adds and layout.dtype in HALVES and self.metadata.device.type == "cpu":
+            # Eager rounds once here, but after each update on a GPU.
+            wide = Value(None, replace(layout, dtype=torch.float32), old.tensor.to(torch.float32))
+            scatter = replace(scatter, updates=scatter.updates.to(torch.float32))
+            total = Tensor(layout.shape, torch.float32, scatter.into(wide.in_memory()))
+            return Value(traced, layout, total.to(layout.dtype), location=ir.Location.current)
         if not self.mutations.claim_in_place(node):
             if not layout.is_dense:
                 raise Declined("its result is part of a larger buffer")
