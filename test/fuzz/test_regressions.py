@@ -75,3 +75,12 @@ def test_short_result_is_not_placed_over_an_input_that_a_longer_one_reads(matche
         return result
 
     matches_eager(program, *(values((n,), torch.float32, seed=n) for n in (8, 1)))
+
+
+def test_a_cast_between_half_precisions_rounds_once(matches_eager):
+    def program(x, picked):
+        rounded = (0.001 - torch.nn.functional.logsigmoid(x.cummax(0)[0])).bfloat16()
+        return rounded.gather(1, picked).sum(-1, dtype=torch.float32)
+
+    x, picked = values((3, 1024), torch.float16, seed=0), indices((3, 8), 0, 1024, seed=789)
+    matches_eager(program, x, picked)

@@ -128,6 +128,9 @@ class Tensor:
             return self
         if self.literal is not None and (dtype.is_floating_point or math.isfinite(self.literal)):
             return Tensor(self.shape, dtype, self.literal)
+        if dtype in HALVES and self.dtype in HALVES:
+            # Rounding twice in a row can land on the far side of a tie, so ours may cancel.
+            return self.widened().to(dtype)
         if (dtype in HALVES or self.dtype in HALVES) and torch.float32 not in (dtype, self.dtype):
             return self.to(torch.float32).to(dtype)
         if dtype == torch.bool:
