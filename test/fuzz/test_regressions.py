@@ -91,3 +91,14 @@ def test_running_products_do_not_overflow_in_the_middle(matches_eager, axis):
     x = torch.ones(64, 64)
     x[:, 0], x[:, 1], x[:, 20:24] = 1e-30, torch.arange(64), 1e15
     matches_eager(lambda x: x.cumprod(axis), x if axis else x.t().contiguous())
+
+
+def test_one_element_picked_from_a_select(matches_eager):
+    def program(x, y, base, added, put, first, second):
+        product = x * y
+        larger = torch.fmax(product.tanh().unsqueeze(0).expand([1]), product)
+        total = torch.add(larger, base, alpha=0.1).index_add_(0, first, added)
+        return total.index_put((second,), put * 2, accumulate=True)
+
+    floats = [values(s, torch.float32, seed=n) for n, s in enumerate([(), (), (1,), (11,), (6,)])]
+    matches_eager(program, *floats, *(torch.zeros(n, dtype=torch.int64) for n in (11, 6)))
