@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -117,10 +118,12 @@ class Reference:
     def judge(self, arguments: dict[str, Tensor], results: list[Tensor]) -> str | None:
         """How a call's results, and the arguments after it, differ from eager's."""
         ours = self._effects(arguments | dict(zip(self._program.outputs, results, strict=True)))
-        if problem := difference(ours, self._expected, self._exact, scale=self._scale):
+        compare = partial(difference, ours, self._expected, self._exact, scale=self._scale)
+        if problem := compare(strides=False):
             return problem
-        found, wanted = _sharing(ours), _sharing(self._expected)
-        return None if found == wanted else f"{found} share memory, but in eager {wanted} do"
+        if (found := _sharing(ours)) != (wanted := _sharing(self._expected)):
+            return f"{found} share memory, but in eager {wanted} do"
+        return compare()  # Strides come last, since a difference in them can be excused.
 
     def _effects(self, known: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: known[name] for name in (*self._arguments, *self._program.outputs)}
