@@ -7,15 +7,16 @@
 // OLD-NOT: griddepcontrol
 
 module {
-  // The wait comes before any access to memory.
+  // The wait comes first.
   // CHECK: gpu.module @kernel_code attributes {mlc.overlaps}
   // CHECK-NEXT: gpu.func
   // CHECK-NEXT: nvvm.griddepcontrol wait
   // CHECK-NEXT: nvvm.griddepcontrol launch_dependents
-  // CHECK-NEXT: memref.load
+  // CHECK-NEXT: gpu.thread_id
   gpu.module @kernel_code {
-    gpu.func @kernel(%x: memref<f32>) kernel {
-      %value = memref.load %x[] : memref<f32>
+    gpu.func @kernel(%x: memref<32xf32>) kernel {
+      %thread = gpu.thread_id x
+      %value = memref.load %x[%thread] : memref<32xf32>
       gpu.return
     }
   }

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlc.ir import builder
 from torch_mlc.ir.module import OVERLAPS, code_modules
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, operations, users
+from torch_mlc.ir.rewriting import body, nested_operations, operations, users
 from torch_mlc.targets.description import find_target
 
 
@@ -41,8 +41,11 @@ class OverlapLaunches(Pass):
 
 
 def _first_access(kernel: ir.Operation) -> ir.Operation:
-    """A matrix product sets up its barriers and asks for its operands' descriptions before it."""
+    """A matrix product sets up its barriers and asks for its operands' descriptions before it.
+    Other kernels wait at once: with the wait among their loads, ptxas issues some of those late."""
     ops = operations(body(kernel))
+    if not any(op.name == "mlc.barrier_init" for op in nested_operations(kernel)):
+        return ops[0]
     accesses = {ops[-1]}
     for buffer in (a for a in body(kernel).arguments if isinstance(a.type, ir.MemRefType)):
         for op in (op for op in users(buffer) if op.name != "mlc.prefetch_box"):
