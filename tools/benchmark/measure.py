@@ -1,6 +1,7 @@
 """Compiles one workload with each backend, checks the results, then times them in turns."""
 
 import itertools
+import random
 import statistics
 import time
 import traceback
@@ -28,7 +29,7 @@ _TORCH_COMPILE: dict[str, dict[str, Any]] = {
 }
 BACKENDS = ("eager", *_TORCH_COMPILE, "mlc-direct")
 
-_TURNS = 7
+_TURNS = 15
 _SECONDS_A_TURN = 0.04
 
 
@@ -88,12 +89,16 @@ def _prepare(
 
 
 def _time_all(runs: Sequence[Callable[..., Tensor]], inputs: list[Arguments]) -> list[float]:
-    """Taking turns spreads any drift of the clocks over all backends."""
+    """Taking turns spreads any drift of the clocks over all backends. The order is shuffled,
+    because a backend that follows a hungry one finds the card slowed down."""
     usual = [min(_time(run, inputs, 6) for _ in range(2)) for run in runs]
     calls = [min(max(int(_SECONDS_A_TURN / seconds), 10), 2000) for seconds in usual]
-    pairs = list(zip(runs, calls, strict=True))
-    turns = [[_time(run, inputs, count) for run, count in pairs] for _ in range(_TURNS)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    times: list[list[float]] = [[] for _ in runs]
+    chance = random.Random(0)
+    for _ in range(_TURNS):
+        for number in chance.sample(range(len(runs)), len(runs)):
+            times[number].append(_time(runs[number], inputs, calls[number]))
+    return list(map(statistics.median, times))
 
 
 def _time(run: Callable[..., Tensor], inputs: Sequence[Arguments], calls: int) -> float:
