@@ -50,6 +50,18 @@ def _indexing_faults(op: CheckedOp, space: Tensor, indexed: Tensor) -> Iterator[
         yield "expects each result of 'map' to be one dimension"
 
 
+def _product_faults(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
+    if any(t.rank != 3 or not t.has_static_shape or 0 in t.shape for t in (lhs, rhs, product)):
+        yield "expects static shapes of rank 3 that are not empty"
+    if 1 in (*product.shape[1:], lhs.shape[2]):
+        yield "expects more than one row, column and step of depth"
+    (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
+    if [rhs.shape, product.shape] != [[batch, columns, depth], [batch, rows, columns]]:
+        yield "expects the shapes [b, m, k], [b, n, k] and [b, m, n]"
+    if str(rhs.element_type) not in ("f16", "bf16", "f32") or str(product.element_type) != "f32":
+        yield "expects operands of f16, bf16 or f32, and a result of f32"
+
+
 class ViewOp(CheckedOp, name="view", traits=[Pure]):
     """`result[i] = source[map(i)]`: any transpose, reshape, slice or broadcast. It costs
     nothing, because it folds into the index maps of the kernels that use it.
@@ -176,17 +188,45 @@ class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
 
     def faults(self) -> Iterator[str]:
         yield from element_faults(self.lhs, self.rhs)
-        types = (self.lhs.type, self.rhs.type, self.product.type)
-        if any(t.rank != 3 or not t.has_static_shape or 0 in t.shape for t in types):
-            yield "expects static shapes of rank 3 that are not empty"
-        if 1 in (*self.product.type.shape[1:], self.lhs.type.shape[2]):
-            yield "expects more than one row, column and step of depth"
-        (batch, rows, depth), columns = self.lhs.type.shape, self.rhs.type.shape[1]
-        if [t.shape for t in types[1:]] != [[batch, columns, depth], [batch, rows, columns]]:
-            yield "expects the shapes [b, m, k], [b, n, k] and [b, m, n]"
-        given, made = (str(t.element_type) for t in types[1:])
-        if given not in ("f16", "bf16", "f32") or made != "f32":
-            yield "expects operands of f16, bf16 or f32, and a result of f32"
+        yield from _product_faults(self.lhs.type, self.rhs.type, self.product.type)
+
+
+class ScoresOp(CheckedOp, name="scores", traits=[Pure]):
+    """Like `mlc.matmul`, but never stored: its one user is an `mlc.attention`, or a pointwise
+    `linalg.generic` whose one user is that."""
+
+    queries: Operand[Tensor]
+    keys: Operand[Tensor]
+    scores: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.queries, self.keys)
+        yield from _product_faults(self.queries.type, self.keys.type, self.scores.type)
+
+
+class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
+    """`output[b, i, c]` is the mean over `j` of `values[b, c, j]`, weighted by the softmax of
+    `scale * logits[b, i, j]`. Each element of `log_total` is the log of its row's sum of weights
+    before they are normalised, by which attention over parts of the keys can be joined.
+
+    A key is left out where any result of `visible(b, i, j)` is negative. A row that has no key
+    above -inf gives NaN, or zeros with the unit attribute `safe`."""
+
+    logits: Operand[Tensor]
+    values: Operand[Tensor]
+    scale: ir.FloatAttr
+    visible: ir.AffineMapAttr
+    output: Result[Tensor]
+    log_total: Result[Tensor]
+
+    def faults(self) -> Iterator[str]:
+        yield from _product_faults(self.logits.type, self.values.type, self.output.type)
+        if self.log_total.type != self.output.type or str(self.logits.type.element_type) != "f32":
+            yield "expects logits of f32, and two results of one type"
+        if (self.visible.value.n_dims, self.visible.value.n_symbols) != (3, 0):
+            yield "expects 'visible' to have 3 dimensions and no symbols"
+        if not 0 < self.scale.value < float("inf"):
+            yield "expects a finite scale above zero"
 
 
 class ScanOp(CheckedOp, name="scan", traits=[Pure]):

@@ -20,6 +20,9 @@ from torch_mlc.ir.rewriting import body, nested_operations, operations, producer
 
 Read = tuple[ir.Value, Index]
 
+PRODUCT_OPS = ("mlc.matmul", "mlc.attention")
+"""To fusion, attention is a matrix product whose left operand is computed on the way."""
+
 _data_indices = count()
 
 
@@ -59,7 +62,7 @@ def iteration_shape(value: ir.Value, shapes: Shapes) -> Shape:
     op = producer(value)
     if op is not None and op.name == "mlc.scatter":
         return shapes.of(op.operands[0])
-    if op is not None and op.name == "mlc.matmul":
+    if op is not None and op.name in PRODUCT_OPS:
         return shapes.of(value) + shapes.of(op.operands[0])[2:]
     if op is None or not is_reduction(op):
         return shapes.of(value)
@@ -144,8 +147,9 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
         yield op.operands[0], view_index(op, point, shapes)
     elif op.name in ("mlc.materialize", "mlc.scan"):
         yield op.operands[0], point
-    elif op.name == "mlc.matmul":
-        batch, row, column, depth = point
+    elif op.name in (*PRODUCT_OPS, "mlc.scores"):
+        batch, row, column, *rest = point
+        depth = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
         yield from zip(op.operands, ((batch, row, depth), (batch, column, depth)), strict=True)
     elif op.name == "mlc.scatter":
         updates, destination, *indices = op.operands

@@ -13,17 +13,17 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import Read, is_reduction, iteration_shape, reads_of
+from torch_mlc.analysis.accesses import PRODUCT_OPS, Read, is_reduction, iteration_shape, reads_of
 from torch_mlc.analysis.epilogues import epilogue_ends
 from torch_mlc.analysis.memory import is_in_memory
 from torch_mlc.analysis.recomputation import cheap_values, is_slow
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, Shape, identity_index, product
-from torch_mlc.ir.rewriting import body, operations
+from torch_mlc.ir.rewriting import body, operations, produced_by
 
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _DEEPEST_FOLD = 96
-_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.matmul", "mlc.scan", "mlc.scatter")
+_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", *PRODUCT_OPS)
 _MOST_PICKS = 3
 # A slow op is repeated along a broadcast at most this many times more.
 _NEGLIGIBLE_ELEMENTS = 1 << 16
@@ -51,7 +51,11 @@ class Anchor:
 
     @cached_property
     def multiplies(self) -> bool:
-        return self.op.name == "mlc.matmul"
+        return self.op.name in PRODUCT_OPS
+
+    @cached_property
+    def attends(self) -> bool:
+        return self.op.name == "mlc.attention"
 
     @cached_property
     def scans(self) -> bool:
@@ -114,6 +118,8 @@ def _worth_keeping(
 ) -> bool:
     op = value.owner.operation
     if op.name not in ("linalg.generic", "mlc.view"):
+        return False
+    if any(produced_by(operand, "mlc.scores") is not None for operand in op.operands):
         return False
     if max(uses.values()) >= _DEEPEST_FOLD:
         return True

@@ -4,7 +4,7 @@ import math
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import can_fail, is_reduction
+from torch_mlc.analysis.accesses import PRODUCT_OPS, can_fail, is_reduction
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import product
 from torch_mlc.ir.rewriting import producer, users
@@ -20,8 +20,8 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     product would be stored in f32. Where two chains meet, the later product takes the rest."""
     ends: set[ir.Value] = set()
     taken: set[ir.Operation] = set()
-    for matmul in (op for op in reversed(ops) if op.name == "mlc.matmul"):
-        value = end = matmul.result
+    for matmul in (op for op in reversed(ops) if op.name in PRODUCT_OPS):
+        value = end = matmul.results[0]
         while len(found := set(users(value))) == 1 and (user := found.pop()) not in taken:
             others = (operand for operand in user.operands if operand != value)
             if not _keeps_elements(user, value, shapes) or (
@@ -38,7 +38,8 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
 
 def must_not_check(matmul: ir.Operation) -> bool:
     """A failed check is a call, and in a kernel that has one, ptxas lets no `wgmma` overlap."""
-    return math.prod(matmul.result.type.shape) * matmul.operands[0].type.shape[2] > _FEW_PRODUCTS
+    results, depth = math.prod(matmul.results[0].type.shape), matmul.operands[0].type.shape[2]
+    return results * depth > _FEW_PRODUCTS
 
 
 def _is_checked(value: ir.Value, depth: int = _DEEPEST_SEARCH) -> bool:

@@ -25,6 +25,7 @@ def can_precede(rows: Placement, product: Sequence[Anchor]) -> bool:
         rows.rows.high <= _MOST_ROWS
         and rows.columns.high <= _MOST_COLUMNS
         and any(anchor.reduces for anchor in before)
+        and not any(anchor.attends for anchor in product)
         and all(map(_is_plain, before))
         and _has_room([anchor for anchor in product if anchor.multiplies])
         and bool(crossing)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlc_dialects import DomainAttr
-from torch_mlc.analysis.accesses import is_reduction
+from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
 from torch_mlc.analysis.fusion_groups import FusionGroups, Node
 from torch_mlc.analysis.memory import is_in_memory, memory_root
 from torch_mlc.analysis.placement import Order
@@ -268,5 +268,5 @@ def _describe(kernel: ir.Operation) -> str:
     names += ["gather" for op in ops if op.name == "tensor.extract"]
     names += [op.name.removeprefix("mlc.") for op in ops if op.name in ("mlc.scan", "mlc.scatter")]
     kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
-    kind = "matmul" if any(op.name == "mlc.matmul" for op in ops) else kind
+    kind = next((op.name.removeprefix("mlc.") for op in ops if op.name in PRODUCT_OPS), kind)
     return "_".join([kind, *list(dict.fromkeys(names))[:3]])
