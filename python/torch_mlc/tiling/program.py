@@ -148,26 +148,10 @@ class TileProgram:
         cascades = "arith.addf" in names and tiles.tile[1] > 1
         partial = accumulate(_cascade(tiles.steps) if cascades else [(tiles.steps, 1)])
         with next(iter(combiners)).op.location:
-            totals = self._reduce_tiles(names, partial)
+            totals = tiles.reduce(names, partial)
         for (anchor, combiner), total in zip(combiners.items(), totals, strict=True):
             operands = [self._initial(anchor, anchor.value), total]
             self.elements.anchors[anchor] = tiles.apply(combiner.name, operands)
-
-    def _reduce_tiles(self, names: list[str], partial: list[ir.Value]) -> list[ir.Value]:
-        """All the reductions of a stage are one op, so that they share a barrier."""
-        rows, types = self.tiles.tile[0], [tile.type.element_type for tile in partial]
-        starts = [
-            builder.constant(ir.RankedTensorType.get([rows], type_), identity_of(name, type_))
-            for name, type_ in zip(names, types, strict=True)
-        ]
-        attributes = {"dimensions": ir.DenseI64ArrayAttr.get([1])}
-        results = [start.type for start in starts]
-        op = builder.create("linalg.reduce", partial + starts, results, attributes, regions=1)
-        block = builder.entry_block(op, types + types)
-        with ir.InsertionPoint(block):
-            pairs = zip(names, block.arguments, list(block.arguments)[len(names) :], strict=False)
-            builder.create("linalg.yield", [builder.value(name, pair) for name, *pair in pairs])
-        return [self.tiles.broadcast(result, (rows, 1)) for result in op.results]
 
     def _reduce_in_order(self, anchor: Anchor) -> None:
         tiles, op, results = self.tiles, anchor.op, carried_results(anchor.value)

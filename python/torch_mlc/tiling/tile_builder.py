@@ -17,6 +17,7 @@ from torch_mlc.analysis.access_patterns import row_shift
 from torch_mlc.analysis.accesses import data_index
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.operands import Box
+from torch_mlc.analysis.reductions import identity_of
 from torch_mlc.indexing import (
     ONE,
     ZERO,
@@ -153,6 +154,22 @@ class TileBuilder:
 
     def compare(self, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
         return builder.compare(predicate, *self._broadcast_together([left, right]))
+
+    def reduce(self, names: list[str], partial: list[ir.Value]) -> list[ir.Value]:
+        """Along the columns. Several reductions are one op, so that they share a barrier."""
+        rows, types = self.tile[0], [tile.type.element_type for tile in partial]
+        starts = [
+            builder.constant(ir.RankedTensorType.get([rows], type_), identity_of(name, type_))
+            for name, type_ in zip(names, types, strict=True)
+        ]
+        attributes = {"dimensions": ir.DenseI64ArrayAttr.get([1])}
+        results = [start.type for start in starts]
+        op = builder.create("linalg.reduce", partial + starts, results, attributes, regions=1)
+        block = builder.entry_block(op, types + types)
+        with ir.InsertionPoint(block):
+            pairs = zip(names, block.arguments, list(block.arguments)[len(names) :], strict=False)
+            builder.create("linalg.yield", [builder.value(name, pair) for name, *pair in pairs])
+        return [self.broadcast(result, (rows, 1)) for result in op.results]
 
     def index(self, expr: Expr) -> ir.Value:
         """A tile of i64."""
