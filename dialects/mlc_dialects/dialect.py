@@ -93,3 +93,9 @@ def combiner_faults(combiner: ir.StringAttr, element: ir.Type) -> Iterator[str]:
     kind = "f" if isinstance(element, ir.FloatType) else "i"
     if combiner.value not in (f"arith.add{kind}", f"arith.mul{kind}"):
         yield f"cannot combine elements of {element} with '{combiner.value}'"
+
+
+def pending_faults(op: CheckedOp) -> Iterator[str]:
+    pending = op.attributes.get("pending")
+    if pending is not None and not (isinstance(pending, ir.IntegerAttr) and 0 <= pending.value < 8):
+        yield "expects 'pending' to be an integer from 0 to 7"

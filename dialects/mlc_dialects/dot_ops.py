@@ -10,7 +10,13 @@ from typing import TypeAlias
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Region, Result
 
-from mlc_dialects.dialect import CheckedOp, alignment_faults, element_faults, map_faults
+from mlc_dialects.dialect import (
+    CheckedOp,
+    alignment_faults,
+    element_faults,
+    map_faults,
+    pending_faults,
+)
 
 Tile: TypeAlias = ir.RankedTensorType
 Index: TypeAlias = ir.IndexType
@@ -173,6 +179,12 @@ class EndRoleOp(CheckedOp, name="end_role", traits=[ir.IsTerminatorTrait]):
     """Ends an `mlc.role`."""
 
 
+class WarpgroupIdOp(CheckedOp, name="warpgroup_id"):
+    """Which four warps of its team a thread belongs to."""
+
+    id: Result[Index]
+
+
 class FillOp(CheckedOp, name="fill"):
     """Writes a tile to a stage of a ring, from `row` on."""
 
@@ -259,7 +271,8 @@ class WaitOp(CheckedOp, name="wait"):
 
 class StagedDotOp(CheckedOp, name="staged_dot"):
     """An `mlc.dot` of one stage of two rings. With `wgmma` it only starts, and returns once the one
-    before it is over. The unit attribute `copied` says that `mlc.fill_async` wrote to the stage."""
+    before it is over. The unit attribute `copied` says that `mlc.fill_async` wrote to the stage.
+    A ring that has only one stage serves for all."""
 
     lhs: Operand[Buffer]
     rhs: Operand[Buffer]
@@ -274,8 +287,24 @@ class StagedDotOp(CheckedOp, name="staged_dot"):
         yield from _product_faults(self, self.lhs.type.shape[1:], self.rhs.type.shape[1:])
 
 
+class HeldDotOp(CheckedOp, name="held_dot"):
+    """Like `mlc.staged_dot`, with a left operand that is in registers, as a product leaves it.
+    With `wgmma` it returns at once."""
+
+    lhs: Operand[Tile]
+    rhs: Operand[Buffer]
+    stage: Operand[Index]
+    accumulator: Operand[Tile]
+    sum: Result[Tile]
+
+    def faults(self) -> Iterator[str]:
+        yield from _ring_faults(self.rhs)
+        yield from element_faults(self.lhs, self.rhs)
+        yield from _product_faults(self, self.lhs.type.shape, self.rhs.type.shape[1:])
+
+
 class FinishDotsOp(CheckedOp, name="finish_dots"):
-    """The accumulator, once the last `mlc.staged_dot` is over."""
+    """The accumulator, once all dots are over, or with `pending = n` all but the last `n`."""
 
     accumulator: Operand[Tile]
     sum: Result[Tile]
@@ -283,3 +312,4 @@ class FinishDotsOp(CheckedOp, name="finish_dots"):
     def faults(self) -> Iterator[str]:
         if self.sum.type != self.accumulator.type:
             yield "expects its result to have its operand's type"
+        yield from pending_faults(self)

@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Result
 
 from mlc_dialects.attributes import MatrixAttr, TensorMapAttr
-from mlc_dialects.dialect import CheckedOp, element_faults
+from mlc_dialects.dialect import CheckedOp, element_faults, pending_faults
 
 Index: TypeAlias = ir.IndexType
 Buffer: TypeAlias = ir.MemRefType
@@ -55,6 +55,14 @@ def _matrix_faults(*matrices: MatrixAttr) -> Iterator[str]:
             yield f"expects a swizzle of 32, 64 or 128, not {matrix.swizzle.value}"
         if any(n.value not in range(0, 2**18, 16) for n in (matrix.leading, matrix.stride)):
             yield "expects a matrix's offsets to be multiples of 16 below 2^18"
+
+
+def _warpgroup_faults(op: CheckedOp) -> Iterator[str]:
+    if str(op.lhs.type.element_type) not in ("f16", "bf16"):
+        yield "expects matrices of f16 or bf16"
+    allowed = {f"vector<{n}xf32>" for n in range(4, 129, 4)}
+    if op.sum.type != op.accumulator.type or str(op.sum.type) not in allowed:
+        yield "expects to accumulate in a multiple of 4 f32, up to 128"
 
 
 class BarrierInitOp(CheckedOp, name="barrier_init"):
@@ -223,15 +231,31 @@ class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
         yield from element_faults(self.lhs, self.rhs)
         yield from _shared_faults(self.lhs, self.rhs)
         yield from _matrix_faults(self.lhs_matrix, self.rhs_matrix)
-        if str(self.lhs.type.element_type) not in ("f16", "bf16"):
-            yield "expects matrices of f16 or bf16"
-        allowed = {f"vector<{n}xf32>" for n in range(4, 129, 4)}
-        if self.sum.type != self.accumulator.type or str(self.sum.type) not in allowed:
-            yield "expects to accumulate in a multiple of 4 f32, up to 128"
+        yield from _warpgroup_faults(self)
+
+
+class WarpgroupMmaHeldOp(CheckedOp, name="warpgroup_mma_held"):
+    """An `mlc.warpgroup_mma` whose left operand is in registers, as for `mlc.warp_mma`."""
+
+    lhs: Operand[Vector]
+    rhs: Operand[Buffer]
+    rhs_index: Operand[Index]
+    accumulator: Operand[Vector]
+    rhs_matrix: MatrixAttr
+    sum: Result[Vector]
+
+    def faults(self) -> Iterator[str]:
+        yield from element_faults(self.lhs, self.rhs)
+        yield from _shared_faults(self.rhs)
+        yield from _matrix_faults(self.rhs_matrix)
+        if self.lhs.type.shape != [8]:
+            yield "expects a left operand of 8 elements"
+        yield from _warpgroup_faults(self)
 
 
 class WarpgroupWaitOp(CheckedOp, name="warpgroup_wait"):
-    """`wgmma.wait_group 0`, tied to the accumulators so that nothing reads them before it."""
+    """`wgmma.wait_group`, tied to the accumulators so that nothing reads them before it. With
+    `pending = n`, the last `n` groups may still be in flight."""
 
     accumulator: Operand[Vector]
     sum: Result[Vector]
@@ -241,3 +265,4 @@ class WarpgroupWaitOp(CheckedOp, name="warpgroup_wait"):
             yield "expects its result to have its operand's type"
         if self.sum.type.rank != 1 or str(self.sum.type.element_type) != "f32":
             yield "expects a flat vector of f32"
+        yield from pending_faults(self)

@@ -18,6 +18,7 @@ from torch_mlc.transforms.bind_sizes import BindSizes
 from torch_mlc.transforms.check_graph import CheckGraph
 from torch_mlc.transforms.choose_schedule import ChooseSchedule
 from torch_mlc.transforms.expand_graph_ops import ExpandGraphOps
+from torch_mlc.transforms.form_attention import FormAttention
 from torch_mlc.transforms.form_matmuls import FormMatmuls
 from torch_mlc.transforms.fuse import Fuse
 from torch_mlc.transforms.keep_rows import KeepRows
@@ -62,6 +63,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             Upstream("cse"),
             MaterializeResults(),
             CheckGraph(),
+            FormAttention(target.name),
             FormMatmuls(target.name),
             SplitReductions(target.name),
             Fuse(),

@@ -5,8 +5,7 @@ import random
 from contextlib import suppress
 
 from torch_mlc import compiler, pipeline
-from torch_mlc.analysis.dot_problem import problem_of
-from torch_mlc.analysis.dot_schedules import ranked_schedules
+from torch_mlc.analysis.dot_schedules import problem_for, ranked_schedules
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.schedules import candidate_schedules
@@ -30,7 +29,7 @@ def rescheduled(source: bytes, target: Target, seed: int) -> bytes:
         for function in fused_kernels(module):
             kernel = FusedKernel(function)
             if kernel.matmuls:  # Any that is sensible, and not only the few that look fastest.
-                set_schedule(function, rng.choice(ranked_schedules(problem_of(kernel, target))))
+                set_schedule(function, rng.choice(ranked_schedules(problem_for(kernel, target))))
                 continue
             schedule = _draw(rng, kernel, target) if rng.random() < 0.7 else None
             set_schedule(function, schedule or rng.choice(candidate_schedules(kernel, target)))

@@ -4,11 +4,20 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import output_axes
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, reduced_axes
-from torch_mlc.indexing import Index, Shape, delinearize, identity_index, product
+from torch_mlc.indexing import (
+    Index,
+    Shape,
+    delinearize,
+    dense_strides,
+    identity_index,
+    linearize,
+    product,
+)
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import body, produced_by
+from torch_mlc.ir.rewriting import body, operations, produced_by
 
 BATCH, ROWS, COLUMNS, DEPTH = range(4)
 
@@ -31,6 +40,17 @@ class Contraction(NamedTuple):
         """The position in every loop, given the flat batch, row, column and depth."""
         parts = [iter(delinearize(place, self.sizes(kind))) for kind, place in enumerate(point)]
         return tuple(next(parts[kind]) for kind in self.kinds)
+
+    def product_index(self, result: ir.Value, point: Index) -> Index:
+        """The flat batch, row and column of an element of the result."""
+        axes = output_axes(result)
+        return tuple(
+            linearize(
+                tuple(point[axes.index(a)] for a, own in enumerate(self.kinds) if own == kind),
+                dense_strides(self.sizes(kind)),
+            )
+            for kind in (BATCH, ROWS, COLUMNS)
+        )
 
 
 def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
@@ -60,3 +80,17 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
 
     allows_tf32 = left == "f32" and "afn" in str(multiply.attributes["fastmath"])
     return Contraction(loops, tuple(map(kind, range(len(loops)))), allows_tf32)
+
+
+def is_zero(value: ir.Value) -> bool:
+    """A splat, or what `linalg.fill` has become."""
+    if (fill := produced_by(value, "linalg.generic")) is not None:
+        value = operations(body(fill))[-1].operands[ir.OpResult(value).result_number]
+        if isinstance(value, ir.BlockArgument) and value.owner == body(fill):
+            value = fill.operands[value.arg_number]
+    if (constant := produced_by(value, "arith.constant")) is None:
+        return False
+    number = constant.attributes["value"]
+    if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
+        number = number.get_splat_value()
+    return isinstance(number, ir.FloatAttr) and number.value == 0

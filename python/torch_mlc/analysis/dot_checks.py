@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.attention_problem import AttentionProblem
 from torch_mlc.analysis.dot_problem import DotProblem, slice_shape
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.buffers import element_bytes
@@ -12,6 +13,7 @@ from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import BLOCKS, TARGET
+from torch_mlc.ir.schedule import Sizes
 from torch_mlc.targets.description import Target, find_target
 
 
@@ -40,15 +42,27 @@ def block_count(program: ir.Operation) -> int:
 
 def check_schedule(program: ir.Operation, left: ir.Type, columns: int, products: int) -> None:
     """`left` is the left operand's tile or ring, and `columns` are those of each product."""
-    schedule, target = dot_schedule_of(program), target_of(program)
     (rows, depth), item = left.shape[-2:], element_bytes(left.element_type)
+    # From here on, only the instruction says whether TF32 is allowed.
+    problem = DotProblem(target_of(program), 1, rows, columns, depth, item, products, True)
+    _check(program, problem, (rows, columns, depth))
+
+
+def check_attention_schedule(program: ir.Operation, queries: ir.Type, values: ir.Type) -> None:
+    """Each is a tile or a ring."""
+    (rows, head), (columns, keys) = queries.shape[-2:], values.shape[-2:]
+    item = element_bytes(values.element_type)
+    problem = AttentionProblem(target_of(program), 1, rows, keys, head, columns, item)
+    _check(program, problem, (rows, columns, keys))
+
+
+def _check(program: ir.Operation, problem: DotProblem | AttentionProblem, tile: Sizes) -> None:
+    schedule, target = dot_schedule_of(program), problem.target
     slices = {op.result.type.shape[0] for op in find_operations(program, ["mlc.slice"])}
     boxes = find_operations(program, ["mlc.load_box", "mlc.fill_box"])
     too_late = "edit that at the fused level"
     faults = {
-        f"the program was tiled for a tile of {[rows, columns, depth]}: {too_late}": (
-            schedule.tile != (rows, columns, depth)
-        ),
+        f"the program was tiled for a tile of {list(tile)}: {too_late}": schedule.tile != tile,
         f"the epilogue was sliced for another number of warps: {too_late}": (
             slices - {slice_shape(schedule)[0]}
         ),
@@ -58,8 +72,6 @@ def check_schedule(program: ir.Operation, left: ir.Type, columns: int, products:
         ),
     }
     refuse(program, faults)
-    # From here on, only the instruction says whether TF32 is allowed.
-    problem = DotProblem(target, 1, rows, columns, depth, item, products, allows_tf32=True)
     try:
         problem.check(schedule)
     except CompileError as error:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -19,7 +20,32 @@ from torch_mlc.targets.description import Target
 # The epilogue takes this many columns at a time, which bounds its registers and its scratch.
 _MOST_SLICE_COLUMNS = 64
 # For the barriers, and the padding that aligns each ring.
-_SPARE_BYTES = 2048
+SPARE_BYTES = 2048
+
+
+class Operand(NamedTuple):
+    """A tensor of a kernel's batch, lines and depth, with the variables of the last two."""
+
+    value: ir.Value
+    line: Expr
+    depth: Expr
+
+    def access(self, kernel: FusedKernel) -> tuple[int, Expr, tuple[Expr, ...]] | None:
+        """Its buffer, offset and guards, if it is read as it is."""
+        *_, base = through_views(self.value, (kernel.batch, self.line, self.depth), kernel.shapes)
+        if base.value not in kernel.inputs:
+            return None
+        buffer = kernel.inputs.index(base.value)
+        return buffer, linearize(base.place, kernel.buffers[buffer].strides), base.guards
+
+    def box(self, kernel: FusedKernel) -> Box | None:
+        access = self.access(kernel)
+        if access is None:
+            return None
+        box = box_of(*access[1:], self.line, self.depth, kernel.buffers[access[0]])
+        # Only elements of two bytes can be transposed on their way out of shared memory.
+        is_wide = element_bytes(self.value.type.element_type) > 2
+        return None if box is None or (is_wide and box.strides[0] == 1) else box
 
 
 @dataclass(frozen=True)
@@ -57,9 +83,7 @@ class DotProblem:
         return (rows + columns * self.products) * depth * self.item
 
     def shared_bytes(self, schedule: DotSchedule) -> int:
-        rows, columns = slice_shape(schedule)
-        scratch = schedule.teams * rows * (2 * columns + FULL_ALIGNMENT)
-        return schedule.stages * self.stage_bytes(schedule) + scratch + _SPARE_BYTES
+        return schedule.stages * self.stage_bytes(schedule) + scratch_bytes(schedule) + SPARE_BYTES
 
     def check(self, schedule: DotSchedule) -> None:
         target, (_, columns, depth), name = self.target, schedule.tile, schedule.instruction
@@ -90,15 +114,21 @@ def slice_shape(schedule: DotSchedule) -> tuple[int, int]:
     return WARP_ROWS * schedule.warps, math.gcd(schedule.tile[1], _MOST_SLICE_COLUMNS)
 
 
+def scratch_bytes(schedule: DotSchedule) -> int:
+    """Through which the epilogue's loads and stores pass."""
+    rows, columns = slice_shape(schedule)
+    return schedule.teams * rows * (2 * columns + FULL_ALIGNMENT)
+
+
 def problem_of(kernel: FusedKernel, target: Target) -> DotProblem:
     first = kernel.matmuls[0]
-    sides = [[(first.op.operands[0], kernel.row)]]
-    sides.append([(matmul.op.operands[1], kernel.column) for matmul in kernel.matmuls])
+    sides = [[Operand(first.op.operands[0], kernel.row, kernel.depth)]]
+    sides.append([Operand(m.op.operands[1], kernel.column, kernel.depth) for m in kernel.matmuls])
     left, right = (
         (
-            target.copies_boxes and all(operand_box(kernel, *operand) for operand in side),
-            all(_is_copied(kernel, *operand, target) for operand in side),
-            _is_transposed(kernel, *side[0]),
+            target.copies_boxes and all(operand.box(kernel) for operand in side),
+            all(_is_copied(kernel, operand, target) for operand in side),
+            _is_transposed(kernel, side[0]),
         )
         for side in sides
     )
@@ -121,39 +151,18 @@ def problem_of(kernel: FusedKernel, target: Target) -> DotProblem:
     )
 
 
-def operand_access(
-    kernel: FusedKernel, operand: ir.Value, line: Expr
-) -> tuple[int, Expr, tuple[Expr, ...]] | None:
-    """The buffer, offset and guards of an operand that is read as it is."""
-    *_, base = through_views(operand, (kernel.batch, line, kernel.depth), kernel.shapes)
-    if base.value not in kernel.inputs:
-        return None
-    buffer = kernel.inputs.index(base.value)
-    return buffer, linearize(base.place, kernel.buffers[buffer].strides), base.guards
-
-
-def operand_box(kernel: FusedKernel, operand: ir.Value, line: Expr) -> Box | None:
-    access = operand_access(kernel, operand, line)
-    if access is None or access[2]:
-        return None
-    box = box_of(access[1], line, kernel.depth, kernel.buffers[access[0]])
-    # Only elements of two bytes can be transposed on their way out of shared memory.
-    is_wide = element_bytes(operand.type.element_type) > 2
-    return None if box is None or (is_wide and box.strides[0] == 1) else box
-
-
-def _is_copied(kernel: FusedKernel, operand: ir.Value, line: Expr, target: Target) -> bool:
-    if target.copies_boxes and operand_box(kernel, operand, line):
+def _is_copied(kernel: FusedKernel, operand: Operand, target: Target) -> bool:
+    if target.copies_boxes and operand.box(kernel):
         return True
-    if (access := operand_access(kernel, operand, line)) is None:
+    if (access := operand.access(kernel)) is None:
         return False
-    (buffer, offset, guards), item = access, element_bytes(operand.type.element_type)
+    (buffer, offset, guards), item = access, element_bytes(operand.value.type.element_type)
     return kernel.buffers[buffer].alignment == FULL_ALIGNMENT and any(
         is_copyable(offset, (*guards, axis.high - axis), axis, item)
-        for axis in ((kernel.depth, line) if item == 2 else (kernel.depth,))
+        for axis in ((operand.depth, operand.line) if item == 2 else (operand.depth,))
     )
 
 
-def _is_transposed(kernel: FusedKernel, operand: ir.Value, line: Expr) -> bool:
-    access = operand_access(kernel, operand, line)
-    return access is not None and not (access[1] - line).depends_on(line)
+def _is_transposed(kernel: FusedKernel, operand: Operand) -> bool:
+    access = operand.access(kernel)
+    return access is not None and not (access[1] - operand.line).depends_on(operand.line)

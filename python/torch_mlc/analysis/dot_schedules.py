@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product as combinations
 
+from torch_mlc.analysis.attention_problem import AttentionProblem, attention_problem_of
+from torch_mlc.analysis.attention_schedules import ranked_attention_schedules
 from torch_mlc.analysis.dot_costs import cycles
 from torch_mlc.analysis.dot_problem import DotProblem, problem_of
 from torch_mlc.analysis.kernel import FusedKernel
@@ -26,10 +28,16 @@ def default_dot_schedule(kernel: FusedKernel, target: Target) -> DotSchedule:
 
 def candidate_dot_schedules(kernel: FusedKernel, target: Target) -> list[DotSchedule]:
     """The default comes first."""
-    return ranked_schedules(problem_of(kernel, target))[:_MOST_CANDIDATES]
+    return ranked_schedules(problem_for(kernel, target))[:_MOST_CANDIDATES]
 
 
-def ranked_schedules(problem: DotProblem) -> list[DotSchedule]:
+def problem_for(kernel: FusedKernel, target: Target) -> DotProblem | AttentionProblem:
+    return (attention_problem_of if kernel.matmuls[0].attends else problem_of)(kernel, target)
+
+
+def ranked_schedules(problem: DotProblem | AttentionProblem) -> list[DotSchedule]:
+    if isinstance(problem, AttentionProblem):
+        return ranked_attention_schedules(problem)
     found = dict.fromkeys(_schedules(problem))
     if not found:
         raise CompileError(f"no schedule of this matrix product fits {problem.target.name}")

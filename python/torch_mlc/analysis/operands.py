@@ -55,12 +55,22 @@ class Box(NamedTuple):
     offset: int
     strides: tuple[int, ...]
     place: Index
+    sizes: tuple[int, ...]
 
 
-def box_of(offset: Expr, row: Expr, depth: Expr, spec: TensorSpec) -> Box | None:
-    """None unless the offset is a sum of aligned strides, of which one of the first two is 1."""
+def box_of(
+    offset: Expr, guards: tuple[Expr, ...], row: Expr, depth: Expr, spec: TensorSpec
+) -> Box | None:
+    """None unless the offset is a sum of aligned strides, of which one of the first two is 1, and
+    the guards only end the rows early."""
+    lasts = [(guard + row).constant for guard in guards]
+    if any(last is None or last < 0 for last in lasts):
+        return None
+    rows = 1 + min(last for last in (row.high, *lasts) if last is not None)
     steps = {Expr({monomial: 1}): step for monomial, step in offset.terms.items()}
     start, width = steps.pop(as_expr(1), 0), FULL_ALIGNMENT // ITEM_BYTES[spec.dtype]
+    if rows == 1:
+        steps[row] = width
     others = [term for term in steps if term not in (row, depth)]
     index = (row, depth, *others)
     strides = tuple(steps.get(term, 0) for term in index)
@@ -73,4 +83,5 @@ def box_of(offset: Expr, row: Expr, depth: Expr, spec: TensorSpec) -> Box | None
         and 1 in strides[:2]
         and [n for n in (start, *strides) if n % width] == [1]
     )
-    return Box(start, strides, index) if fits else None
+    sizes = (rows, *(term.high + 1 for term in index[1:]))
+    return Box(start, strides, index, sizes) if fits else None

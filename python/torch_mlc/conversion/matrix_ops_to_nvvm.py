@@ -57,6 +57,7 @@ def _lower(kernel: ir.Operation, target: Target) -> None:
         "mlc.load_matrices": products.load_matrices,
         "mlc.warp_mma": products.warp_mma,
         "mlc.warpgroup_mma": products.warpgroup_mma,
+        "mlc.warpgroup_mma_held": products.warpgroup_mma_held,
         "mlc.warpgroup_wait": products.warpgroup_wait,
     }
     for op in [op for op in nested_operations(kernel) if op.name in rules]:
@@ -68,7 +69,7 @@ def _lower(kernel: ir.Operation, target: Target) -> None:
 
 
 def _has_instruction(target: Target, op: ir.Operation) -> bool:
-    if op.name in ("mlc.warpgroup_mma", "mlc.warpgroup_wait"):
+    if op.name.startswith("mlc.warpgroup_"):
         return target.has_warpgroup_mma
     if op.name == "mlc.barrier_arrive":
         return target.copies_boxes or (len(op.operands) == 2 and not op.attributes["bytes"].value)

@@ -21,7 +21,8 @@ class SpecialOpsToNvvm(Pass):
 
     mlc.cluster_store(%v, %buffer, %i, %rank)   ->   llvm.store %v, (nvvm.mapa %address, %rank)
     memref.prefetch %buffer[%i]                 ->   nvvm.prefetch level = L2
-    math.exp %x fastmath<afn>                   ->   nvvm.ex2
+    math.exp or exp2 %x fastmath<afn>           ->   nvvm.ex2
+    math.tanh %x fastmath<afn>                  ->   tanh.approx.f32
     arith.divf %x, %y fastmath<afn>             ->   nvvm.divf full
     """
 
@@ -53,10 +54,31 @@ def _exponential(op: ir.Operation) -> None:
     (x,) = op.operands
     if _is_approximate(op):
         powers = builder.value("arith.mulf", [x, builder.constant(x.type, math.log2(math.e) / 2)])
-        scalars = (vectors.element_at(powers, i) for i in range(vectors.length_of(x)))
-        flush = ir.BoolAttr.get(True)
-        root = vectors.from_elements([builder.value("nvvm.ex2", [s], ftz=flush) for s in scalars])
+        root = _each(_flushing_power, powers)
         replace(op, [builder.value("arith.mulf", [root, root])])
+
+
+def _power_of_two(op: ir.Operation) -> None:
+    if _is_approximate(op):
+        replace(op, [_each(_flushing_power, op.operands[0])])
+
+
+def _flushing_power(exponent: ir.Value) -> ir.Value:
+    return builder.value("nvvm.ex2", [exponent], ftz=ir.BoolAttr.get(True))
+
+
+def _tanh(op: ir.Operation) -> None:
+    if _is_approximate(op):
+        text = {"asm_string": "tanh.approx.f32 $0, $1;", "constraints": "=f,f"}
+        attributes = {name: ir.StringAttr.get(part) for name, part in text.items()}
+        replace(
+            op, [_each(lambda x: builder.value("llvm.inline_asm", [x], **attributes), *op.operands)]
+        )
+
+
+def _each(function: Callable[[ir.Value], ir.Value], vector: ir.Value) -> ir.Value:
+    positions = range(vectors.length_of(vector))
+    return vectors.from_elements([function(vectors.element_at(vector, n)) for n in positions])
 
 
 def _division(op: ir.Operation) -> None:
@@ -79,6 +101,8 @@ def _is_approximate(op: ir.Operation) -> bool:
 _RULES: dict[str, Callable[[ir.Operation], None]] = {
     "arith.divf": _division,
     "math.exp": _exponential,
+    "math.exp2": _power_of_two,
+    "math.tanh": _tanh,
     "memref.prefetch": _prefetch,
     "mlc.cluster_store": _cluster_store,
 }

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.index_ranges import between, extreme_range, results_of
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
 from torch_mlc.distribution.prefixes import running_totals
@@ -13,12 +15,13 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.indexing import as_expr, symbol, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import size_arguments
-from torch_mlc.ir.rewriting import attributes_of, body, operations
+from torch_mlc.ir.rewriting import attributes_of, body, operations, terminator
 
 Combine = Callable[[Sequence[ir.Value], Sequence[ir.Value]], list[ir.Value]]
 """Applies a reduction's body to two sets of vectors, lane by lane."""
+
+_CARRIED = 1 << 16
 
 
 class Distributor(ABC):
@@ -62,11 +65,9 @@ class Distributor(ABC):
             self.thread.exprs[size] = symbol(position)
             self.thread.indices.define(symbol(position), self.values[size])
 
-    def _lower_block(self, block: ir.Block) -> list[ir.Value]:
-        *ops, last = operations(block)
-        for op in ops:
+    def _lower_block(self, block: ir.Block) -> None:
+        for op in operations(block)[:-1]:
             self.lower(op)
-        return [self.values[operand] for operand in last.operands]
 
     def lower(self, op: ir.Operation) -> None:
         rule = _RULES.get(op.name, Distributor._elementwise)
@@ -90,9 +91,25 @@ class Distributor(ABC):
         return [builder.constant(self.thread.local_type(type_), number)]
 
     def _affine_apply(self, op: ir.Operation) -> list[ir.Value]:
-        affine_map, sizes = op.attributes["map"].value, [*map(self.thread.expr, op.operands)]
-        dims = affine_map.n_dims
-        (self.thread.exprs[op.result],) = apply_map(affine_map, sizes[:dims], sizes[dims:])
+        (self.thread.exprs[op.result],) = results_of(op, [*map(self.thread.expr, op.operands)])
+        return []
+
+    def _extreme(self, op: ir.Operation) -> list[ir.Value]:
+        indices, candidates = (
+            self.thread.indices,
+            results_of(op, [*map(self.thread.expr, op.operands)]),
+        )
+        low, high = extreme_range(op.name, candidates)
+        name = f"arith.{op.name.removeprefix('affine.')}si"
+        width = 32 if all(max(-c.low, c.high) + abs(low) < 1 << 31 for c in candidates) else 64
+        found = reduce(
+            lambda left, right: builder.value(name, [left, right]),
+            [indices.integer(candidate - low, width) for candidate in candidates],
+        )
+        self.thread.exprs[op.result] = between(f"extreme{len(self.thread.exprs)}", low, high)
+        indices.define(
+            self.thread.exprs[op.result], builder.cast("arith.index_cast", found, op.result.type)
+        )
         return []
 
     def _block_id(self, op: ir.Operation) -> list[ir.Value]:
@@ -151,18 +168,31 @@ class Distributor(ABC):
         start, stop, stride = map(thread.expr, operands[:3])
         steps = (stop - start).ceil_div(stride)
         bounds = [thread.indices.index(size) for size in (as_expr(0), steps, as_expr(1))]
-        carried = [self.values[operand] for operand in operands[3:]]
+        carried = [self._carried(op, operand) for operand in operands[3:]]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
         step = variable(f"step{self._loop_depth}", steps)
         position, *running = body(op).arguments
         thread.exprs[position] = start + step * stride
         thread.indices.define(step, block.arguments[0])
         self.values.update(zip(running, list(block.arguments)[1:], strict=True))
+        for number, argument in enumerate(running):
+            if isinstance(argument.type, ir.IndexType):
+                thread.exprs[argument] = variable(f"carried{self._loop_depth}.{number}", _CARRIED)
+                thread.indices.define(thread.exprs[argument], self.values[argument])
         self._loop_depth += 1
         with ir.InsertionPoint(block), thread.indices.scope():
-            builder.create("scf.yield", self._lower_block(body(op)))
+            self._lower_block(body(op))
+            results = terminator(body(op)).operands
+            builder.create("scf.yield", [self._carried(op, value) for value in results])
         self._loop_depth -= 1
         return list(loop.results)
+
+    def _carried(self, loop: ir.Operation, value: ir.Value) -> ir.Value:
+        if not isinstance(value.type, ir.IndexType):
+            return self.values[value]
+        if not self.thread.expr(value).is_within(_CARRIED):
+            raise error_at(loop, f"an index that a loop carries must stay below {_CARRIED}")
+        return self.thread.indices.index(self.thread.expr(value))
 
     def _reduce(self, op: ir.Operation) -> list[ir.Value]:
         count, tile = len(op.results), op.operands[0].type
@@ -211,6 +241,8 @@ def _apply_body(block: ir.Block, arguments: Sequence[ir.Value]) -> list[ir.Value
 
 _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "affine.apply": Distributor._affine_apply,
+    "affine.max": Distributor._extreme,
+    "affine.min": Distributor._extreme,
     "arith.constant": Distributor._constant,
     "linalg.reduce": Distributor._reduce,
     "mlc.block_id": Distributor._block_id,

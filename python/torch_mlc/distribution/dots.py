@@ -5,6 +5,8 @@ warp has, and two neighbours out of every 8 columns. The instructions want the f
 16 x 8 fragment together, while a tile's vector is in row-major order.
 """
 
+from itertools import product as combinations
+
 from torch_mlir import ir
 
 from torch_mlc.distribution import vectors
@@ -17,12 +19,19 @@ from torch_mlc.plan import FULL_ALIGNMENT
 
 
 class Dot:
-    """`warp` is the warp's number in its team."""
+    """The left operand is a ring, or this thread's part of a tile. `warp` is the warp's number in
+    its team."""
 
-    def __init__(self, lhs: Ring, rhs: Ring, stage: Expr, thread: Thread, warp: Expr) -> None:
+    def __init__(
+        self, lhs: Ring | ir.Value, rhs: Ring, stage: Expr, thread: Thread, warp: Expr
+    ) -> None:
         self._lhs, self._rhs, self._stage, self._thread, self._warp = lhs, rhs, stage, thread, warp
         self._slab_rows = thread.layout.threads[0] * thread.layout.threads[1] // WARP * WARP_ROWS
-        self._slabs, width = range(lhs.rows // self._slab_rows), rhs.rows // 4
+        if isinstance(lhs, Ring):
+            self._slabs = range(lhs.rows // self._slab_rows)
+        else:
+            self._slabs = range(2 * vectors.length_of(lhs) // rhs.depth)
+        width = rhs.rows // 4
         self._fragment_order = [
             (2 * slab + row) * width + pair + column
             for slab in self._slabs
@@ -34,29 +43,30 @@ class Dot:
     def by_warpgroups(self, sums: ir.Value) -> ir.Value:
         lhs, rhs, indices = self._lhs, self._rhs, self._thread.indices
         parts = self._split(sums, rhs.rows // 2)
-        matrices = {"lhs_matrix": lhs.matrix(), "rhs_matrix": rhs.matrix()}
         builder.create("nvvm.wgmma.fence.aligned")
-        for depth in range(0, lhs.depth, 2 * lhs.piece):
-            right = indices.index(rhs.plain(self._stage, 0, depth))
+        for depth in range(0, rhs.depth, 2 * rhs.piece):
+            right = [rhs.buffer, indices.index(rhs.plain(self._stage, 0, depth))]
             for slab in self._slabs:
-                row = self._warp // 4 * 4 * WARP_ROWS + slab * self._slab_rows
-                left = indices.index(lhs.plain(self._stage, row, depth))
-                operands = [lhs.buffer, left, rhs.buffer, right, parts[slab]]
-                parts[slab] = builder.value(
-                    "mlc.warpgroup_mma", operands, parts[slab].type, **matrices
-                )
+                matrices = {"rhs_matrix": rhs.matrix()}
+                if isinstance(lhs, Ring):
+                    row = self._warp // 4 * 4 * WARP_ROWS + slab * self._slab_rows
+                    name, matrices["lhs_matrix"] = "mlc.warpgroup_mma", lhs.matrix()
+                    left = [lhs.buffer, indices.index(lhs.plain(self._stage, row, depth))]
+                else:
+                    name, left = "mlc.warpgroup_mma_held", [self._fragment(slab, depth)]
+                operands = [*left, *right, parts[slab]]
+                parts[slab] = builder.value(name, operands, parts[slab].type, **matrices)
         builder.create("nvvm.wgmma.commit.group.sync.aligned")
-        builder.create(
-            "nvvm.wgmma.wait.group.sync.aligned", attributes={"group": builder.integer_attr(1)}
-        )
+        if isinstance(lhs, Ring):
+            pending = {"group": builder.integer_attr(1)}
+            builder.create("nvvm.wgmma.wait.group.sync.aligned", attributes=pending)
         return self._join(parts)
 
     def by_warps(self, sums: ir.Value) -> ir.Value:
-        lhs, rhs, parts = self._lhs, self._rhs, self._split(sums, 4)
+        rhs, parts = self._rhs, self._split(sums, 4)
         fragments, half = rhs.rows // 8, rhs.piece // 2
-        for depth in range(0, lhs.depth, 2 * lhs.piece):
-            rows = (self._warp * WARP_ROWS + slab * self._slab_rows for slab in self._slabs)
-            lefts = [self._matrices(lhs, row, depth, rows_first=True) for row in rows]
+        for depth in range(0, rhs.depth, 2 * rhs.piece):
+            lefts = [self._fragment(slab, depth) for slab in self._slabs]
             for fragment in range(0, fragments, 2):
                 both = self._matrices(rhs, 8 * fragment, depth, rows_first=False)
                 for which in (0, 1):
@@ -70,14 +80,14 @@ class Dot:
 
     def by_threads(self, sums: ir.Value) -> ir.Value:
         """Exact f32. A step is summed apart, since a long chain of additions loses accuracy."""
-        thread, piece = self._thread, self._lhs.piece
-        rows, columns = thread.layout.held((self._lhs.rows, self._rhs.rows))
+        piece, rows, columns = self._rhs.piece, 2 * len(self._slabs), self._rhs.rows // 4
         total = None
-        for depth in range(0, self._lhs.depth, piece):
-            left, right = (
-                self._lines(self._lhs, 0, rows, depth),
-                self._lines(self._rhs, 1, columns, depth),
-            )
+        for depth in range(0, self._rhs.depth, piece):
+            if isinstance(self._lhs, Ring):
+                left = self._lines(self._lhs, 0, rows, depth)
+            else:
+                left = self._from_neighbours(self._lhs, rows, depth)
+            right = self._lines(self._rhs, 1, columns, depth)
             for step in range(piece):
                 places = [
                     (r * piece + step, c * piece + step)
@@ -91,6 +101,28 @@ class Dot:
                     total = builder.value("math.fma", [*factors, total])
         assert total is not None
         return builder.value("arith.addf", [sums, total])
+
+    def _fragment(self, slab: int, depth: int) -> ir.Value:
+        """Of the left operand. Two fragments of sums, side by side, are held just as it must be."""
+        if isinstance(self._lhs, Ring):
+            row = self._warp * WARP_ROWS + slab * self._slab_rows
+            return self._matrices(self._lhs, row, depth, rows_first=True)
+        width = self._rhs.depth // 4
+        pairs = ((2 * slab + row) * width + depth // 4 + n for n in (0, 2) for row in (0, 1))
+        return vectors.pick(self._lhs, [pair + column for pair in pairs for column in (0, 1)])
+
+    def _from_neighbours(self, held: ir.Value, rows: int, depth: int) -> ir.Value:
+        """Four steps of depth of each of this thread's rows, from the lanes that hold them."""
+        i32, width = builder.integer_type(32), self._rhs.depth // 4
+        mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode idx>")}
+        scalars = []
+        for row, step in combinations(range(rows), range(depth, depth + 4)):
+            own = vectors.element_at(held, row * width + step // 8 * 2 + step % 2)
+            lane = self._thread.position[0] % 8 * 4 + step % 8 // 2
+            operands = [own, self._thread.indices.integer(lane, 32), builder.constant(i32, WARP)]
+            results = [own.type, builder.integer_type(1)]
+            scalars.append(builder.create("gpu.shuffle", operands, results, mode).results[0])
+        return vectors.from_elements(scalars)
 
     def _matrices(self, ring: Ring, row: Expr | int, depth: int, *, rows_first: bool) -> ir.Value:
         """Four matrices, which cover 16 rows and 32 bytes of depth. Eight lanes address each."""

@@ -35,7 +35,7 @@ class Ring:
     """`line` and `piece` are the elements in a line and in 16 bytes."""
 
     def __init__(self, op: ir.Operation, kernel: ir.Operation) -> None:
-        stages, self.rows, self.depth = op.result.type.shape
+        self.stages, self.rows, self.depth = op.result.type.shape
         self.element, self.swizzle = op.result.type.element_type, op.attributes["swizzle"].value
         self.transposed, self.item = (
             bool(op.attributes["transposed"].value),
@@ -44,13 +44,14 @@ class Ring:
         self.line, self.piece = self.swizzle // self.item, FULL_ALIGNMENT // self.item
         self.lines = self.depth if self.transposed else self.rows
         # The hardware takes the pattern from the bits of the address.
-        self.buffer = shared_buffer(kernel, stages * self.rows * self.depth, self.element, 1024)
+        size = self.stages * self.rows * self.depth
+        self.buffer = shared_buffer(kernel, size, self.element, 1024)
 
     def plain(self, stage: Expr, row: Expr | int, depth: Expr | int) -> Expr:
         """Where an element would lie without the swizzle."""
         line, along = map(as_expr, (depth, row) if self.transposed else (row, depth))
         within = (along // self.line * self.lines + line) * self.line + along % self.line
-        return stage * self.rows * self.depth + within
+        return stage * self.rows * self.depth * (self.stages > 1) + within
 
     def index(self, indices: Indices, stage: Expr, row: Expr | int, depth: Expr | int) -> ir.Value:
         plain, period = self.plain(stage, row, depth), _LINES * self.line

@@ -8,7 +8,12 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.dot_checks import block_count, check_schedule, refuse
+from torch_mlc.analysis.dot_checks import (
+    block_count,
+    check_attention_schedule,
+    check_schedule,
+    refuse,
+)
 from torch_mlc.analysis.operands import is_copyable
 from torch_mlc.indexing import round_up, variable
 from torch_mlc.ir.buffers import element_bytes
@@ -39,10 +44,14 @@ def check_roles(program: ir.Operation, consumer: ir.Operation, producer: ir.Oper
     schedule, dots = dot_schedule_of(program), find_operations(consumer, ["mlc.staged_dot"])
     if not dots:
         raise error_at(consumer, "the first role must hold an 'mlc.staged_dot'")
+    held = find_operations(consumer, ["mlc.held_dot"])
     for left, right, *_ in (dot.operands for dot in dots):
         products, rest = divmod(right.type.shape[1], schedule.tile[1])
         columns = right.type.shape[1] if rest else schedule.tile[1]
-        check_schedule(program, left.type, columns, products)
+        if held:
+            check_attention_schedule(program, left.type, held[0].operands[1].type)
+        else:
+            check_schedule(program, left.type, columns, products)
     _check_agreement(program, consumer, producer, schedule)
     _check_registers(consumer, producer)
     for role in (consumer, producer):
@@ -70,8 +79,9 @@ def _check_agreement(
         raise error_at(consumer, message)
     if reaches and not shares:
         raise error_at(consumer, "a signal can reach the cluster only if a box is multicast")
-    if "mlc.fill_async" in names and schedule.instruction == "wgmma":
-        for dot in (op for op in ops if op.name == "mlc.staged_dot"):
+    copied = {op.operands[1] for op in ops if op.name == "mlc.fill_async"}
+    for dot in (op for op in ops if op.name in ("mlc.staged_dot", "mlc.held_dot")):
+        if schedule.instruction == "wgmma" and not copied.isdisjoint(dot.operands):
             refuse(dot, {"this needs 'copied' after copies": "copied" not in dot.attributes})
     threads = WARPGROUP if names & {"mlc.fill", "mlc.fill_async"} else 1
     if (field(producer, "teams"), field(producer, "threads")) != (1, threads):
@@ -118,7 +128,7 @@ def _check_layouts(role: ir.Operation) -> None:
 
 def _check_fills(ring: ir.Operation, schedule: DotSchedule) -> None:
     (stages, rows, depth), axis = ring.result.type.shape, 0 if field(ring, "transposed") else 1
-    if stages != schedule.stages:
+    if stages != (1 if _holds_queries(ring.result) else schedule.stages):
         message = "the ring does not match the schedule's stages: edit that before pipelining"
         raise error_at(ring, message)
     lines_at_once = WARPGROUP * FULL_ALIGNMENT // field(ring, "swizzle")
@@ -138,6 +148,11 @@ def _check_fills(ring: ir.Operation, schedule: DotSchedule) -> None:
         raise error_at(ring, f"only {len(filled)} of the ring's {rows} rows are filled")
 
 
+def _holds_queries(ring: ir.Value) -> bool:
+    dots = [op for op in users(ring) if op.name == "mlc.staged_dot" and op.operands[0] == ring]
+    return bool(dots and find_operations(ring.owner.parent, ["mlc.held_dot"]))
+
+
 def _runs_along(fill: ir.Operation, ring: ir.Type, axis: int) -> bool:
     if fill.name == "mlc.fill_box":
         return integers(fill.attributes["strides"])[axis] == 1
@@ -152,24 +167,31 @@ def _check_arrivals(
     """A role may signal in several places, but only once in each way for each phase."""
     sources: dict[tuple[object, ...], int] = {}
     own = users(barriers.result)
+    # Those that the producer uses guard stages. The others give teams or warpgroups their turns.
+    guards_stages = any(op in own for op in nested_operations(roles[1]))
+    by_warpgroups = not guards_stages and find_operations(roles[0], ["mlc.warpgroup_id"])
     for role in roles:
         for op in (op for op in find_operations(role, ["mlc.fill_box", "mlc.signal"]) if op in own):
             if op.name == "mlc.fill_box":
                 sources[op.operands[1], field(op, "row")] = 1
                 continue
             after, count = op.attributes["after"].value, field(role, "threads")
+            count = WARPGROUP if by_warpgroups else count
             if after == "reads":
                 count = max(count // WARP, 1) * (
                     schedule.cluster if "cluster" in op.attributes else 1
                 )
             sources[role, after] = count
     given, wanted = sum(sources.values()), field(barriers, "arrivals")
-    # Those that the producer uses guard the stages. The others give the teams their turns.
-    guards_stages = any(op in own for op in nested_operations(roles[1]))
-    count = schedule.stages if guards_stages else field(roles[0], "teams")
+    rings = find_operations(barriers.parent, ["mlc.ring"])
+    (have,), stages = barriers.result.type.shape, {ring.result.type.shape[0] for ring in rings}
+    if guards_stages:
+        count = have if have in stages else schedule.stages
+    else:
+        count = schedule.threads // WARPGROUP if by_warpgroups else field(roles[0], "teams")
     faults = {
         f"each phase ends after {wanted} arrivals, but the roles make {given}": given != wanted,
         "no role waits for these barriers": all(op.name != "mlc.wait" for op in own),
-        f"expected {count} barriers": barriers.result.type.shape != [count],
+        f"expected {count} barriers": have != count,
     }
     refuse(barriers, faults)

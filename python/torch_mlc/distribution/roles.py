@@ -15,9 +15,9 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.distribution.warps import WarpScratch, synchronize_warp
 from torch_mlc.indexing import ZERO, Expr, variable
 from torch_mlc.ir import builder
-from torch_mlc.ir.dot_schedule import DotSchedule
+from torch_mlc.ir.dot_schedule import WARPGROUP, DotSchedule
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.rewriting import body, nested_operations, operations
+from torch_mlc.ir.rewriting import attributes_of, body, nested_operations, operations
 from torch_mlc.ir.role_constants import sink_constants
 from torch_mlc.ir.schedule import WARP, Layout
 from torch_mlc.ir.shared_memory import shared_buffer
@@ -159,6 +159,9 @@ class RoleDistributor(GpuDistributor):
     def _index(self, value: ir.Value) -> ir.Value:
         return self.thread.indices.index(self.thread.expr(value))
 
+    def _warpgroup_id(self, op: ir.Operation) -> None:
+        self.thread.exprs[op.result] = self._warp // (WARPGROUP // WARP)
+
     def _ring(self, op: ir.Operation) -> None:
         self._rings[op.result] = Ring(op, self._kernel)
 
@@ -229,14 +232,15 @@ class RoleDistributor(GpuDistributor):
             raise error_at(op, "the accumulator lacks the layout of the schedule's warps")
         if "copied" in op.attributes:
             self._fence_for_wgmma()
-        dot = Dot(
-            self._rings[lhs], self._rings[rhs], self.thread.expr(stage), self.thread, self._warp
-        )
+        left = self._rings[lhs] if op.name == "mlc.staged_dot" else self.values[lhs]
+        dot = Dot(left, self._rings[rhs], self.thread.expr(stage), self.thread, self._warp)
         ways = {"wgmma": dot.by_warpgroups, "mma": dot.by_warps, "fma": dot.by_threads}
         return ways[self._schedule.instruction](self.values[sums])
 
     def _finish_dots(self, op: ir.Operation) -> ir.Value:
-        return builder.value("mlc.warpgroup_wait", [self.values[op.operands[0]]])
+        return builder.value(
+            "mlc.warpgroup_wait", [self.values[op.operands[0]]], **attributes_of(op)
+        )
 
     def _slice(self, op: ir.Operation) -> ir.Value:
         (whole,), threads = op.operands, self.thread.layout.threads
@@ -266,9 +270,11 @@ _RULES: dict[str, Callable[[RoleDistributor, ir.Operation], ir.Value | None]] = 
     "mlc.fill_async": RoleDistributor._fill_async,
     "mlc.fill_box": RoleDistributor._fill_box,
     "mlc.finish_dots": RoleDistributor._finish_dots,
+    "mlc.held_dot": RoleDistributor._staged_dot,
     "mlc.ring": RoleDistributor._ring,
     "mlc.signal": RoleDistributor._signal,
     "mlc.slice": RoleDistributor._slice,
     "mlc.staged_dot": RoleDistributor._staged_dot,
     "mlc.wait": RoleDistributor._wait,
+    "mlc.warpgroup_id": RoleDistributor._warpgroup_id,
 }

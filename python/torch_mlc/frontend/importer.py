@@ -16,6 +16,7 @@ from torch_mlir import ir
 
 from torch_mlc.frontend import library_ops
 from torch_mlc.frontend.attention import KEPT_ATTENTION
+from torch_mlc.frontend.attention_choice import written_out_products
 from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
 from torch_mlc.frontend.decompositions import (
     Declined,
@@ -24,6 +25,7 @@ from torch_mlc.frontend.decompositions import (
     has_decomposition,
     is_pointwise,
 )
+from torch_mlc.frontend.decompositions.attention import attend
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
@@ -33,7 +35,7 @@ from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_two
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
 from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations, op_name
-from torch_mlc.frontend.problems import is_product
+from torch_mlc.frontend.problems import attention_problem, is_product
 from torch_mlc.frontend.products import Products
 from torch_mlc.frontend.strided import overwritten
 from torch_mlc.frontend.tensor import Tensor
@@ -75,6 +77,7 @@ class _Importer:
         self.reads_memory = any("as_strided" in op_name(node) for node in module.graph.nodes)
         self.scalars: dict[fx.Node, Value] = {}
         self.masks = Masks(metadata, self.values)
+        self.attending = written_out_products(module.graph, metadata)
 
     def run(self, misaligned: Collection[int]) -> Imported:
         graph = self.module.graph
@@ -118,6 +121,8 @@ class _Importer:
         if node.target is KEPT_ATTENTION:
             arguments, keywords = self.masks.simplify(node, arguments, keywords)
         try:
+            if node.target is KEPT_ATTENTION:
+                return self._attend(node, arguments, keywords)
             return self._generate(node, arguments)
         except Declined as refusal:
             result = self._call_library(node, arguments, keywords, str(refusal))
@@ -130,7 +135,9 @@ class _Importer:
             raise Declined(library_ops.reason_not_generated(node))
         settings: dict[str, Any] = batch_norm_settings(node)
         if is_product(node):
-            settings = self.products.settings(node, arguments, self.metadata)
+            settings = self.products.settings(
+                node, arguments, self.metadata, node in self.attending
+            )
         traced = flatten(traced_value(node))
         # A backward op gives None for each gradient that is not wanted. A rule needs the first.
         wanted = [traced[0], *list(_used_results(node, traced_value(node)))[1:]] if traced else []
@@ -154,6 +161,19 @@ class _Importer:
                 traced[i], layouts[i], tensors[i], base=base, offset=offset, location=here
             )
         return values if isinstance(traced_value(node), list | tuple) else values[0]
+
+    def _attend(self, node: fx.Node, arguments: Any, keywords: Any) -> Value:
+        defaults: tuple[Any, ...] = (None, 0.0, False)[len(arguments) - 3 :]
+        query, key, value, mask, _, is_causal = map(self._operand, (*arguments, *defaults))
+        traced = traced_value(node)
+        layout = self._layout(traced)
+        if not (layout.numel and key.numel):
+            raise Declined("an operand is empty")
+        self._place(node, traced, layout)
+        self.products.meet(attention_problem(layout, arguments[1].layout))
+        settings = is_causal, keywords.get("scale"), keywords.get("enable_gqa", False)
+        result = attend(layout, query, key, value, mask, *settings)
+        return Value(traced, layout, result, location=ir.Location.current)
 
     def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:
         traced = traced_value(node)

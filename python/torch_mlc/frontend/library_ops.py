@@ -111,7 +111,7 @@ def reason_not_generated(node: fx.Node) -> str:
     if "convolution" in name:
         return "this kind of convolution is left to PyTorch's libraries"
     if "attention" in name:
-        return "attention is left to PyTorch's fused kernels"
+        return "PyTorch chose this attention kernel, for gradients, dropout or `sdpa_kernel`"
     if torch.Tag.nondeterministic_seeded in node.target.tags:
         return "random numbers come from PyTorch's generator"
     return "the op has no decomposition"

@@ -22,9 +22,10 @@ _AXES = {f"aten.{name}.default": axes for name, axes in AXES.items()}
 @dataclass(frozen=True)
 class Problem:
     """`batch` products of `m` x `k` by `k` x `n`. For a convolution, those are its groups, its
-    pixels, and for one group its taps times its input channels, and its output channels."""
+    pixels, and for one group its taps times its input channels, and its output channels. For
+    attention, they are its heads, queries, keys and head size."""
 
-    kind: Literal["matmul", "convolution", "depthwise"]
+    kind: Literal["matmul", "convolution", "depthwise", "attention"]
     batch: int
     m: int
     n: int
@@ -96,6 +97,12 @@ def problem_of(
     k = math.prod(size for axis, size in sizes.items() if axis not in kept)
     aligned = all(map(_is_aligned, values[-2:]))
     return Problem("matmul", batch, m, n, k, NAMES[result.dtype], tf32, aligned)
+
+
+def attention_problem(result: Layout, key: Layout) -> Problem:
+    *batch, rows, _ = result.shape
+    (keys, head), dtype = key.shape[-2:], NAMES[result.dtype]
+    return Problem("attention", math.prod(batch), rows, keys, head, dtype, tf32=False, aligned=True)
 
 
 def _convolution(result: Layout, weight: Layout, groups: int, tf32: bool) -> Problem:

@@ -89,12 +89,19 @@ def cast(name: str, source: ir.Value, element: ir.Type) -> ir.Value:
 
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+FLOAT_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
 
 
 def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
     result = with_element(left.type, integer_type(1))
     code = integer_attr(_PREDICATES.index(predicate))
     return value("arith.cmpi", [left, right], result, predicate=code)
+
+
+def equals(left: ir.Value, right: ir.Value) -> ir.Value:
+    """Of floats."""
+    result = with_element(left.type, integer_type(1))
+    return value("arith.cmpf", [left, right], result, predicate=integer_attr(FLOAT_EQUAL))
 
 
 def select(condition: ir.Value, chosen: ir.Value, other: ir.Value) -> ir.Value:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from mlc_dialects import MatrixAttr
+from torch_mlc.analysis.contractions import is_zero
 from torch_mlc.distribution import vectors
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
@@ -55,6 +56,8 @@ def warpgroup_mma(op: ir.Operation) -> ir.Value:
     lhs, lhs_index, rhs, rhs_index, accumulator = op.operands
     left, right = op.attributes["lhs_matrix"], op.attributes["rhs_matrix"]
     count, kind = vectors.length_of(accumulator), f"#nvvm.wgmma_type<{lhs.type.element_type}>"
+    # The instruction can ignore its accumulators, which then need not be cleared.
+    is_fresh, f32 = is_zero(accumulator), accumulator.type.element_type
     attributes = _parse(
         shape=f"#nvvm.shape<m = 64, n = {2 * count}, k = 16>",
         typeA=kind,
@@ -62,32 +65,60 @@ def warpgroup_mma(op: ir.Operation) -> ir.Value:
         typeD="#nvvm.wgmma_type<f32>",
         scaleA="#nvvm.wgmma_scale_in<one>",
         scaleB="#nvvm.wgmma_scale_in<one>",
-        scaleD="#nvvm.wgmma_scale_out<one>",
+        scaleD=f"#nvvm.wgmma_scale_out<{'zero' if is_fresh else 'one'}>",
         layoutA=_layout(by_rows=not left.transposed.value),
         layoutB=_layout(by_rows=bool(right.transposed.value)),
     )
     descriptors = [_descriptor(lhs, lhs_index, left), _descriptor(rhs, rhs_index, right)]
-    operands = [_to_struct(_scalars(accumulator)), *descriptors]
-    sums = builder.value("nvvm.wgmma.mma_async", operands, **attributes)
-    return _from_struct(sums, accumulator.type.element_type, count)
+    start = _to_struct(f32, count, [] if is_fresh else _scalars(accumulator))
+    sums = builder.value("nvvm.wgmma.mma_async", [start, *descriptors], **attributes)
+    return _from_struct(sums, f32, count)
+
+
+def warpgroup_mma_held(op: ir.Operation) -> ir.Value:
+    """NVVM has only the form whose left operand is in shared memory."""
+    lhs, rhs, rhs_index, accumulator = op.operands
+    matrix, kind, scalars = (
+        op.attributes["rhs_matrix"],
+        lhs.type.element_type,
+        _scalars(accumulator),
+    )
+    words = builder.value("vector.bitcast", [lhs], vectors.vector_type(4, builder.integer_type(32)))
+    count = len(scalars)
+    sums, left = (
+        ", ".join(f"${n}" for n in span) for span in (range(count), range(2 * count, 2 * count + 4))
+    )
+    text = (
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {{{sums}}}, "
+        f"{{{left}}}, ${2 * count + 4}, 1, 1, 1, {int(matrix.transposed.value)};"
+    )
+    others = [*_scalars(words), _descriptor(rhs, rhs_index, matrix)]
+    return _in_place(text, scalars, others, [*"rrrrl"])
 
 
 def warpgroup_wait(op: ir.Operation) -> ir.Value:
     """NVVM's wait has no operands, so LLVM would be free to move a use of the sums above it.
     They pass through an empty piece of assembly, which stays where it is."""
-    builder.create("nvvm.wgmma.wait.group.sync.aligned", attributes=_parse(group="0"))
-    scalars = _scalars(op.operands[0])
-    f32, count = scalars[0].type, len(scalars)
-    constraints = ["=f"] * count + [str(tied) for tied in range(count)] + ["~{memory}"]
-    sums = builder.value(
+    pending = op.attributes.get("pending", builder.integer_attr(0))
+    builder.create("nvvm.wgmma.wait.group.sync.aligned", attributes={"group": pending})
+    return _in_place("", _scalars(op.operands[0]), [], ["~{memory}"])
+
+
+def _in_place(
+    text: str, sums: Sequence[ir.Value], others: Sequence[ir.Value], constraints: Sequence[str]
+) -> ir.Value:
+    """Assembly that reads and writes the sums' registers. `constraints` are for the others."""
+    f32, count = sums[0].type, len(sums)
+    tied = ["=f"] * count + [str(number) for number in range(count)]
+    results = builder.value(
         "llvm.inline_asm",
-        scalars,
+        [*sums, *others],
         _struct_type(f32, count),
-        asm_string=ir.StringAttr.get(""),
-        constraints=ir.StringAttr.get(",".join(constraints)),
+        asm_string=ir.StringAttr.get(text),
+        constraints=ir.StringAttr.get(",".join([*tied, *constraints])),
         has_side_effects=ir.UnitAttr.get(),
     )
-    return _from_struct(sums, f32, count)
+    return _from_struct(results, f32, count)
 
 
 def _descriptor(buffer: ir.Value, index: ir.Value, matrix: MatrixAttr) -> ir.Value:
@@ -134,8 +165,8 @@ def _struct_type(element: ir.Type, count: int) -> ir.Type:
     return ir.Type.parse(f"!llvm.struct<({', '.join([str(element)] * count)})>")
 
 
-def _to_struct(scalars: Sequence[ir.Value]) -> ir.Value:
-    struct = builder.value("llvm.mlir.poison", [], _struct_type(scalars[0].type, len(scalars)))
+def _to_struct(element: ir.Type, count: int, scalars: Sequence[ir.Value]) -> ir.Value:
+    struct = builder.value("llvm.mlir.undef", [], _struct_type(element, count))
     for n, scalar in enumerate(scalars):
         position = ir.DenseI64ArrayAttr.get([n])
         struct = builder.value("llvm.insertvalue", [struct, scalar], position=position)

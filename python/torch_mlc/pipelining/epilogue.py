@@ -24,15 +24,17 @@ class Epilogue:
         """`product` is the op among `ops` whose result is the sum."""
         first = ops.index(product)
         for op in (*ops[:first], *nested_operations(product)):
-            if op.name in ("mlc.check", "mlc.store", "mlc.store_at"):
+            # A GPU does not check divisors.
+            checks = op.name == "mlc.check" and op.attributes["fault"].value == "index"
+            if checks or op.name in ("mlc.store", "mlc.store_at"):
                 raise error_at(op, f"'{op.name}' cannot come before a product's epilogue")
         self._slices: list[list[ir.Operation]] = [[]]
         for op in ops[first + 1 :]:
             if op.name == "mlc.slice" and any(old.name == "mlc.store" for old in self._slices[-1]):
                 self._slices.append([])
             self._slices[-1].append(op)
-        spare = _REGISTERS - math.prod(product.result.type.shape) // schedule.threads
-        cost = sum(_registers(load.result.type, schedule) for load in _loads(self._slices[0]))
+        spare = _REGISTERS - math.prod(product.results[0].type.shape) // schedule.threads
+        cost = sum(_registers(load.result.type, schedule) for load in plain_loads(self._slices[0]))
         self._ahead = max(spare // max(cost, 1), 0)
 
     def start_loads(self, mapping: dict[ir.Value, ir.Value]) -> None:
@@ -44,14 +46,14 @@ class Epilogue:
             # Each slice that is done has freed its accumulators.
             self._load(self._slices[number : 2 * number + self._ahead + 1], mapping)
             for op in ops:
-                _copy(op, mapping)
+                copy_with_sources(op, mapping)
 
     def _load(self, slices: list[list[ir.Operation]], mapping: dict[ir.Value, ir.Value]) -> None:
-        for load in (load for ops in slices for load in _loads(ops)):
-            _copy(load, mapping)
+        for load in (load for ops in slices for load in plain_loads(ops)):
+            copy_with_sources(load, mapping)
 
 
-def _loads(ops: list[ir.Operation]) -> list[ir.Operation]:
+def plain_loads(ops: list[ir.Operation]) -> list[ir.Operation]:
     """Those whose addresses depend on no data."""
     return [
         op
@@ -67,11 +69,11 @@ def _registers(tile: ir.Type, schedule: DotSchedule) -> int:
     return max(min(rows, 2) * max(columns // 4, 1) * element_bytes(tile.element_type) // 4, 1)
 
 
-def _copy(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> None:
+def copy_with_sources(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> None:
     """With whatever it uses that has not been copied, such as constants."""
     if op.results and op.results[0] in mapping:
         return
     for operand in used_values(op):
         if operand not in mapping and (source := producer(operand)) is not None:
-            _copy(source, mapping)
+            copy_with_sources(source, mapping)
     clone(op, mapping)

@@ -61,6 +61,16 @@ def _exponential(op: Instruction, values: Array) -> Array:
     return RULES["nvvm.ex2"](op, values * np.float32(math.log2(math.e) / 2)) ** 2
 
 
+def _exact_or(function: _Function, instruction: Rule) -> Rule:
+    """With `afn`, the op becomes that instruction."""
+
+    def rule(op: Instruction, values: Array) -> Array:
+        is_rough = op.dtype == np.float32 and "afn" in op.attributes["fastmath"].split(",")
+        return (instruction if is_rough else _library(function))(op, values)
+
+    return rule
+
+
 def _flushed(values: Array) -> Array:
     return np.where(np.abs(values) < np.finfo(np.float32).tiny, values * 0, values)
 
@@ -134,8 +144,8 @@ def _reciprocal_root(values: Array) -> Array:
     return 1 / np.sqrt(values)
 
 
-_SAME_NAME = ("cbrt", "cos", "cosh", "exp2", "expm1", "log", "log10", "log1p", "log2")
-_TRIGONOMETRIC = ("sin", "sinh", "tan", "tanh")
+_SAME_NAME = ("cbrt", "cos", "cosh", "expm1", "log", "log10", "log1p", "log2")
+_TRIGONOMETRIC = ("sin", "sinh", "tan")
 _INVERSE = ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")
 
 RULES: dict[str, Rule] = {
@@ -174,6 +184,8 @@ RULES: dict[str, Rule] = {
     "math.erf": _library(_each(math.erf)),
     "math.erfc": _library(_each(math.erfc)),
     "math.exp": _exponential,
+    "math.exp2": _exact_or(np.exp2, _approximate(np.exp2, lost_bits=2, ftz=True)),
+    "math.tanh": _exact_or(np.tanh, _approximate(np.tanh, lost_bits=13)),
     "math.fpowi": _library(np.power),
     "math.powf": _library(np.power),
     "math.rsqrt": _library(_reciprocal_root),

@@ -15,6 +15,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.access_patterns import row_shift
 from torch_mlc.analysis.accesses import data_index
+from torch_mlc.analysis.index_ranges import extreme_range
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.operands import Box
 from torch_mlc.analysis.reductions import identity_of
@@ -25,6 +26,7 @@ from torch_mlc.indexing import (
     Expr,
     FloorDiv,
     Mod,
+    Symbol,
     as_expr,
     bind,
     variable,
@@ -101,12 +103,12 @@ class TileBuilder:
         self._dims = (variable("i", self.tile[0]), variable("j", self.tile[1]))
 
     @contextmanager
-    def loop(self, carried: list[ir.Value], trips: Expr) -> Iterator[Expr]:
+    def loop(self, carried: list[ir.Value], stop: Expr, start: Expr = ZERO) -> Iterator[Expr]:
         """Gives the number of the trip. `carried` is updated in place: it holds the running values
         in the body, and the final ones after."""
-        bounds = [size_value(size, self._sizes) for size in (ZERO, trips, ONE)]
+        bounds = [self._index_value(bound) for bound in (start, stop, ONE)]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
-        step = variable(f"step{len(self._symbols)}", trips)
+        step = variable(f"step{len(self._symbols)}", stop if self._is_size(stop) else stop.high)
         position, *carried[:] = block.arguments
         self._symbols.append((step, position))
         with ir.InsertionPoint(block):
@@ -114,6 +116,14 @@ class TileBuilder:
             builder.create("scf.yield", carried)
         self._symbols.pop()
         carried[:] = loop.results
+
+    def greatest(self, *candidates: Expr) -> Expr:
+        """Of indices of the block, and zero."""
+        return self._extreme("affine.max", [*candidates, ZERO])
+
+    def least(self, *candidates: Expr) -> Expr:
+        """Of indices of the block, none of which can be negative."""
+        return self._extreme("affine.min", candidates)
 
     @contextmanager
     def column_loop(
@@ -233,7 +243,7 @@ class TileBuilder:
         origin = [self._local(index).substitute(corner) for index in box.place]
         attributes = {
             "offset": builder.integer_attr(box.offset),
-            "sizes": builder.integers_attr(index.high + 1 for index in box.place),
+            "sizes": builder.integers_attr(box.sizes),
             "strides": builder.integers_attr(box.strides),
             "origin": map_attr(origin, (), [name for name, _ in self._symbols]),
         }
@@ -258,6 +268,29 @@ class TileBuilder:
         guards += self.inside([max(sizes) for sizes in shapes])
         failed = self.where(guards, failed, self.constant(builder.integer_type(1), 0))
         builder.create("mlc.check", [failed], [], {"fault": ir.StringAttr.get(fault)})
+
+    def _extreme(self, name: str, candidates: Sequence[Expr]) -> Expr:
+        sign, kept = 1 if name == "affine.max" else -1, list(dict.fromkeys(candidates))
+        for candidate in list(kept):
+            others = [other for other in kept if other != candidate]
+            if any(((other - candidate) * sign).is_nonnegative() for other in others):
+                kept = others
+        if len(kept) == 1:
+            return kept[0]
+        attributes = {"map": map_attr(kept, (), [symbol for symbol, _ in self._symbols])}
+        value = builder.value(name, self._symbol_values(), ir.IndexType.get(), **attributes)
+        extreme = variable(f"extreme{len(self._symbols)}", extreme_range(name, kept)[1] + 1)
+        self._symbols.append((extreme, value))
+        return extreme
+
+    def _is_size(self, expr: Expr) -> bool:
+        return all(isinstance(leaf, Symbol) for leaf in expr.leaves)
+
+    def _index_value(self, expr: Expr) -> ir.Value:
+        if self._is_size(expr):
+            return size_value(expr, self._sizes)
+        affine_map = map_attr([expr], (), [symbol for symbol, _ in self._symbols])
+        return builder.value("affine.apply", self._symbol_values(), map=affine_map)
 
     def _broadcast_together(self, tiles: Sequence[ir.Value]) -> list[ir.Value]:
         shape = [max(sizes) for sizes in zip(*(tile.type.shape for tile in tiles), strict=True)]

@@ -53,7 +53,10 @@ def _lay_out_consumer(ops: list[ir.Operation], warps: int) -> None:
     for op in ops:
         set_layout(op, Layout.of_warps(warps))
     order = {op: number for number, op in enumerate(ops)}
-    for op in (op for op in ops if op.name in ("mlc.load", "mlc.store")):
+    # A warp's scratch has the shape of the epilogue's tiles, and not that of attention's biases.
+    held = [op for op in ops if op.name == "mlc.held_dot"]
+    looped = set(ops[: order[held[-1]]] if held else ())
+    for op in (op for op in ops if op.name in ("mlc.load", "mlc.store") and op not in looped):
         tile = op.result if op.name == "mlc.load" else op.operands[0]
         if (wide := _row_layout(op, tile.type, warps)) is None:
             continue

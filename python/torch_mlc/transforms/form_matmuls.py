@@ -6,19 +6,25 @@ from functools import partial, reduce
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import output_axes
-from torch_mlc.analysis.contractions import BATCH, COLUMNS, DEPTH, ROWS, Contraction, contraction_of
+from torch_mlc.analysis.contractions import (
+    BATCH,
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    Contraction,
+    contraction_of,
+    is_zero,
+)
 from torch_mlc.analysis.dot_schedules import depth_parts
-from torch_mlc.analysis.memory import memory_specs
-from torch_mlc.analysis.operand_storage import Storage, storage_for
-from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
-from torch_mlc.indexing import ZERO, Index, Shape, as_expr, dense_strides, identity_index, linearize
+from torch_mlc.forming.operands import StoredOperands
+from torch_mlc.indexing import ZERO, Index, Shape, as_expr, identity_index
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.module import entry_function, functions
+from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, clone, operations, produced_by, replace
+from torch_mlc.ir.rewriting import body, operations, replace
 from torch_mlc.targets.description import Target, find_target
 
 # With less depth, a product is no more work than storing it.
@@ -52,10 +58,9 @@ class FormMatmuls(Pass):
 class _Former:
     def __init__(self, module: ir.Module, entry: ir.Operation, target: Target) -> None:
         self.target, self.shapes = target, Shapes(entry)
-        self.specs = memory_specs(entry, functions(module))
         # Products can share a kernel only if they have the very same operand.
         self._operands: dict[tuple[ir.Value, Index, Shape], ir.Value] = {}
-        self._stored: dict[Storage, ir.Value] = {}
+        self._stored = StoredOperands(module, self.shapes)
 
     def visit(self, op: ir.Operation) -> None:
         found = contraction_of(op, self.shapes)
@@ -87,20 +92,8 @@ class _Former:
         if key not in self._operands:
             view = graph_builder.view(op.operands[number], shape, index, [])
             readers = found.extent(ROWS + COLUMNS - side)
-            storage = storage_for(view, readers, self.specs, self.shapes)
-            self._operands[key] = view if storage is None else self._read_back(view, storage)
+            self._operands[key] = self._stored.prepared(view, readers)
         return self._operands[key]
-
-    def _read_back(self, view: ir.Value, storage: Storage) -> ir.Value:
-        """The same chain of views, of a stored copy of one of its links."""
-        if storage not in self._stored:
-            self._stored[storage] = graph_builder.materialize(*storage)
-        mapping = {storage.value: self._stored[storage]}
-        levels = through_views(view, identity_index(self.shapes.of(view)), self.shapes)
-        chain = [level.value for level in levels]
-        for link in reversed(chain[: chain.index(storage.value)]):
-            clone(link.owner.operation, mapping)
-        return mapping[view]
 
 
 def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) -> ir.Value:
@@ -109,17 +102,11 @@ def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) 
     shape = tuple(found.loops[axis] for axis in axes)
 
     def index(part: int, point: Index) -> Index:
-        batch, row, column = (
-            linearize(
-                tuple(point[axes.index(a)] for a, own in enumerate(found.kinds) if own == kind),
-                dense_strides(found.sizes(kind)),
-            )
-            for kind in (BATCH, ROWS, COLUMNS)
-        )
+        batch, row, column = found.product_index(op.result, point)
         return batch * parts + part, row, column
 
     terms = [graph_builder.view(product, shape, partial(index, n), []) for n in range(parts)]
-    terms += [] if _is_zero(initial) else [initial]
+    terms += [] if is_zero(initial) else [initial]
     element, f32 = initial.type.element_type, product.type.element_type
     if len(terms) == 1 and element == f32:
         return terms[0]
@@ -130,17 +117,3 @@ def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) 
         return total if element == f32 else builder.cast("arith.truncf", total, element)
 
     return graph_builder.pointwise(terms, tensor_type(shape, element), shape, [], add)
-
-
-def _is_zero(value: ir.Value) -> bool:
-    """A splat, or what `linalg.fill` has become."""
-    if (fill := produced_by(value, "linalg.generic")) is not None:
-        value = operations(body(fill))[-1].operands[ir.OpResult(value).result_number]
-        if isinstance(value, ir.BlockArgument) and value.owner == body(fill):
-            value = fill.operands[value.arg_number]
-    if (constant := produced_by(value, "arith.constant")) is None:
-        return False
-    number = constant.attributes["value"]
-    if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
-        number = number.get_splat_value()
-    return isinstance(number, ir.FloatAttr) and number.value == 0

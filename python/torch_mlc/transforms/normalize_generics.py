@@ -25,8 +25,6 @@ from torch_mlc.ir.rewriting import (
     used_values,
 )
 
-_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
-
 
 @dataclass(frozen=True)
 class NormalizeGenerics(Pass):
@@ -76,9 +74,9 @@ def _clamp(value: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
 
 
 def _is_infinite(value: ir.Value) -> ir.Value:
-    operands = [builder.value("math.absf", [value]), builder.constant(value.type, math.inf)]
-    flag = builder.with_element(value.type, builder.integer_type(1))
-    return builder.value("arith.cmpf", operands, flag, predicate=builder.integer_attr(_EQUAL))
+    return builder.equals(
+        builder.value("math.absf", [value]), builder.constant(value.type, math.inf)
+    )
 
 
 _EXPANSIONS: dict[str, Callable[..., ir.Value]] = {

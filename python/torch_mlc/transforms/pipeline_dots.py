@@ -4,10 +4,15 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from torch_mlc.ir.functions import find_operations
+from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import DOT_SCHEDULE, tile_programs
 from torch_mlc.ir.passes import Pass
-from torch_mlc.pipelining.roles import split_into_roles
-from torch_mlc.targets.description import find_target
+from torch_mlc.ir.rewriting import body, erase, operations
+from torch_mlc.pipelining.attention import AttentionPipeline
+from torch_mlc.pipelining.checks import check_program
+from torch_mlc.pipelining.products import ProductPipeline
+from torch_mlc.targets.description import Target, find_target
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,8 @@ class PipelineDots(Pass):
         epilogue
 
     The operands wait in rings in shared memory. If a block fills an SM, it stays there and takes
-    tile after tile, so that the loads for one overlap the epilogue of the one before.
+    tile after tile, so that the loads for one overlap the epilogue of the one before. In
+    attention, the second dot takes its left operand from registers, and overlaps the next softmax.
     """
 
     name = "mlc-pipeline-dots"
@@ -29,4 +35,20 @@ class PipelineDots(Pass):
 
     def run(self, module: ir.Module) -> None:
         for program in tile_programs(module, DOT_SCHEDULE):
-            split_into_roles(program, find_target(self.target))
+            _split_into_roles(program, find_target(self.target))
+
+
+def _split_into_roles(program: ir.Operation, target: Target) -> None:
+    dots = find_operations(program, ["mlc.dot"])
+    if not dots and not find_operations(program, ["mlc.role"]):
+        raise error_at(program, "a program with a #mlc.dot_schedule needs an 'mlc.dot'")
+    if dots:
+        check_program(program, dots, target)
+        *old, final = operations(body(program))
+        with ir.InsertionPoint(final), dots[0].location:
+            if len(dots) == 1:
+                ProductPipeline(program, dots[0], old, target).build()
+            else:
+                AttentionPipeline(program, dots, old, target).build()
+        for op in reversed(old):
+            erase(op)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.dot_problem import problem_of
+from torch_mlc.analysis.attention_problem import AttentionProblem
+from torch_mlc.analysis.dot_schedules import problem_for
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import LARGEST_SIZE
@@ -29,6 +30,7 @@ from torch_mlc.ir.rewriting import attributes_of, erase
 from torch_mlc.ir.schedule import schedule_of
 from torch_mlc.plan import TensorSpec
 from torch_mlc.targets.description import find_target
+from torch_mlc.tiling.attention_program import AttentionProgram
 from torch_mlc.tiling.matmul_program import MatmulProgram
 from torch_mlc.tiling.program import TileProgram
 from torch_mlc.tiling.tile_builder import TileBuilder
@@ -101,11 +103,15 @@ def _multiply(kernel: FusedKernel, arguments: list[ir.Value], module: ir.Module)
         target = find_target(recorded.value) if isinstance(recorded, ir.StringAttr) else None
         if target is None or not target.is_gpu:
             raise CompileError(f"'mlc.matmul' needs a module whose '{TARGET}' is a GPU")
-        problem = problem_of(kernel, target)
+        problem = problem_for(kernel, target)
         problem.check(schedule)
     except CompileError as error:
         raise error_at(kernel.function, error.message) from None
-    program = MatmulProgram(kernel, problem, schedule, arguments)
+    program = (
+        AttentionProgram(kernel, problem, schedule, arguments)
+        if isinstance(problem, AttentionProblem)
+        else MatmulProgram(kernel, problem, schedule, arguments)
+    )
     program.build()
     return program.tiles
 

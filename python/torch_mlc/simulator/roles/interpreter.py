@@ -23,6 +23,7 @@ from torch_mlc.simulator.roles.steps import LOOP_TEST, MOVE, Steps
 from torch_mlc.simulator.roles.warpgroups import Products, is_marked
 from torch_mlc.simulator.threads import WARP, WARPGROUP, KernelFault, Threads
 
+_WGMMA = ("mlc.warpgroup_mma", "mlc.warpgroup_mma_held")
 # The ops that all threads of a group must execute together.
 _GROUPS = {
     "warp": (
@@ -30,7 +31,7 @@ _GROUPS = {
         *("nvvm.bar.warp.sync", "nvvm.elect.sync"),
     ),
     "warpgroup": (
-        *("mlc.warpgroup_mma", "mlc.warpgroup_wait", "nvvm.setmaxregister"),
+        *(*_WGMMA, "mlc.warpgroup_wait", "nvvm.setmaxregister"),
         *("nvvm.wgmma.commit.group.sync.aligned", "nvvm.wgmma.fence.aligned"),
         "nvvm.wgmma.wait.group.sync.aligned",
     ),
@@ -44,7 +45,7 @@ _RENAMING = (
     *("vector.extract_strided_slice", "vector.insert_strided_slice", "vector.interleave"),
     *("vector.shape_cast", "vector.shuffle"),
 )
-_CARRYING = (MOVE, "scf.for", "scf.while", "mlc.warpgroup_mma", "mlc.warpgroup_wait")
+_CARRYING = (MOVE, "scf.for", "scf.while", *_WGMMA, "mlc.warpgroup_wait")
 
 _ASYNC_PROXIES = ("async", "async.shared")
 
@@ -69,9 +70,10 @@ class RoleProgram:
 
 
 def _starting_sums(steps: Steps) -> set[int]:
-    """The values that ordinary instructions compute in the registers of a wgmma's accumulator."""
+    """The values that ordinary instructions compute in the registers that a wgmma takes."""
     ops = [step for step in steps.list if isinstance(step, Instruction)]
-    sums, count = {op.operands[-1] for op in ops if op.name == "mlc.warpgroup_mma"}, 0
+    sums, count = {op.operands[-1] for op in ops if op.name in _WGMMA}, 0
+    sums.update(op.operands[0] for op in ops if op.name == "mlc.warpgroup_mma_held")
     while count < (count := len(sums)):
         for op in reversed(ops):
             if op.name == MOVE:
@@ -196,6 +198,7 @@ _EFFECTS: dict[str, Callable[[RoleInterpreter], Callable[..., Any]]] = {
     "mlc.prefetch_box": lambda self: self.copies.check_box,
     "mlc.warp_mma": lambda self: partial(warps.multiply, self.threads),
     "mlc.warpgroup_mma": lambda self: self.products.start,
+    "mlc.warpgroup_mma_held": lambda self: self.products.start_held,
     "mlc.warpgroup_wait": lambda self: self.products.hand_over,
     "nvvm.bar.warp.sync": lambda self: self._synchronize_warp,
     "nvvm.elect.sync": lambda self: lambda op: self.threads.thread_id % WARP == 0,

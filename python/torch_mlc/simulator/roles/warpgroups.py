@@ -1,7 +1,7 @@
 """A warpgroup's asynchronous products (wgmma).
 
-An accumulator that may be in flight is held as complex numbers, whose imaginary part is 1 where it
-is. So the mark follows each element through shuffles, loops and branches at no further effort.
+An accumulator that may be in flight is held as complex numbers, whose imaginary part is then the
+number of its group. So the mark follows each element through shuffles, loops and branches.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.program import Instruction
 from torch_mlc.simulator.roles.clocks import SEEN, Clocks
 from torch_mlc.simulator.roles.ordered_memory import Accessors, OrderedMemory, swizzled
-from torch_mlc.simulator.roles.warps import as_fragments
+from torch_mlc.simulator.roles.warps import as_fragments, left_matrices
 from torch_mlc.simulator.threads import WARP, WARPGROUP, Threads
 
 _ROWS, _DEPTH, _PER_CHUNK = 64, 16, 8
@@ -66,7 +66,9 @@ class Products:
     def hand_over(self, op: Instruction, accumulator: Array) -> Array:
         uncommitted = self._threads.active & (self._latest > self._committed)
         self._threads.forbid(uncommitted, "waits for a wgmma that it has not committed")
-        self.wait(0)
+        self.wait(pending := op.attributes.get("pending", 0))
+        is_late = (accumulator.imag > self._committed - pending).any(axis=0)
+        self._threads.forbid(self._threads.active & is_late, "takes a sum that is still pending")
         self.touch_registers()
         return np.ascontiguousarray(accumulator.real)
 
@@ -84,6 +86,17 @@ class Products:
         rhs_index: Array,
         accumulator: Array,
     ) -> Array:
+        by = self._begin(accumulator)
+        left = self._read(op.attributes["lhs_matrix"], lhs, lhs_index, by, None)
+        return self._sum(op, left, rhs, rhs_index, accumulator, by)
+
+    def start_held(
+        self, op: Instruction, lhs: Array, rhs: OrderedMemory, rhs_index: Array, accumulator: Array
+    ) -> Array:
+        by, left = self._begin(accumulator), left_matrices(self._threads, lhs)
+        return self._sum(op, left, rhs, rhs_index, accumulator, by)
+
+    def _begin(self, accumulator: Array) -> Accessors:
         threads, clocks, who = self._threads, self._clocks, self._threads.who()
         if (unfenced := threads.active & ~self._is_fenced).any():
             what = "no wgmma.fence lies between this wgmma and the last use of its registers"
@@ -91,13 +104,24 @@ class Products:
         self._latest[who] = self._committed[who] + 1
         leaders = who[::WARP]
         known, each = clocks.joined(who, WARP), np.arange(len(leaders))
-        by = Accessors(leaders, clocks.warp[leaders], self._latest[leaders], known, each, True)
-        left = self._read(op.attributes["lhs_matrix"], lhs, lhs_index, by, None)
+        return Accessors(leaders, clocks.warp[leaders], self._latest[leaders], known, each, True)
+
+    def _sum(
+        self,
+        op: Instruction,
+        left: Array,
+        rhs: OrderedMemory,
+        rhs_index: Array,
+        accumulator: Array,
+        by: Accessors,
+    ) -> Array:
+        threads = self._threads
         right = self._read(op.attributes["rhs_matrix"], rhs, rhs_index, by, 2 * op.shape[0])
         product = left.reshape(-1, _ROWS, _DEPTH) @ right.swapaxes(1, 2)
-        fragments = as_fragments(product.reshape(len(leaders), _ROWS // 4, -1))
-        total = np.full((*op.shape, threads.count), 1j, np.complex64)
-        np.add(accumulator.real, threads.placed(fragments, who), out=total.real)
+        fragments = as_fragments(product.reshape(len(by.who), _ROWS // 4, -1))
+        total = np.empty((*op.shape, threads.count), np.complex64)
+        total.imag = self._latest
+        np.add(accumulator.real, threads.placed(fragments, threads.who()), out=total.real)
         return total
 
     def _read(

@@ -20,12 +20,19 @@ def load_matrices(threads: Threads, op: Instruction, buffer: OrderedMemory, inde
 
 def multiply(threads: Threads, op: Instruction, lhs: Array, rhs: Array, addend: Array) -> Array:
     who, per_word = threads.who(), 4 // lhs.itemsize
-    lhs, rhs = (_as_factor(threads.spread(part).take(who, axis=1)) for part in (lhs, rhs))
-    # The depth is (half, c, part of a word). In `lhs`, a second axis chooses row g or g + 8.
-    left = lhs.reshape(2, 2, per_word, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2)
-    right = rhs.reshape(2, per_word, -1, 8, 4).transpose(2, 0, 4, 1, 3)
-    product = left.reshape(-1, 16, 8 * per_word) @ right.reshape(-1, 8 * per_word, 8)
+    factor = _as_factor(threads.spread(rhs).take(who, axis=1))
+    right = factor.reshape(2, per_word, -1, 8, 4).transpose(2, 0, 4, 1, 3)
+    product = left_matrices(threads, lhs) @ right.reshape(-1, 8 * per_word, 8)
     return addend + threads.placed(as_fragments(product), who)
+
+
+def left_matrices(threads: Threads, fragments: Array) -> Array:
+    """Each warp's 16 rows. The depth is (half, c, part of a word), and between the half and the
+    part, an axis of a fragment chooses row g or g + 8."""
+    per_word = 4 // fragments.itemsize
+    factor = _as_factor(threads.spread(fragments).take(threads.who(), axis=1))
+    rows = factor.reshape(2, 2, per_word, -1, 8, 4).transpose(3, 1, 4, 0, 5, 2)
+    return rows.reshape(-1, 16, 8 * per_word)
 
 
 def as_fragments(products: Array) -> Array:

@@ -1,0 +1,146 @@
+"""One element of a tensor as a tree of scalar ops, which reaches through views and pointwise ops.
+
+A pattern that is matched on such a tree does not depend on how the program spelt its shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.accesses import (
+    Read,
+    affine_value,
+    is_reduction,
+    loop_index,
+    view_index,
+    yielded,
+)
+from torch_mlc.analysis.memory import is_dense_constant
+from torch_mlc.analysis.shapes import Shapes, indexing_maps
+from torch_mlc.indexing import Expr, Index
+from torch_mlc.ir.casts import cancellable
+from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.rewriting import attributes_of, body, operations, producer
+
+
+@dataclass(eq=False)
+class Term:
+    """A leaf has a `number`, an `index`, or else only its `place`. Any other term has an `op`."""
+
+    type: ir.Type
+    op: ir.Operation | None = None
+    expand: Callable[[], Sequence[Term]] = tuple
+    number: float | None = None
+    index: Expr | None = None
+    place: Read | None = None
+    """The tensor that has this element, if any does, and where."""
+
+    @cached_property
+    def name(self) -> str:
+        return "" if self.op is None else self.op.name
+
+    @cached_property
+    def operands(self) -> tuple[Term, ...]:
+        return tuple(self.expand())
+
+    def of(self, *operands: Term) -> Term:
+        """The same op of other operands."""
+        if operands == self.operands:
+            return self
+        return replace(self, expand=lambda: operands, place=None)
+
+    def uncast(self) -> Term:
+        """Without any casts between floats."""
+        term = self
+        while term.name in ("arith.extf", "arith.truncf"):
+            (term,) = term.operands
+        return term
+
+    def unrounded(self) -> Term:
+        """Without a rounding that the compiler added, and the widening after it."""
+        term = self
+        while term.name == "arith.extf" and term.operands[0].is_implicit_rounding:
+            (term,) = term.operands[0].operands
+        return term
+
+    @property
+    def is_implicit_rounding(self) -> bool:
+        return self.name == "arith.truncf" and self.attributes.get("fastmath") == cancellable()
+
+    @property
+    def attributes(self) -> dict[str, ir.Attribute]:
+        return {} if self.op is None else attributes_of(self.op)
+
+    @property
+    def predicate(self) -> int:
+        return int(self.attributes["predicate"].value)
+
+    def walk(self) -> Iterator[Term]:
+        """Each term of the tree once, parents first."""
+        seen, pending = {self}, [self]
+        while pending:
+            yield (term := pending.pop())
+            new = [operand for operand in dict.fromkeys(term.operands) if operand not in seen]
+            seen.update(new)
+            pending += new
+
+
+class Terms:
+    """Gives the very same term each time that an element is asked for."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self._elements: dict[Read, Term] = {}
+        self._scalars: dict[Read, Term] = {}
+
+    def at(self, tensor: ir.Value, index: Index) -> Term:
+        op = producer(tensor)
+        while op is not None and op.name == "mlc.view" and "padded" not in op.attributes:
+            tensor, index = op.operands[0], view_index(op, index, self.shapes)
+            op = producer(tensor)
+        if (tensor, index) not in self._elements:
+            term = self._element(tensor, index, op)
+            term.place = term.place or (tensor, index)
+            self._elements[tensor, index] = term
+        return self._elements[tensor, index]
+
+    def inside(self, scalar: ir.Value, loops: Index) -> Term:
+        """A value that a generic's body uses, at one point of its loops."""
+        if (scalar, loops) not in self._scalars:
+            self._scalars[scalar, loops] = self._scalar(scalar, loops)
+        return self._scalars[scalar, loops]
+
+    def _element(self, tensor: ir.Value, index: Index, op: ir.Operation | None) -> Term:
+        element = tensor.type.element_type
+        if op is not None and op.name == "arith.constant" and not is_dense_constant(op):
+            return Term(element, number=op.attributes["value"].get_splat_value().value)
+        if op is not None and _is_transparent(op):
+            return self.inside(yielded(tensor), loop_index(tensor, index))
+        return Term(element)
+
+    def _scalar(self, scalar: ir.Value, loops: Index) -> Term:
+        op = producer(scalar)
+        if (index := affine_value(scalar, loops, self.shapes)) is not None:
+            return Term(scalar.type, index=index)
+        if op is None:
+            generic, number = scalar.owner.owner.operation, ir.BlockArgument(scalar).arg_number
+            operand = generic.operands[number]
+            if isinstance(operand.type, ir.RankedTensorType):
+                return self.at(operand, apply_map(indexing_maps(generic)[number], loops))
+            return self.inside(operand, loops)
+        if op.name == "arith.constant":
+            return Term(scalar.type, number=op.attributes["value"].value)
+        return Term(scalar.type, op, lambda: [self.inside(v, loops) for v in op.operands])
+
+
+def _is_transparent(op: ir.Operation) -> bool:
+    return (
+        op.name == "linalg.generic"
+        and not is_reduction(op)
+        and op.results[0].type.has_static_shape
+        and all(inner.name != "tensor.extract" for inner in operations(body(op)))
+    )

@@ -1,0 +1,1 @@
+"""The insides of the passes that find matrix products and attention."""

@@ -1,0 +1,136 @@
+"""Finds attention, however it was spelt."""
+
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.attention import Attention, attention_of
+from torch_mlc.analysis.contractions import ROWS
+from torch_mlc.analysis.memory import static_shape
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.analysis.terms import Term, Terms
+from torch_mlc.forming.arrangement import Arrangement, arrangement_of
+from torch_mlc.forming.logits import build_logits
+from torch_mlc.forming.operands import StoredOperands
+from torch_mlc.forming.parts import join_parts
+from torch_mlc.indexing import ZERO, Index, as_expr, identity_index
+from torch_mlc.ir import builder, graph_builder, rewriting
+from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.module import entry_function
+from torch_mlc.ir.passes import Pass
+from torch_mlc.ir.rewriting import body, erase, is_unused, operations
+from torch_mlc.targets.description import find_target
+
+
+@dataclass(frozen=True)
+class FormAttention(Pass):
+    """Rewrites two contractions with a softmax between them as `mlc.attention`, for a GPU.
+
+        %s = contraction of %q, %k                     %s = mlc.scores(view %q, view %k)
+        %t = select(j <= i, tanh(%s) * 8, -inf)   ->   %t = generic ins(%s) { math.tanh }
+        contraction of softmax(%t), %v                 mlc.attention(%t, view %v)
+                                                           {scale = 8, visible = i - j}
+
+    It does not if anything else uses the scores or the weights. Where the rows are too few to keep
+    the GPU busy, parts of the keys become a batch, and a reduction joins them.
+    """
+
+    name = "mlc-form-attention"
+    target: str = "sm_90"
+
+    def run(self, module: ir.Module) -> None:
+        entry, target = entry_function(module), find_target(self.target)
+        if not target.is_gpu:
+            return
+        shapes, stored = Shapes(entry), None
+        for op in operations(body(entry)):
+            if (found := attention_of(op, Terms(shapes))) is not None:
+                stored = stored or StoredOperands(module, shapes)
+                with ir.InsertionPoint(op), op.location:
+                    result = _build(op, found, arrangement_of(found, target), stored)
+                rewriting.replace(op, [result])
+        # The old contractions must not become products, and have their operands stored.
+        for op in reversed(operations(body(entry))) if stored else ():
+            if op.name in ("linalg.generic", "mlc.view") and op.results and is_unused(op):
+                erase(op)
+
+
+def _build(
+    op: ir.Operation, found: Attention, arrangement: Arrangement, stored: StoredOperands
+) -> ir.Value:
+    (batch, rows, keys), axes, f32 = arrangement.shape, found.axes, ir.F32Type.get()
+    queries, all_keys, values = _operands(found, arrangement, stored)
+    type_ = ir.RankedTensorType.get([batch, rows, keys], f32)
+    scores = builder.value("mlc.scores", [queries, all_keys], type_)
+    logits, scale = build_logits(found, arrangement, scores)
+    point = identity_index(static_shape(type_))
+    guards = (*found.guards, axes.key.high - axes.key)
+    moved = (guard.substitute(arrangement.old_axes(*point)) for guard in guards)
+    attributes = {
+        "scale": ir.FloatAttr.get_f64(scale),
+        "visible": map_attr([g for g in dict.fromkeys(moved) if not g.is_nonnegative()], point),
+    }
+    if found.is_safe or arrangement.parts > 1:
+        attributes["safe"] = ir.UnitAttr.get()
+    types = [ir.RankedTensorType.get([batch, rows, axes.sizes[3]], f32)] * 2
+    attention = builder.create("mlc.attention", [logits, values], types, attributes)
+    return _result(op, found, arrangement, attention)
+
+
+def _operands(found: Attention, arrangement: Arrangement, stored: StoredOperands) -> list[ir.Value]:
+    """The queries, the keys, and the values by column and key, all of one element type."""
+    axes, (_, rows, keys) = found.axes, arrangement.shape
+    factors = [found.query, found.key]
+    # A product of halves is exact in f32, so it need not be widened first.
+    if all(_is_widened(factor, found.value.type) for factor in factors):
+        factors = [factor.operands[0] for factor in factors]
+    lines = (axes.row, found.feature), (axes.key, found.feature), (axes.key, axes.column)
+    views = list(map(arrangement.view, (*factors, found.value), lines))
+    if len({view.type.element_type for view in views}) > 1:
+        views = list(map(_in_f32, views))
+    *others, values = map(stored.prepared, views, (keys, rows, rows))
+    batch, length, columns = static_shape(values.type)
+    transposed = graph_builder.view(
+        values, (batch, columns, length), lambda i: (i[0], i[2], i[1]), []
+    )
+    return [*others, transposed]
+
+
+def _is_widened(term: Term, narrow: ir.Type) -> bool:
+    source = term.operands[0] if term.name == "arith.extf" else None
+    return source is not None and source.type == narrow and source.place is not None
+
+
+def _in_f32(tensor: ir.Value) -> ir.Value:
+    return _cast(tensor, "arith.extf", ir.F32Type.get())
+
+
+def _cast(tensor: ir.Value, name: str, element: ir.Type) -> ir.Value:
+    if tensor.type.element_type == element:
+        return tensor
+    type_, shape = builder.with_element(tensor.type, element), static_shape(tensor.type)
+    return graph_builder.pointwise(
+        [tensor], type_, shape, [], lambda x: builder.cast(name, x, element)
+    )
+
+
+def _result(
+    op: ir.Operation, found: Attention, arrangement: Arrangement, attention: ir.Operation
+) -> ir.Value:
+    """In the shape and the element type of the contraction's."""
+    shape, parts = static_shape(op.result.type), arrangement.parts
+
+    def place(point: Index) -> Index:
+        batch, *lines = found.contraction.product_index(op.result, point[: len(shape)])
+        row, column = lines if found.row_kind == ROWS else lines[::-1]
+        return *arrangement.new_place(batch, row, point[-1] if parts > 1 else ZERO), column
+
+    if parts == 1:
+        total = graph_builder.view(attention.results[0], shape, place, [])
+    else:
+        outputs, log_totals = (
+            graph_builder.view(result, (*shape, as_expr(parts)), place, [])
+            for result in attention.results
+        )
+        total = join_parts(outputs, log_totals, found.is_safe)
+    return _cast(total, "arith.truncf", op.result.type.element_type)
