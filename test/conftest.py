@@ -1,5 +1,7 @@
-"""What every test shares: a private cache, one thread a worker, and the choice of targets."""
+"""What every test shares: a private cache, a lean process, and the choice of targets."""
 
+import gc
+import logging
 import os
 
 import pytest
@@ -35,3 +37,11 @@ def pytest_configure(config):
     # Each of xdist's workers would otherwise start a thread for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of torch.
+    # pytest adds its handlers to each logger that does not propagate. If this one has a handler,
+    # torch describes every graph and tensor that it traces.
+    logging.getLogger("torch.__trace").propagate = True
