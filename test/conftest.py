@@ -1,8 +1,11 @@
 """What every test shares: a private cache, a lean process, and the choice of targets."""
 
+import atexit
 import gc
 import logging
 import os
+import runpy
+import sys
 
 import pytest
 
@@ -14,6 +17,21 @@ def private_cache(tmp_path_factory):
         patch.setenv("MLC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("MLC_DUMP_DIR", raising=False)
         yield
+
+
+@pytest.fixture
+def run_tool(monkeypatch, capfd):
+    """`python -m`, which must succeed, but in this process, which has loaded torch already."""
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_module(module, run_name="__main__")
+        output, errors = capfd.readouterr()
+        assert stop.value.code == 0, output + errors
+        return output
+
+    return run
 
 
 def pytest_addoption(parser):
@@ -42,6 +60,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk all of torch.
+    atexit.register(gc.unfreeze)  # Or else MLIR's bindings report leaks.
     # pytest adds its handlers to each logger that does not propagate. If this one has a handler,
     # torch describes every graph and tensor that it traces.
     logging.getLogger("torch.__trace").propagate = True

@@ -2,9 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from tools.conformance import results
@@ -16,15 +13,11 @@ from torch_mlc.frontend.decompositions import registry
 
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports expecttest")
 
-ROOT = Path(__file__).resolve().parents[2]
 
-
-def test_a_seeded_slice(tmp_path):
+def test_a_seeded_slice(tmp_path, run_tool):
     saved, page = tmp_path / "results.json", tmp_path / "coverage.md"
     options = ["--slice=12", "--samples=4", "--seed=1", f"--json={saved}", f"--page={page}"]
-    command = [sys.executable, "-m", "tools.conformance", *options]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
+    run_tool("tools.conformance", *options)
     found = results.load(saved)
     assert {result.status for result in found} >= {results.GENERATED, results.LIBRARY}
     assert sum(result.passed for result in found) > 60

@@ -46,30 +46,39 @@ def source(tmp_path):
     return folder
 
 
-def install_and_run(requirement, folder):
+def files_of(package):
+    files = [path for path in package.rglob("*") if path.suffix in (".py", ".ll")]
+    return {path.relative_to(package): path.read_bytes() for path in files}
+
+
+def install(requirement, folder):
+    """Returns the options with which a command sees only what was installed."""
     site = folder / "site"
-    pip("install", "--target", site, requirement)
+    pip("install", "--no-compile", "--target", site, requirement)
+    assert files_of(site / "torch_mlc") == files_of(ROOT / "python/torch_mlc")
+    assert files_of(site / "mlc_dialects") == files_of(ROOT / "dialects/mlc_dialects")
     assert (site / "torch_mlc/runtime/host_builtins.ll").is_file()
     assert "mlc = " in next(site.glob("torch_mlc-*.dist-info/entry_points.txt")).read_text()
 
     settings = {"PYTHONPATH": str(site), "MLC_CACHE_DIR": str(folder / "cache")}
     options = {"cwd": folder, "env": os.environ | settings}
-    packages = run(sys.executable, "-c", PROGRAM, **options).splitlines()
-    assert [Path(package).parents[1] for package in packages] == [site, site]
     assert "--emit" in run(site / "bin/mlc-opt", "--help", **options)
     assert "--input" in run(site / "bin/mlc-run", "--help", **options)
+    return options
 
 
 def test_from_a_wheel(source, tmp_path):
     pip("wheel", "--wheel-dir", tmp_path / "dist", source)
     (wheel,) = (tmp_path / "dist").glob("torch_mlc-*-py3-none-any.whl")
     shutil.rmtree(source)
-    install_and_run(wheel, tmp_path)
+    packages = run(sys.executable, "-c", PROGRAM, **install(wheel, tmp_path)).splitlines()
+    assert [Path(package).parents[1] for package in packages] == [tmp_path / "site"] * 2
 
 
 def test_from_a_git_url(source, tmp_path):
+    """It gives the same files as a wheel does, so no model is compiled again."""
     git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com"]
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "-m", "Snapshot")
-    install_and_run(f"git+{source.as_uri()}", tmp_path)
+    install(f"git+{source.as_uri()}", tmp_path)

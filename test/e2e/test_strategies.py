@@ -55,8 +55,14 @@ def test_the_strategy_is_chosen(name):
 def test_it_matches_eager_and_repeats_exactly(target, name):
     function, shape, dtype, *_ = STRATEGIES[name]
     x, compiled = target.randn(*shape, dtype=dtype), target.compile(function, generated=True)
-    target.check(function, x, compiled=compiled)
-    torch.testing.assert_close(compiled(x), compiled(x), rtol=0, atol=0)
+    results = []
+
+    def run(x):
+        results.append(compiled(x))
+        return results[-1]
+
+    target.check(function, x, compiled=run)
+    torch.testing.assert_close(compiled(x), results[0], rtol=0, atol=0)
 
 
 def test_a_gpu_without_clusters_loops_over_a_wide_row():

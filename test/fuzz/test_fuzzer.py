@@ -1,12 +1,8 @@
 """The fuzzer finds planted faults, shrinks them, and raises no false alarms."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import tools
 import torch
 from tools.fuzz import campaign, inputs
 from tools.fuzz.check import MISMATCH, TRACER, check
@@ -111,9 +107,6 @@ def test_the_tracer_alone_passes_what_is_right_and_fails_what_is_wrong():
     assert check(program, Reference(other), TRACER).kind == MISMATCH
 
 
-def test_command():
-    command = [sys.executable, "-m", "tools.fuzz", "--seed", "7", "--count", "2"]
-    root = Path(next(iter(tools.__path__))).parent
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.startswith("cpu and sim: 2 matched, 0 failed")
+def test_command(run_tool):
+    output = run_tool("tools.fuzz", "--seed", "7", "--count", "2")
+    assert output.startswith("cpu and sim: 2 matched, 0 failed")

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -11,13 +8,6 @@ from tools.benchmark.plot import Point, draw
 from tools.benchmark.workloads import WORKLOADS
 
 import torch_mlc
-
-ROOT = Path(__file__).resolve().parents[2]
-
-
-def benchmark(*arguments):
-    command = [sys.executable, "-m", "tools.benchmark", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -42,13 +32,12 @@ def test_a_cache_that_is_not_updated_does_not_match():
     assert not Reference(model, arguments).judge(lambda *_: result).matches
 
 
-def test_saved_rows_rewrite_only_the_table(tmp_path):
+def test_saved_rows_rewrite_only_the_table(tmp_path, run_tool):
     rows, page = tmp_path / "rows.json", tmp_path / "page.md"
     page.write_text(f"above\n{table.BEGIN}\nstale\n{table.END}\nbelow\n")
     options = ["--device", "cpu", "--scale", "small", "--backends", "eager", "mlc"]
-    measured = benchmark("softmax", "swiglu", "--together", *options, "--json", rows)
-    assert measured.returncode == 0, measured.stdout + measured.stderr
-    assert benchmark("--write", "--page", page, "--from-json", rows).returncode == 0
+    run_tool("tools.benchmark", "softmax", "swiglu", "--together", *options, "--json", rows)
+    run_tool("tools.benchmark", "--write", "--page", page, "--from-json", rows)
 
     text = page.read_text()
     assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
