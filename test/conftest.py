@@ -52,9 +52,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     meaning = "of cpu and sim, run only on these, which keeps the suite short; a GPU runs all"
     config.addinivalue_line("markers", f"usually_on(*targets): {meaning}")
-    # Each of xdist's workers would otherwise start a thread for every core.
+    # Each of xdist's workers would otherwise start a thread and a compiler for every core.
     if "PYTEST_XDIST_WORKER" in os.environ:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+        share = len(os.sched_getaffinity(0)) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.environ.setdefault("MLC_WORKERS", str(max(share, 1)))
     gc.set_threshold(50_000)  # Importing and tracing make many objects, and little garbage.
 
 
