@@ -1,12 +1,15 @@
 """Sizes and strides that take the code generator through each of its schedules and their tails."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 HALF, SINGLE = torch.bfloat16, torch.float32
+on_sim = partial(pytest.param, marks=pytest.mark.usually_on("sim"))
 # The dtype changes a GPU's schedule, and not a CPU's.
-WIDTHS = [SINGLE, pytest.param(HALF, marks=pytest.mark.usually_on("sim"))]
+WIDTHS = [SINGLE, on_sim(HALF)]
 
 
 def label(value):
@@ -128,7 +131,9 @@ def test_variances_of_more_than_a_kernel_can_hold(target, shape):
     target.check(function, x, generated=True)
 
 
-@pytest.mark.parametrize("shape", [(5, 33), (3, 4096), (2, 9001), (300, 7), (16500, 2)], ids=label)
+@pytest.mark.parametrize(
+    "shape", [(5, 33), on_sim((3, 4096)), (2, 9001), on_sim((300, 7)), (16500, 2)], ids=label
+)
 def test_scans(target, shape):
     def function(x, counts):
         return x.cumsum(1), x.cumsum(0) * 2, (counts | 1).cumprod(1), (counts | 1).cumprod(0)

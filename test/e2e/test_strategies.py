@@ -52,6 +52,7 @@ def test_the_strategy_is_chosen(name):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.usually_on("sim")
 def test_it_matches_eager_and_repeats_exactly(target, name):
     function, shape, dtype, *_ = STRATEGIES[name]
     x, compiled = target.randn(*shape, dtype=dtype), target.compile(function, generated=True)
