@@ -39,7 +39,7 @@ def _parse() -> argparse.Namespace:
     add("--count", type=_positive, default=100, help="programs to try (default: 100)")
     add("--jobs", type=_positive, default=1, help="processes (default: 1)")
     add("--targets", nargs="+", choices=DEVICES, default=["cpu", "sim"])
-    add("--products", action="store_true", help="only programs with a generated product")
+    add("--only", choices=["products", "attention"], help="programs with such a generated kernel")
     add("--no-shrink", action="store_true", help="print a failing program as it was generated")
     options = parser.parse_args()
     if "cuda" in options.targets and not torch.cuda.is_available():
@@ -53,7 +53,7 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding | None]:
         try_seed,
         targets=options.targets,
         shrinks=not options.no_shrink,
-        needs_product=options.products,
+        only=options.only,
     )
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
     pool = ProcessPoolExecutor(options.jobs, context, prepare_process)

@@ -41,11 +41,11 @@ def prepare_process() -> None:
 
 
 def try_seed(
-    seed: int, targets: Sequence[str], shrinks: bool = True, needs_product: bool = False
+    seed: int, targets: Sequence[str], shrinks: bool = True, only: str | None = None
 ) -> Finding | None:
     # Eager on a CPU has no TF32, and on a GPU it leaves that out for some shapes.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        program, references = generate(seed, [DEVICES[name] for name in targets], needs_product)
+        program, references = generate(seed, [DEVICES[name] for name in targets], only)
         return _finding(seed, program, references, targets, shrinks)
 
 

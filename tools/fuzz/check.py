@@ -28,6 +28,7 @@ TRACER = "tracer"
 """As a target: PyTorch's tracing alone, with none of our code."""
 
 MISMATCH = "mismatch"
+_ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _allowing_other_calls() -> AbstractContextManager[Any]:
 
     def forbid(plan: Plan) -> None:
         calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
-        products = [call for call in calls if call.function in PRODUCTS]
+        products = [call for call in calls if call.function in (*PRODUCTS, _ATTENTION)]
         forbid_all(replace(plan, steps=tuple(products)))
 
     forbid_all = compiled_graph._forbid_library_calls

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from . import arithmetic, movement, products
+from . import arithmetic, attention, movement, products
 from .draft import Draft
 from .program import Program
 from .reference import Reference, Unusable
@@ -18,6 +18,7 @@ _WEIGHTS = {
     arithmetic.library_call: 2,
     products.matmul: 4,
     products.convolution: 2,
+    attention.attention: 2,
     movement.view: 20,
     movement.concatenation: 5,
     movement.padding: 4,
@@ -29,21 +30,25 @@ _WEIGHTS = {
 
 
 def generate(
-    seed: int, devices: Sequence[str] = ("cpu",), needs_product: bool = False
+    seed: int, devices: Sequence[str] = ("cpu",), only: str | None = None
 ) -> tuple[Program, dict[str, Reference]]:
-    """The first usable program of the seed's sequence, and what it should give on each device."""
+    """The first usable program of the seed's sequence, and what it should give on each device.
+    With `only`, it has generated `"products"`, or starts with generated `"attention"`."""
     rng = random.Random(seed)
     while True:
-        program = draw(rng)
-        if needs_product and not (program.has_product and program.generates_products):
+        program = draw(rng, attends=only == "attention")
+        if only and not (program.has_product and program.generates_products):
             continue
         with suppress(Unusable):
             return program, {device: Reference(program, device) for device in set(devices)}
 
 
-def draw(rng: random.Random) -> Program:
+def draw(rng: random.Random, attends: bool = False) -> Program:
     draft, length = Draft(rng), rng.randint(2, 8)
     draft.new(draft.shape(), draft.main_dtype)
+    while attends and not draft.body:
+        with draft.attempt():
+            attention.attention(draft)
     while len(draft.body) < length:
         (extend,) = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
         with draft.attempt():

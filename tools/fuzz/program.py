@@ -14,7 +14,7 @@ from torch.nn import functional as F  # noqa: F401
 from .inputs import indices, permutations, values  # noqa: F401
 
 NAME = re.compile(r"\b[xv]\d+\b")
-_PRODUCT = re.compile(r" @ |F\.linear|F\.conv|mm\(")
+_PRODUCT = re.compile(r" @ |F\.linear|F\.conv|mm\(|einsum|attention")
 
 # Programs run in this module's globals, because Dynamo imports the module of a function.
 _GLOBALS = globals()
@@ -30,6 +30,8 @@ class Freedom(enum.Enum):
     """In the last bits of the result."""
     CANCELLATION = enum.auto()
     """The op has several steps, so its error is as if the operands' last bits had changed too."""
+    WEIGHTS = enum.auto()
+    """As `CANCELLATION`, and attention may round the weights of its third operand to its dtype."""
 
 
 @dataclass(frozen=True)

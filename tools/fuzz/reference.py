@@ -21,6 +21,7 @@ from torch_mlc.runtime.accuracy import difference, duplicate, typical_size
 from .program import Freedom, Program, Statement, storage_of
 
 _IMITATIONS = 10
+_CANCELLING = (Freedom.CANCELLATION, Freedom.WEIGHTS)
 _LARGEST_EAGER_ERROR = 0.1
 _MOST_ELEMENTS, _LARGEST_UNCHECKED = 1 << 19, 1 << 24
 
@@ -77,10 +78,13 @@ class _Imitation:
         error = (2 * self.chance(value) - 1 + self.bias).double()
         return value * (1 + unit * (error + error.sign()) / 1.5)
 
+    def rounded(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        return value * (1 + torch.finfo(dtype).eps * (self.chance(value).double() - 0.5) / 2)
+
     def result(self, value: Tensor, dtype: torch.dtype, freedom: Freedom) -> Tensor:
-        if freedom in (Freedom.ROUNDING, Freedom.CANCELLATION):
+        if freedom in (Freedom.ROUNDING, *_CANCELLING):
             value = self.disturbed(value, dtype)
-        if freedom in (Freedom.ZERO_SIGN, Freedom.CANCELLATION):
+        if freedom in (Freedom.ZERO_SIGN, *_CANCELLING):
             value = torch.where((value == 0) & (self.chance(value) < 0.5), -value, value)
         if float(torch.rand((), generator=self.generator)) >= self.rounds_halves:
             dtype = torch.promote_types(dtype, torch.float32)
@@ -165,8 +169,11 @@ class Reference:
             if all(operands[n].allclose(narrow[n].double(), 0, 0, equal_nan=True) for n in floats):
                 operands |= narrow
             return run_eagerly(statement, operands)
-        if imitation and statement.freedom == Freedom.CANCELLATION:
+        if imitation and statement.freedom in _CANCELLING:
             operands |= {name: imitation.disturbed(operands[name], dtypes[name]) for name in floats}
+        if imitation and statement.freedom == Freedom.WEIGHTS:
+            weighted = statement.operands[2]
+            operands[weighted] = imitation.rounded(operands[weighted], dtypes[weighted])
         with _default_dtype(torch.float64):
             return run_eagerly(_in_float64(statement), operands)
 

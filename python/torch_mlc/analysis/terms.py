@@ -69,7 +69,7 @@ class Term:
 
     @property
     def is_implicit_rounding(self) -> bool:
-        return self.name == "arith.truncf" and self.attributes.get("fastmath") == cancellable()
+        return self.name == "arith.truncf" and cancellable() in self.attributes.values()
 
     @property
     def attributes(self) -> dict[str, ir.Attribute]:
