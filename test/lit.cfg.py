@@ -25,6 +25,7 @@ if not config.test_exec_root:
     atexit.register(shutil.rmtree, config.test_exec_root, ignore_errors=True)
 
 config.environment["MLC_CACHE_DIR"] = os.path.join(config.test_exec_root, "cache")
+config.environment["OPENBLAS_NUM_THREADS"] = "1"  # Starting its threads slows each tool down.
 for name in ("PYTHONPATH", "CUDA_VISIBLE_DEVICES"):
     if name in os.environ:
         config.environment[name] = os.environ[name]

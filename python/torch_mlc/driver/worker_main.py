@@ -39,6 +39,7 @@ def main(descriptor: int, idle_seconds: float, most_bytes: int) -> None:
         while connection.poll(idle_seconds):
             connection.send_bytes(_answer(work.carry_out, connection.recv_bytes(), send))
             gc.collect()
+            gc.freeze()  # What survives is in caches, which each collection would walk again.
             if _resident_bytes() > most_bytes:
                 break
     os._exit(0)
