@@ -37,8 +37,6 @@ def _shuffle(first: ir.Value, second: ir.Value, positions: Sequence[int]) -> ir.
 def pick(vector: ir.Value, positions: Sequence[int]) -> ir.Value:
     if list(positions) == list(range(length_of(vector))):
         return vector
-    if len(positions) == 1:  # LLVM 22 aborts on some shuffles that give one element.
-        return from_elements([element_at(vector, positions[0])])
     return _shuffle(vector, vector, positions)
 
 
