@@ -102,3 +102,11 @@ def test_one_element_picked_from_a_select(matches_eager):
 
     floats = [values(s, torch.float32, seed=n) for n, s in enumerate([(), (), (1,), (11,), (6,)])]
     matches_eager(program, *floats, *(torch.zeros(n, dtype=torch.int64) for n in (11, 6)))
+
+
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_lone_divisor_is_not_rounded_to_half_precision(matches_eager, mode):
+    def program(x):
+        return x.div(0.00999, rounding_mode=mode), x // 0.001
+
+    matches_eager(program, torch.tensor([-0.02099609375, 0.0998, 0.1, -0.11, 0.25]).bfloat16())

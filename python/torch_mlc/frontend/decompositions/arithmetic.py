@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand, pointwise
-from torch_mlc.frontend.dtypes import Number
+from torch_mlc.frontend.dtypes import HALVES, Number
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Operand, Tensor, aten, maximum, minimum, scalar_op, where
 
@@ -137,8 +137,7 @@ def remainder(x: Tensor, y: Tensor) -> Tensor:
     return where(_rounded_up(rest, y), rest + y, rest)
 
 
-@pointwise("floor_divide", exact=True)
-def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+def _floored_quotient(x: Tensor, y: Tensor) -> Tensor:
     rest = fmod(x, y)
     if not x.is_float:
         return _signed("arith.divsi", x, y) - _rounded_up(rest, y).to(x.dtype)
@@ -152,14 +151,23 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
 
 @decomposes("div.Tensor_mode div.Scalar_mode")
 def divide(out: Layout, x: Operand, y: Operand, rounding_mode: str | None) -> Tensor:
-    top, bottom = (operand(item, out.dtype, exact=bool(rounding_mode)) for item in (x, y))
+    # Eager rounds neither a lone divisor nor the quotient by one to half precision.
+    is_lone = out.dtype in HALVES and not (isinstance(y, Tensor) and y.shape)
+    is_wider = is_lone and getattr(y, "dtype", None) != out.dtype
+    top = operand(x, out.dtype, exact=bool(rounding_mode))
+    bottom = operand(y, out.dtype, exact=bool(rounding_mode) and not is_wider)
     if rounding_mode is None:
         return top / bottom
     if rounding_mode == "floor":
-        return floor_divide(top, bottom)
+        return _floored_quotient(top, bottom)
     if not top.is_float:
         return _signed("arith.divsi", top, bottom)
-    return trunc(operand(top / bottom, out.dtype, exact=True))
+    return trunc(top / bottom if is_lone else operand(top / bottom, out.dtype, exact=True))
+
+
+@decomposes("floor_divide")
+def floor_divide(out: Layout, x: Operand, y: Operand) -> Tensor:
+    return divide(out, x, y, "floor")
 
 
 # Shifts. MLIR leaves a shift by the width or more undefined, and eager does not.
