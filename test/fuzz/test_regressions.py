@@ -110,3 +110,10 @@ def test_a_lone_divisor_is_not_rounded_to_half_precision(matches_eager, mode):
         return x.div(0.00999, rounding_mode=mode), x // 0.001
 
     matches_eager(program, torch.tensor([-0.02099609375, 0.0998, 0.1, -0.11, 0.25]).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_integer_that_is_cast_to_half_precision_is_rounded(matches_eager, dtype):
+    whole = torch.arange(4090, 4122)
+    matches_eager(lambda x: (x.to(dtype) - 4096).relu(), whole)
+    matches_eager(lambda x: x.to(dtype).softmax(0), whole)

@@ -80,7 +80,9 @@ class Distributor(ABC):
             raise error_at(op, f"the op '{op.name}' is not supported in a tile program")
         operands = [self.values[operand] for operand in op.operands]
         type_ = self.thread.local_type(op.result.type)
-        return [builder.value(op.name, operands, type_, **attributes_of(op))]
+        # Upstream gives an op on bf16 a marked rounding, which a marked widening would cancel.
+        attributes = {} if op.name == "arith.extf" else attributes_of(op)
+        return [builder.value(op.name, operands, type_, **attributes)]
 
     def _constant(self, op: ir.Operation) -> list[ir.Value]:
         number, type_ = op.attributes["value"], op.result.type
