@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 
 from torch_mlc.driver.build import start_early
@@ -30,6 +31,9 @@ def mlc_backend(
 
         backend = partial(mlc_backend, mode=mode, options=options)
         return flatten_graph_inputs(gm, example_inputs, backend)
+    if any(map(_would_be_dropped, gm.graph.nodes)):
+        _leave_to_pytorch("tracing would lose a write to a float64 scalar on the CPU", chosen)
+        return gm
     try:
         program = functionalize(gm, example_inputs, chosen)
     except OverlapError as error:
@@ -50,6 +54,24 @@ def mlc_backend(
         return gm(*arguments)
 
     return run
+
+
+def _would_be_dropped(node: fx.Node) -> bool:
+    """Dynamo takes such a tensor for a Python float. Once AOTAutograd has found that it is none,
+    Dynamo starts again, and removes each op that gives the tensor and has no other use."""
+    memo = getattr(node.meta.get("example_value"), "item_memo", None)
+    is_unused = all(user.target == "item" for user in node.users)
+    return (
+        node.op != "placeholder"
+        and is_unused
+        and isinstance(memo, torch.SymFloat)
+        and _is_argument(node)
+    )
+
+
+def _is_argument(node: fx.Node) -> bool:
+    arguments = node.graph.find_nodes(op="placeholder")
+    return any(each.meta.get("example_value") is node.meta["example_value"] for each in arguments)
 
 
 def _leave_to_pytorch(reason: str, options: Options) -> None:
