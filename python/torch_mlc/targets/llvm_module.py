@@ -55,7 +55,7 @@ def optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine, *, vectorize: 
 
 @functools.cache
 def _initialize() -> None:
-    # In LLVM 22 this pass aborts on some vectors of one element, and our kernels gain nothing by it.
+    # In LLVM 22 this pass aborts on some vectors of one element. Our kernels gain nothing by it.
     llvm.set_option("torch-mlc", "-disable-vector-combine")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
