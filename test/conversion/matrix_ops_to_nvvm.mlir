@@ -80,6 +80,19 @@ gpu.module @products_code {
     gpu.return
   }
 
+  // CHECK-LABEL: gpu.func @held
+  gpu.func @held(%ring: !ring, %i: index, %left: vector<8xbf16>, %x: !sums) kernel {
+    // A sum from zero ignores its registers.
+    // CHECK: nvvm.wgmma.mma_async {{.*}}zero
+    %zeros = arith.constant dense<0.0> : !sums
+    %0 = "mlc.warpgroup_mma"(%ring, %i, %ring, %i, %zeros) {lhs_matrix = #mlc.matrix<128, 16, 1024, false>, rhs_matrix = #mlc.matrix<128, 16, 1024, false>} : (!ring, index, !ring, index, !sums) -> !sums
+    // CHECK: "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {$0, $1, $2, $3}, {$8, $9, $10, $11}, $12, 1, 1, 1, 1;", "=f,=f,=f,=f,0,1,2,3,r,r,r,r,l"
+    %1 = "mlc.warpgroup_mma_held"(%left, %ring, %i, %x) {rhs_matrix = #mlc.matrix<32, 2048, 256, true>} : (vector<8xbf16>, !ring, index, !sums) -> !sums
+    // CHECK: nvvm.wgmma.wait.group.sync.aligned 1
+    %2 = "mlc.warpgroup_wait"(%0) {pending = 1} : (!sums) -> !sums
+    gpu.return
+  }
+
   // CHECK-LABEL: gpu.func @warpgroup
   gpu.func @warpgroup(%ring: !ring, %i: index, %x: !sums) kernel {
     %c32 = arith.constant 32 : index

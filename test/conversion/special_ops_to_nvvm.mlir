@@ -35,6 +35,19 @@ module {
       gpu.return
     }
 
+    // CHECK-LABEL: gpu.func @one_instruction
+    gpu.func @one_instruction(%x: vector<2xf32>) kernel {
+      // CHECK-COUNT-2: nvvm.ex2 {{.*}}ftz
+      %0 = math.exp2 %x fastmath<afn> : vector<2xf32>
+      // CHECK-COUNT-2: llvm.inline_asm "tanh.approx.f32
+      %1 = math.tanh %x fastmath<afn> : vector<2xf32>
+      // CHECK: math.exp2 %arg0 :
+      // CHECK-NEXT: math.tanh %arg0 :
+      %2 = math.exp2 %x : vector<2xf32>
+      %3 = math.tanh %x : vector<2xf32>
+      gpu.return
+    }
+
     // CHECK-LABEL: gpu.func @exponentials
     gpu.func @exponentials(%x: vector<2xf32>, %wide: vector<2xf64>) kernel {
       // CHECK-COUNT-2: nvvm.ex2

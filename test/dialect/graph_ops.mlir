@@ -245,3 +245,27 @@ func.func @f(%x: tensor<4xf32>) {
   %0 = "mlc.scan"(%x) {axis = 0, combiner = "arith.addi"} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @f(%q: tensor<1x4x8xf16>, %k: tensor<1x6x16xf16>) {
+  // expected-error @below {{expects the shapes [b, m, k], [b, n, k] and [b, m, n]}}
+  %0 = "mlc.scores"(%q, %k) : (tensor<1x4x8xf16>, tensor<1x6x16xf16>) -> tensor<1x4x6xf32>
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>) {
+  // expected-error @below {{expects a finite scale above zero}}
+  %0:2 = "mlc.attention"(%s, %v) {scale = -1.0, visible = affine_map<(b, i, j) -> (i - j)>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>) {
+  // expected-error @below {{expects 'visible' to have 3 dimensions and no symbols}}
+  %0:2 = "mlc.attention"(%s, %v) {scale = 1.0, visible = affine_map<(i, j) -> (i - j)>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)
+  return
+}

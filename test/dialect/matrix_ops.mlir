@@ -205,3 +205,19 @@ func.func @f(%a: vector<4xf16>) {
   %0 = "mlc.warpgroup_wait"(%a) : (vector<4xf16>) -> vector<4xf16>
   return
 }
+
+// -----
+
+func.func @f(%a: vector<4xf32>) {
+  // expected-error @below {{expects 'pending' to be an integer from 0 to 7}}
+  %0 = "mlc.warpgroup_wait"(%a) {pending = -1} : (vector<4xf32>) -> vector<4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: vector<4xf16>, %b: memref<64xf16, 3>, %i: index, %c: vector<4xf32>) {
+  // expected-error @below {{expects a left operand of 8 elements}}
+  %0 = "mlc.warpgroup_mma_held"(%a, %b, %i, %c) {rhs_matrix = #mlc.matrix<128, 16, 1024, true>} : (vector<4xf16>, memref<64xf16, 3>, index, vector<4xf32>) -> vector<4xf32>
+  return
+}

@@ -1,4 +1,4 @@
-"""Attention is one library call, with the cheapest mask that means the same."""
+"""Generated attention: one kernel in any spelling, which never stores its scores."""
 
 import math
 
@@ -6,91 +6,178 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_mlc.plan import Launch, LibraryCall
+import torch_mlc
+from torch_mlc.report import report_of
 
-attention = F.scaled_dot_product_attention
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+sdpa = F.scaled_dot_product_attention
 
-pytestmark = pytest.mark.usually_on("cpu")
+pytestmark = pytest.mark.usually_on("sim")
 
 
-def plan_of(target, function, *arguments):
-    """Checks the result. Gives the number of kernels that come before attention, and each call's
-    mask and `is_causal`. A kernel may also follow, to give the result eager's strides."""
-    compiled = target.export(function, *arguments)
+def heads(target, batch, count, rows, keys, size, dtype=BF16, key_count=None, width=None):
+    shapes = (count, rows, size), *((key_count or count, keys, n) for n in (size, width or size))
+    return [target.randn(batch, *shape, dtype=dtype) for shape in shapes]
+
+
+def kernels_of(target, function, *arguments, **options):
+    """Checks the result, and gives the kind of each kernel."""
+    compiled = torch_mlc.compile(function, arguments, **target.options | options)
     target.check(function, *arguments, compiled=compiled)
-    steps = compiled.inference.plan.steps
-    calls = [step for step in steps if isinstance(step, LibraryCall)]
-    assert {call.function for call in calls} == {"aten.scaled_dot_product_attention.default"}
-    masks = [(call.arguments[3] is not None, call.arguments[5]) for call in calls]
-    assert len({call.operands[3:] for call in calls}) == 1, "the calls do not share their mask"
-    return sum(isinstance(step, Launch) for step in steps[: steps.index(calls[0])]), masks
+    report = report_of(compiled.inference.plan)
+    return [k.name.split("_")[0] for k in report.kernels] + [c.op for c in report.library_calls]
 
 
-def hiding(visible, value):
-    return torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, value)
+def assert_fused(target, function, *arguments, then=()):
+    kinds = kernels_of(target, function, *arguments, library_calls=False)
+    assert target.name == "cpu" or kinds == ["attention", *then]
 
 
-DROPPED, CAUSAL, KEPT = (False, False), (False, True), (True, False)
+def gaps(q, k):
+    rows, keys = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
+    return rows[:, None] - keys
 
-CONSTANT_MASKS = {
-    "all_true": (lambda row, column: (row >= 0).expand(2, 1, -1, 12), DROPPED),
-    "all_zero": (lambda row, column: hiding(row + column >= 0, -math.inf), DROPPED),
-    "causal": (lambda row, column: (column <= row.sign().cumsum(0))[None, None], CAUSAL),
-    "causal_additive": (lambda row, column: hiding(column <= row, torch.finfo().min), CAUSAL),
-    "nearly_causal": (lambda row, column: (column <= row) | (column + row == 11), KEPT),
-    "only_dimmed": (lambda row, column: hiding(column <= row, -2.0), KEPT),
+
+def by_hand(q, k, v):
+    scores = q @ k.mT * 0.2
+    powers = (scores - scores.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True) @ v
+
+
+def flattened(q, k, v):
+    bias = q.new_full((q.shape[2], k.shape[2]), -math.inf).triu(1)
+    scores = torch.baddbmm(bias, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.2)
+    return scores.softmax(-1).bmm(v.flatten(0, 1))
+
+
+def capped_in_a_window(q, k, v):
+    scores, gap = 3 * torch.tanh(q @ k.mT / 32**0.5 / 3), gaps(q, k)
+    return scores.masked_fill((gap < 0) | (gap >= 20), -math.inf).softmax(-1) @ v
+
+
+def alibi(q, k, v):
+    slopes = 0.25 * torch.arange(1, q.shape[1] + 1, device=q.device)
+    scores = (q @ k.mT).float() / 5 - slopes[:, None, None] * gaps(q, k).abs()
+    return scores.softmax(-1).to(v.dtype) @ v
+
+
+def least_float(q, k, v):
+    visible = q.new_ones(q.shape[2], k.shape[2]).tril()
+    scores = q @ k.mT / 5 + (1 - visible) * torch.finfo(q.dtype).min
+    return F.dropout(scores.softmax(-1, dtype=F32).to(v.dtype), training=False) @ v
+
+
+SPELLINGS = {
+    "function": lambda q, k, v: sdpa(q, k, v, is_causal=True, scale=0.3),
+    "einsum": lambda q, k, v: torch.einsum(
+        "bhjd,bhij->bihd", v, torch.einsum("bhjd,bhid->bhij", k, q).mul(0.2).softmax(-1)
+    ),
+    "transposed": lambda q, k, v: v.mT @ (k @ q.mT / -5).softmax(-2),
+    "widened": lambda q, k, v: (q.float() @ k.float().mT / 5).softmax(-1).to(v.dtype) @ v,
+    "gated": lambda q, k, v: (sdpa(q * 0.5, k, v) * q.sigmoid()).transpose(1, 2).flatten(2),
+    **{f.__name__: f for f in (by_hand, flattened, capped_in_a_window, alibi, least_float)},
 }
 
 
-@pytest.mark.parametrize("name", CONSTANT_MASKS)
-def test_masks_that_depend_on_no_argument(target, name):
-    build, expected = CONSTANT_MASKS[name]
-
-    def function(query, key):
-        positions = torch.arange(12, device=query.device)
-        mask = build(positions[:, None], positions)
-        return attention(
-            query, key, key, mask.to(query.dtype) if mask.is_floating_point() else mask
-        )
-
-    arguments = [target.randn(2, 3, 12, 16) for _ in range(2)]
-    assert plan_of(target, function, *arguments) == (int(expected == KEPT), [expected])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_any_spelling_is_one_kernel(target, name):
+    assert_fused(target, SPELLINGS[name], *heads(target, 2, 2, 50, 72, 32))
 
 
-def test_a_triangle_over_a_longer_key_is_kept(target):
-    def function(query, key):
-        return attention(query, key, key, query.new_ones(4, 9, dtype=torch.bool).tril(5))
-
-    arguments = target.randn(1, 2, 4, 16), target.randn(1, 2, 9, 16)
-    assert plan_of(target, function, *arguments) == (1, [KEPT])
+@pytest.mark.parametrize(("dtype", "name"), [(F16, "capped_in_a_window"), (F32, "flattened")])
+def test_written_out_attention_is_generated_by_default(target, dtype, name):
+    kinds = kernels_of(target, SPELLINGS[name], *heads(target, 1, 2, 40, 40, 32, dtype))
+    assert target.name == "cpu" or kinds == ["attention"]
 
 
-def test_a_mask_is_judged_anew_for_each_size(target):
-    def function(x):
-        positions = torch.arange(x.shape[2], device=x.device)
-        gap = positions[:, None] - positions
-        return attention(x, x, x, (gap >= 0) & (gap < 6))
-
-    compiled = target.compile(function, dynamic=True)
-    for length in (5, 11):
-        target.check(function, target.randn(2, 3, length, 16), compiled=compiled)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(2, 1, 1, 13), (2, 1, 13, 1), (1, 4, 13, 13)], ids=str)
-def test_layers_share_one_mask_and_a_hidden_row_is_zero(target, shape, dtype):
-    def function(x, visible):
-        masks = [visible.expand(2, -1, 13, 13)[..., :13] for _ in range(2)]
-        return [attention(x, x, x, mask, scale=n + 1) for n, mask in enumerate(masks)]
-
-    x, visible = target.randn(2, 4, 13, 16, dtype=dtype), target.randint(0, 3, *shape).bool()
-    visible[0, :, 0] = False
-    assert plan_of(target, function, x, visible) == (1, [KEPT, KEPT])
-    assert not target.compile(function)(x, visible)[0][0, :, 0].any()
+@pytest.mark.parametrize(
+    ("rows", "keys", "size", "width"),
+    [(1, 2, 8, 8), (130, 129, 80, 80), (65, 70, 256, 256), (33, 47, 20, 13), (20, 40, 16, 264)],
+)
+def test_sizes(target, rows, keys, size, width):
+    arguments = heads(target, 1, 2, rows, keys, size, F16, width=width)
+    then = ["pointwise"] * (rows == 1)  # It drops the row that was added.
+    assert_fused(target, lambda *x: sdpa(*x).contiguous(), *arguments, then=then)
 
 
-def test_different_masks_are_not_shared(target):
-    def function(x, gaps):
-        return [attention(x, x, x, mask) for mask in (gaps > 0, gaps > 1, (gaps > 0).t())]
+@pytest.mark.parametrize("shape", [(2, 1, 1, 45), (1, 4, 37, 45)], ids=["padding", "whole"])
+@pytest.mark.parametrize("dtype", [torch.bool, BF16], ids=str)
+def test_masks_of_data_with_grouped_queries(target, shape, dtype):
+    mask = (target.randn(*shape) + 1).relu().to(dtype)
+    mask[..., 0] = 1
 
-    target.check(function, target.randn(1, 2, 8, 16), target.randint(0, 5, 8, 8))
+    def function(q, k, v, mask):
+        return sdpa(q, k, v, mask, enable_gqa=True).contiguous()
+
+    assert_fused(target, function, *heads(target, 2, 4, 37, 45, 16, key_count=2), mask)
+
+
+@pytest.mark.parametrize(("keys", "group"), [(512, 4), (301, 1)])
+def test_a_short_query_is_split_over_the_cache(target, keys, group):
+    def function(q, k, v, position):
+        visible = torch.arange(keys, device=q.device) <= position
+        return sdpa(q, k[:, :, :keys], v[:, :, :keys], visible[None], enable_gqa=True)
+
+    q, k, v = heads(target, 1, 2 * group, 1, keys + 60, 64, key_count=2)
+    k[:, :, keys:] = v[:, :, keys:] = math.nan
+    assert_fused(target, function, q, k, v, target.tensor([200]), then=["reduce"])
+
+
+@pytest.mark.parametrize("rows", [2, 20], ids=["split", "whole"])
+@pytest.mark.parametrize("hidden", [None, -math.inf, torch.finfo(BF16).min], ids=str)
+def test_a_row_that_is_all_hidden_gives_what_its_spelling_gives(target, rows, hidden):
+    def function(q, k, v):
+        visible = gaps(q, k) > 0
+        if hidden is None:
+            return sdpa(q, k, v, visible)
+        return (q @ k.mT).masked_fill(~visible, hidden).softmax(-1) @ v
+
+    q, k, v = heads(target, 1, 1, rows, 320 if rows == 2 else 70, 16)
+    compiled = torch_mlc.compile(function, (q, k, v), library_calls=False, **target.options)
+    target.check(function, q, k, v, compiled=compiled)
+    wanted = {None: torch.zeros_like(v), -math.inf: v * math.nan}.get(hidden, v).mean(2)
+    torch.testing.assert_close(
+        compiled(q, k, v)[:, :, 0], wanted, equal_nan=True, atol=4e-3, rtol=0
+    )
+
+
+def test_huge_and_special_scores(target):
+    q, k, v = heads(target, 1, 1, 20, 150, 16)
+    q[0, 0, 0] *= 1e15
+    q[0, 0, 1, 0], q[0, 0, 2, 0] = math.nan, math.inf
+    assert_fused(target, lambda q, k, v: (q @ k.mT * 0.25).softmax(-1) @ v, q, k, v)
+
+
+def test_blocks_that_a_window_rules_out_are_not_read(target):
+    if target.name == "cpu":
+        pytest.skip("the CPU computes every score")
+    q, k, v = heads(target, 1, 1, 256, 256, 32)
+    compiled = torch_mlc.compile(capped_in_a_window, (q, k, v), **target.options)
+    wanted = compiled(q, k, v)
+    for poisoned, rows in ((slice(128, None), slice(128)), (slice(32), slice(192, None))):
+        spoilt = v.clone()
+        spoilt[:, :, poisoned] = math.nan
+        assert torch.equal(compiled(q, k, spoilt)[:, :, rows], wanted[:, :, rows])
+
+
+def test_weights_that_are_returned_are_stored(target):
+    def function(q, k, v):
+        weights = (q @ k.mT / 4).softmax(-1)
+        return weights @ v, weights
+
+    assert "attention" not in kernels_of(target, function, *heads(target, 1, 2, 20, 20, 16))
+
+
+def test_a_bias_that_is_looked_up_is_stored_first(target):
+    def function(q, k, v, table):
+        return (q @ k.mT / 4 + table[gaps(q, k).abs()]).softmax(-1) @ v
+
+    arguments = *heads(target, 1, 2, 20, 20, 16), target.randn(20, dtype=BF16)
+    kinds = kernels_of(target, function, *arguments)
+    assert target.name == "cpu" or kinds == ["pointwise", "attention"]
+
+
+def test_memory_is_linear_in_the_length():
+    arguments = [torch.empty(1, 8, 16384, 64, dtype=BF16) for _ in range(3)]
+    report = torch_mlc.explain(capped_in_a_window, arguments, target="sm_90")
+    assert (len(report.kernels), len(report.library_calls)) == (1, 0)

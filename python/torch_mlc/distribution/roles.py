@@ -191,27 +191,25 @@ class RoleDistributor(GpuDistributor):
 
     def _signal(self, op: ir.Operation) -> None:
         barriers, after = self.values[op.operands[0]], op.attributes["after"].value
-        indices, place = self.thread.indices, [[barriers], [self._index(op.operands[1])]]
-        no_bytes = {"bytes": builder.integer_attr(0)}
-        if after == "copies":
-            builder.create("mlc.barrier_arrive_after_copies", [barriers, *place[1]])
-        elif after in ("stores", "loads"):
-            if after == "stores":
-                self._fence_for_wgmma()
-            builder.segmented("mlc.barrier_arrive", [*place, []], [], no_bytes)
-        else:  # Lane `n` tells block `n`.
-            lane, blocks = (
-                self._member % WARP,
-                self._schedule.cluster if "cluster" in op.attributes else 1,
-            )
-            guards = [blocks - 1 - lane, self.thread.expr(op.operands[1])]
+        indices, index = self.thread.indices, self.thread.expr(op.operands[1])
+        blocks, lane = (
+            self._schedule.cluster if "cluster" in op.attributes else 1,
+            self._member % WARP,
+        )
+        guards = [index]
+        if after == "stores":
+            self._fence_for_wgmma()
+        elif after == "reads":  # Lane `n` tells block `n`.
+            guards.insert(0, blocks - 1 - lane)
             synchronize_warp()
-            with (
-                builder.only_if(indices.holds([g for g in guards if not g.is_nonnegative()])),
-                indices.scope(),
-            ):
-                rank = [indices.index(lane)] if blocks > 1 else []
-                builder.segmented("mlc.barrier_arrive", [*place, rank], [], no_bytes)
+        guards, place = [g for g in guards if not g.is_nonnegative()], indices.index(index)
+        with builder.only_if(indices.holds(guards)) if guards else nullcontext(), indices.scope():
+            if after == "copies":
+                builder.create("mlc.barrier_arrive_after_copies", [barriers, place])
+            else:
+                rank = [indices.index(lane)] if blocks > 1 and after == "reads" else []
+                no_bytes = {"bytes": builder.integer_attr(0)}
+                builder.segmented("mlc.barrier_arrive", [[barriers], [place], rank], [], no_bytes)
 
     def _wait(self, op: ir.Operation) -> None:
         barriers, *rest = op.operands

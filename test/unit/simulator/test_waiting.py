@@ -127,6 +127,8 @@ def test_an_op_that_not_all_of_its_group_reach(write, reaching, missing):
         ("fence start commit wait start commit wait", "no wgmma.fence"),
         ("fence negate start commit wait", "no wgmma.fence"),
         ("fence start wait", "waits for a wgmma that it has not committed"),
+        ("fence start commit early", "takes a sum that is still pending"),
+        ("fence start commit commit early negate", None),
         ("fence start commit", "exits with a wgmma in flight"),
         ("fence start commit shuffle negate", "'arith.negf' uses an accumulator that is in flight"),
         ("fence start commit overwrite", "racing write .* the wgmma of block 0, warp 0"),
@@ -145,6 +147,7 @@ def test_the_order_of_a_warpgroups_steps(steps, report):
         "negate": lambda: k.value(f"arith.negf {sums} : {sums.type}", sums.type),
         "commit": lambda: k.emit(COMMIT),
         "wait": lambda: k.mlc("warpgroup_wait", sums, result=sums.type),
+        "early": lambda: k.mlc("warpgroup_wait", sums, result=sums.type, pending=1),
         "barrier": k.meet,
         "overwrite": lambda: k.copy(k.arguments[0], buffer, 2048),
     }
