@@ -8,6 +8,7 @@ from torch_mlc.plan import LibraryCall, Plan
 OUT_VARIANTS = {
     f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "bmm", "addmm", "baddbmm")
 }
+ATTENTION = "aten.scaled_dot_product_attention.default"
 CONVOLUTION = "aten.convolution.default"
 # Marks a declaration of that function which cuDNN is expected to run, as it too takes an `out`.
 FILLS = "mlc.fills"

@@ -76,6 +76,13 @@ def target(request):
 
 
 @pytest.fixture
+def library_attention(monkeypatch):
+    """As on a GPU for which generated attention is not tuned."""
+    name = "torch_mlc.frontend.products.reason_to_call_attention"
+    monkeypatch.setattr(name, lambda *_: "the test wants the library")
+
+
+@pytest.fixture
 def host():
     """For tests of what comes before code generation, which is the same for every target."""
     return Target("cpu")

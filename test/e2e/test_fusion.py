@@ -125,7 +125,7 @@ def test_library_calls_run_in_order_between_kernels(target):
     assert steps(target, function, x, w) == (3, ["mm", "sort", "cummax"])
 
 
-def test_attention_stays_whole(target):
+def test_attention_stays_whole(target, library_attention):
     def function(query, key, value):
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=0.3)
 
@@ -173,7 +173,7 @@ def test_control_flow_ops(target):
 def test_repeated_layers_share_their_kernel(target):
     def function(x, weights):
         for w in weights:
-            x = F.gelu(x @ w).softmax(-1)
+            x = F.gelu(x @ w).log_softmax(-1)
         return x
 
     report = target.explain(function, target.randn(4, 8), [target.randn(8, 8) for _ in range(5)])

@@ -245,7 +245,7 @@ def test_a_change_of_precision_is_followed(monkeypatch):
             assert (error > 5e-3) == allowed
 
 
-def test_a_change_of_attention_backend_is_followed(launches):
+def test_a_change_of_attention_backend_is_followed(launches, library_attention):
     def model(q):
         return F.scaled_dot_product_attention(q, q, q) * 2
 

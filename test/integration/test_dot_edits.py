@@ -180,7 +180,7 @@ WAIT, SIGNAL = r'"mlc.wait".*', r'"mlc.signal".*'
     [
         ("trade", "tiled", r"dense<0\.", "dense<1.", "must sum from zero"),
         ("trade", "tiled", "= %c0 to", "= %c1 to", "counts up from zero"),
-        ("trade", "tiled", DOT, r"\g<0>\n%other = \2(\3\4", "only one 'mlc.dot'"),
+        ("trade", "tiled", DOT, r"\g<0>\n%other = \2(\3\4", "a program has one 'mlc.dot'"),
         ("trade", "tiled", DOT, r"\1 = arith.negf %cst : tensor<128x32xf32>", "needs an 'mlc.dot'"),
         ("trade", "tiled", DOT, NEGATED_BOX, "only 'mlc.dot' can use a box"),
         ("trade", "tiled", STORE, READ_BACK, "cannot read what it has stored"),

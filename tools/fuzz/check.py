@@ -12,7 +12,7 @@ import torch_mlc
 from torch_mlc import compiler
 from torch_mlc.driver.build import plan_for
 from torch_mlc.frontend import compiled_graph
-from torch_mlc.library_functions import PRODUCTS
+from torch_mlc.library_functions import ATTENTION, PRODUCTS
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
 
@@ -28,7 +28,6 @@ TRACER = "tracer"
 """As a target: PyTorch's tracing alone, with none of our code."""
 
 MISMATCH = "mismatch"
-_ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _allowing_other_calls() -> AbstractContextManager[Any]:
 
     def forbid(plan: Plan) -> None:
         calls = [step for step in plan.steps if isinstance(step, LibraryCall)]
-        products = [call for call in calls if call.function in (*PRODUCTS, _ATTENTION)]
+        products = [call for call in calls if call.function in (*PRODUCTS, ATTENTION)]
         forbid_all(replace(plan, steps=tuple(products)))
 
     forbid_all = compiled_graph._forbid_library_calls

@@ -12,6 +12,7 @@ from torch_mlc.frontend.merged_arguments import STARTS_STORAGE
 from torch_mlc.frontend.metadata import is_plain_tensor, traced_value
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.ir.library import BORROWS, MUTATES, PURE
+from torch_mlc.library_functions import ATTENTION
 from torch_mlc.runtime.library import OPERATORS, flatten
 
 _OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
@@ -31,7 +32,7 @@ _MATMULS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.mv", "ate
 def function_name(target: Any) -> str | None:
     """The name under which the runtime finds `target`, if there is one."""
     if target is KEPT_ATTENTION:
-        return "aten.scaled_dot_product_attention.default"
+        return ATTENTION
     return str(target) if isinstance(target, OpOverload) else _OPERATOR_NAMES.get(target)
 
 

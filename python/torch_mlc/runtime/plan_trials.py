@@ -1,4 +1,4 @@
-"""Checks and times whole plans that differ in which matrix products are generated.
+"""Checks and times whole plans that differ in which products and attention are generated.
 
 They run on copies of the arguments. Any other library call is the same in all of them, and might
 draw random numbers, assert or have effects, so a copy of made-up numbers stands in for it.
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_mlc.library_functions import PRODUCTS
+from torch_mlc.library_functions import ATTENTION, PRODUCTS
 from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.runtime.program import BoundStep, Maker, Program
@@ -151,7 +151,7 @@ class _Sampler:
 
 
 class _Rehearsal:
-    """A plan whose only library calls are products."""
+    """A plan whose only library calls are products and attention."""
 
     def __init__(self, plan: Plan, scratch: _Scratch) -> None:
         self._program = program = Executable(plan, scratch.device).program()
@@ -183,7 +183,8 @@ class _Rehearsal:
 
 
 def _is_product(call: LibraryCall, program: Program) -> bool:
-    return call.function in PRODUCTS and program.layouts.keys() >= set(call.operands)
+    is_chosen = call.function in PRODUCTS or call.function == ATTENTION
+    return is_chosen and program.layouts.keys() >= set(call.operands)
 
 
 def _stand_in(
