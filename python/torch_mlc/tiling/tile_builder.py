@@ -167,7 +167,7 @@ class TileBuilder:
 
     def reduce(self, names: list[str], partial: list[ir.Value]) -> list[ir.Value]:
         """Along the columns. Several reductions are one op, so that they share a barrier."""
-        rows, types = self.tile[0], [tile.type.element_type for tile in partial]
+        rows, types = partial[0].type.shape[0], [tile.type.element_type for tile in partial]
         starts = [
             builder.constant(ir.RankedTensorType.get([rows], type_), identity_of(name, type_))
             for name, type_ in zip(names, types, strict=True)
