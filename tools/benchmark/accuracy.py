@@ -31,7 +31,7 @@ class Reference:
     def __init__(self, program: Callable[..., Tensor], arguments: Arguments) -> None:
         self._arguments = arguments
         self._state = _save_state(program)
-        wide = copy.deepcopy(program).double() if isinstance(program, nn.Module) else program
+        wide = _in_float64(program) if isinstance(program, nn.Module) else program
         wide_arguments = tuple(x.double() if x.is_floating_point() else x for x in arguments)
         self._exact = _effects(wide, wide_arguments, _save_state(wide))
         eager = _effects(program, arguments, self._state)
@@ -46,6 +46,22 @@ class Reference:
         errors = [_distance(*pair) for pair in zip(effects, self._exact, strict=True)]
         close = all(error <= limit for error, limit in zip(errors, self._limits, strict=True))
         return Accuracy(errors[0], close and effects[0].dtype == self._dtype)
+
+
+class _WideLinear(nn.Module):
+    """Widens a layer's weights only while it runs. Those of 7B parameters would take 54 GB."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self._tensors = [*layer.parameters()]  # In a list, so that `double` leaves them alone.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, *(tensor.double() for tensor in self._tensors))
+
+
+def _in_float64(model: nn.Module) -> nn.Module:
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    return copy.deepcopy(model, {id(layer): _WideLinear(layer) for layer in layers}).double()
 
 
 def _save_state(program: Callable[..., Tensor]) -> _State:

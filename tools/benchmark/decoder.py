@@ -28,6 +28,28 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, first * sin + second * cos), -1)
 
 
+class Int8Linear(nn.Module):
+    """A linear layer without a bias, whose weights are bytes with a scale for each output."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        scale = weight.abs().amax(1) / 127
+        steps = (weight.float() / scale[:, None]).round().clamp(-127, 127)
+        self.weight = nn.Parameter(steps.to(torch.int8), requires_grad=False)
+        self.scale = nn.Parameter(scale, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight.to(x.dtype).T * self.scale
+
+
+def quantize(model: nn.Module) -> None:
+    for name, child in model.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(model, name, Int8Linear(child.weight.detach()))
+        else:
+            quantize(child)
+
+
 class _Attention(nn.Module):
     key_cache: Tensor
     value_cache: Tensor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .decoder import Decoder, DecoderSizes
+from .decoder import Decoder, DecoderSizes, quantize
 
 Arguments = tuple[Tensor, ...]
 
@@ -196,21 +196,34 @@ def resnet50_b1(small: bool, batch: int = 1) -> Workload:
     return Workload(model, _normal((batch, 3, side, side)), memory_bound=False)
 
 
-def llama_1b_decode(small: bool) -> Workload:
-    sizes = (
-        DecoderSizes(1, 64, 4, 2, hidden=128, vocabulary=256, context=32)
-        if small
-        else DecoderSizes(16, 2048, 32, 8, hidden=8192, vocabulary=128256, context=1024)
-    )
+_LLAMA_1B = DecoderSizes(16, 2048, 32, 8, hidden=8192, vocabulary=128256, context=1024)
+_LLAMA_7B = DecoderSizes(32, 4096, 32, 32, hidden=11008, vocabulary=32000, context=1024)
+_SMALL_LLAMA = DecoderSizes(1, 64, 4, 2, hidden=128, vocabulary=256, context=32)
 
+
+def _decode(sizes: DecoderSizes, *, in_bytes: bool = False) -> Workload:
     def make_arguments() -> Arguments:
         position = torch.randint(sizes.context - 16, sizes.context, (1,))
         return torch.randint(sizes.vocabulary, (1, 1)), position
 
     model = _for_inference(Decoder(sizes))
+    if in_bytes:
+        quantize(model)
     # A step reads one row of the embedding, and all of everything else.
     read = [tensor for name, tensor in model.state_dict().items() if name != "embedding.weight"]
     return Workload(model, make_arguments, weight_bytes=sum(tensor.nbytes for tensor in read))
+
+
+def llama_1b_decode(small: bool) -> Workload:
+    return _decode(_SMALL_LLAMA if small else _LLAMA_1B)
+
+
+def llama_7b_decode(small: bool) -> Workload:
+    return _decode(_SMALL_LLAMA if small else _LLAMA_7B)
+
+
+def llama_7b_int8_decode(small: bool) -> Workload:
+    return _decode(_SMALL_LLAMA if small else _LLAMA_7B, in_bytes=True)
 
 
 GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
@@ -218,6 +231,7 @@ GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
     "reduction": [softmax, softmax_wide, residual_layer_norm, cross_entropy, column_sum],
     "matmul": [matmul_4096, norm_linear_gelu, gated_linear, conv_bias_relu],
     "launch": [linear_768, small_mlp_stack],
-    "model": [gpt2_b1, bert_b1, bert_b32, vit_b16, resnet50_b1, resnet50_b64, llama_1b_decode],
+    "model": [gpt2_b1, bert_b1, bert_b32, vit_b16, resnet50_b1, resnet50_b64],
+    "decode": [llama_1b_decode, llama_7b_decode, llama_7b_int8_decode],
 }
 WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}
