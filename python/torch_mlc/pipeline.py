@@ -34,6 +34,7 @@ from torch_mlc.transforms.split_reductions import SplitReductions
 from torch_mlc.transforms.start_loads_early import StartLoadsEarly
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
+from torch_mlc.transforms.widen_bytes import WidenBytes
 
 _TORCH_TO_LINALG = (
     "func.func(convert-torch-to-linalg, convert-torch-to-arith, canonicalize, "
@@ -82,6 +83,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 AssignDotLayouts(),
                 TileToGpu(),
                 OverlapLaunches(target.name),
+                WidenBytes(),
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [
