@@ -45,6 +45,25 @@ module {
     }
   }
 
+  // A marked load goes before the wait, with its address. The other load does not.
+  // CHECK: gpu.module @early_code
+  // CHECK-NEXT: gpu.func
+  // CHECK-NEXT: gpu.thread_id
+  // CHECK-NEXT: memref.load %arg1
+  // CHECK-NEXT: gpu.barrier
+  // CHECK-NEXT: nvvm.griddepcontrol wait
+  // CHECK-NEXT: nvvm.griddepcontrol launch_dependents
+  // CHECK: memref.load %arg0
+  gpu.module @early_code {
+    gpu.func @early(%x: memref<32xf32>, %w: memref<32xf32>) kernel {
+      %c0 = arith.constant 0 : index
+      %value = memref.load %x[%c0] : memref<32xf32>
+      %thread = gpu.thread_id x
+      %weight = memref.load %w[%thread] {mlc.early} : memref<32xf32>
+      gpu.return
+    }
+  }
+
   // CHECK: module @host_code {
   // CHECK-NOT: griddepcontrol
   module @host_code {

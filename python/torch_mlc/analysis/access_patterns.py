@@ -61,7 +61,8 @@ def row_shift(kernel: FusedKernel, width: int) -> Expr:
         memory   |. . . a a a a a|a a a a a a a a|a a a a b b b b|
         column   -3      0                              12
     """
-    if width == 1 or any(anchor.scans or anchor.scatters for anchor in kernel.anchors.values()):
+    anchors = kernel.anchors.values()
+    if width == 1 or kernel.is_bundled or any(a.scans or a.scatters for a in anchors):
         return ZERO
     streams = [pattern for pattern in patterns_of(kernel) if pattern.streams]
     starts = [pattern.start_of_run(kernel.column, kernel.columns, width) for pattern in streams]

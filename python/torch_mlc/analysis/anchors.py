@@ -15,7 +15,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import PRODUCT_OPS, Read, is_reduction, iteration_shape, reads_of
 from torch_mlc.analysis.epilogues import epilogue_ends
-from torch_mlc.analysis.memory import is_in_memory
+from torch_mlc.analysis.memory import is_in_memory, memory_root
 from torch_mlc.analysis.recomputation import cheap_values, is_slow
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, Shape, identity_index, product
@@ -66,6 +66,15 @@ class Anchor:
         return self.op.name == "mlc.scatter"
 
 
+@dataclass(eq=False, kw_only=True)
+class Member(Anchor):
+    """An anchor at one `point`, of several that a row may compute (see `bundles.py`). The point
+    and the `reads`, which are only of memory, are in terms of the kernel's row and column."""
+
+    point: Index
+    sources: list["Member"]
+
+
 def find_anchors(
     function: ir.Operation, shapes: Shapes, chosen: Callable[[ir.Operation], bool] | None = None
 ) -> list[Anchor]:
@@ -111,6 +120,13 @@ def find_anchors(
         for reader, index in uses:
             reader.reads.append((value, index))
     return anchors[::-1]
+
+
+def reads_aliases(anchors: list[Anchor]) -> bool:
+    """Whether one of them reads another's memory through an alias."""
+    own = {anchor.value for anchor in anchors}
+    outside = {value for anchor in anchors for value, _ in anchor.reads} - own
+    return any(memory_root(value) in own for value in outside)
 
 
 def _worth_keeping(

@@ -6,8 +6,9 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import PRODUCT_OPS, can_fail, is_reduction
 from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.analysis.vector_products import vector_of
 from torch_mlc.indexing import product
-from torch_mlc.ir.rewriting import producer, users
+from torch_mlc.ir.rewriting import produced_by, producer, users
 
 # The launch of another kernel takes longer than so many.
 _FEW_PRODUCTS = 1 << 29
@@ -17,15 +18,17 @@ _DEEPEST_SEARCH = 6
 def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     """For each product, the last of the narrowest values in the chain of pointwise ops after it.
     Otherwise the chain could fold into a reader that cannot join the product's kernel, and the
-    product would be stored in f32. Where two chains meet, the later product takes the rest."""
-    ends: set[ir.Value] = set()
+    product would be stored in f32. Where two chains meet, the later product takes the rest.
+    A chain also ends at a vector that multiplies a matrix, or each row would compute it again."""
+    vectors = {op: vector for op in ops if (vector := vector_of(op, shapes)) is not None}
+    ends = {v for v in vectors.values() if produced_by(v, "linalg.generic") is not None}
     taken: set[ir.Operation] = set()
-    for matmul in (op for op in reversed(ops) if op.name in PRODUCT_OPS):
+    for matmul in (op for op in reversed(ops) if op.name in PRODUCT_OPS or op in vectors):
         value = end = matmul.results[0]
         while len(found := set(users(value))) == 1 and (user := found.pop()) not in taken:
             others = (operand for operand in user.operands if operand != value)
             if not _keeps_elements(user, value, shapes) or (
-                must_not_check(matmul) and any(map(_is_checked, others))
+                matmul not in vectors and must_not_check(matmul) and any(map(_is_checked, others))
             ):
                 break
             taken.add(user)

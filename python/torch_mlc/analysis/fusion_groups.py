@@ -4,21 +4,23 @@ Anchors are taken in program order. Each joins the kernels that it reads from, a
 that read the same memory, largest saving first. Every node has a position in the schedule, and
 two merge only if one position lies after all their inputs and before all their users. So a cycle
 cannot form, and no search of the graph is needed. Last, a matrix product of few rows takes in the
-kernel that normalises them, and small kernels are merged.
+kernel that normalises them, a product with a vector is bundled with the kernels around it, and
+small kernels are merged.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
 
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import can_fail
-from torch_mlc.analysis.anchors import Anchor, find_anchors
+from torch_mlc.analysis.anchors import Anchor, find_anchors, reads_aliases
+from torch_mlc.analysis.bundle_search import BundleSearch
 from torch_mlc.analysis.epilogues import must_not_check
 from torch_mlc.analysis.memory import memory_root, memory_specs
+from torch_mlc.analysis.nodes import Node, common_position
 from torch_mlc.analysis.placement import (
     Link,
     Placement,
@@ -42,25 +44,6 @@ _MOST_BUFFERS = 96
 _MOST_SMALL_OPS = 192
 _SIBLINGS_TRIED = 4
 _SMALL_ELEMENTS, _EARLY_ELEMENTS = 1 << 17, 1 << 22
-
-
-@dataclass(eq=False)
-class Node:
-    """A kernel, or else one library `call`."""
-
-    position: Fraction
-    call: ir.Operation | None = None
-    anchors: list[Anchor] = field(default_factory=list)
-    writes: list[ir.Operation] = field(default_factory=list)
-    placement: Placement | None = None
-    refusals: list[str] = field(default_factory=list)
-    inputs: set["Node"] = field(default_factory=set)
-    users: set["Node"] = field(default_factory=set)
-
-    def follow(self, earlier: Iterable["Node"]) -> None:
-        for node in set(earlier) - {self}:
-            self.inputs.add(node)
-            node.users.add(self)
 
 
 class FusionGroups:
@@ -93,6 +76,7 @@ class FusionGroups:
         for node in self.schedule():
             if any(anchor.multiplies for anchor in node.anchors):
                 self._absorb_rows(node, returned)
+        self._bundle_vector_products(returned)
         self._merge_small_kernels()
 
     def schedule(self) -> list[Node]:
@@ -130,9 +114,9 @@ class FusionGroups:
                 self._try_merge(self._node_of[value], self._node_of[anchor.value], note=True)
         for value in values:
             readers = self._readers[memory_root(value)]
-            # Sharing a small operand, such as a bias, saves nothing.
-            is_large = 2 * product(self.shapes.of(value)).high > product(anchor.space).high
-            if is_large or anchor.multiplies:
+            # Sharing a small operand, such as a bias or a scalar, saves nothing.
+            size = product(self.shapes.of(value)).high
+            if 2 * size > max(product(anchor.space).high, 2) or anchor.multiplies:
                 for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
                     if isinstance(other, Anchor):
                         self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
@@ -166,7 +150,7 @@ class FusionGroups:
                 and not (source.writes or node.writes)
                 and returned.isdisjoint(anchor.value for anchor in source.anchors)
                 and can_precede(rows, node.anchors)
-                and not _reads_aliases(anchors)
+                and not reads_aliases(anchors)
             ):
                 assert node.placement is not None
                 orders = {**rows.orders, **node.placement.orders}
@@ -174,6 +158,18 @@ class FusionGroups:
                 node.refusals = source.refusals
                 self._take_over(node, source)
                 return
+
+    def _bundle_vector_products(self, returned: set[ir.Value]) -> None:
+        kept = returned | {write.operands[0] for write in self._node_of_write}
+        search = BundleSearch(self.shapes, self._preferred, self.strides, self._readers, kept)
+        for node in self.schedule():
+            if node in self._nodes and (found := search.around(node, self._node_of)):
+                nodes, node.placement = found
+                node.refusals = min(nodes, key=lambda other: other.position).refusals
+                node.position = common_position(nodes)
+                node.anchors = sorted(node.placement.orders, key=self._program_order.__getitem__)
+                for other in nodes[1:]:
+                    self._take_over(node, other)
 
     def _merge_small_kernels(self) -> None:
         """A small kernel costs its launch and little else, so independent ones share a launch.
@@ -194,12 +190,12 @@ class FusionGroups:
         if first is second:
             return
         try:
-            position = _common_position(first, second)
+            position = common_position((first, second))
             anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
             _check_limits(anchors)
             if len({self._runs_along_depth(a) for a in anchors if a.multiplies}) > 1:
                 raise Refusal("the right operands of their products lie different ways in memory")
-            if _reads_aliases(anchors):
+            if reads_aliases(anchors):
                 raise Refusal("one reads the other's memory through an alias")
             writes = first.writes + second.writes
             links = links_among(anchors) + self._write_hazards(anchors, writes)
@@ -250,6 +246,8 @@ def _is_small(nodes: list[Node], most: int) -> bool:
     """Every thread of a shared kernel computes every anchor, so the largest sets the cost."""
     sizes = []
     for node in nodes:
+        if node.placement is None or node.placement.run is not None:
+            return False
         if not node.anchors or any(_runs_in_order(a) or a.multiplies for a in node.anchors):
             return False
         sizes += [product(anchor.space) for anchor in node.anchors]
@@ -261,20 +259,6 @@ def _is_small(nodes: list[Node], most: int) -> bool:
 
 def _runs_in_order(anchor: Anchor) -> bool:
     return anchor.scans or (anchor.reduces and combiner_of(anchor.value) is None)
-
-
-def _common_position(first: Node, second: Node) -> Fraction:
-    pair = {first, second}
-    inputs = [node.position for node in (first.inputs | second.inputs) - pair]
-    earliest, wanted = max(inputs, default=Fraction(0)), max(first.position, second.position)
-    users = []
-    # A value that every layer reads has many users, and nearly any one of them ends the search.
-    for node in chain(first.users, second.users):
-        if node not in pair:
-            if node.position <= earliest:
-                raise Refusal("a library call or another kernel must run between them")
-            users.append(node.position)
-    return wanted if not users or wanted < min(users) else (earliest + min(users)) / 2
 
 
 def _check_limits(anchors: list[Anchor]) -> None:
@@ -289,12 +273,6 @@ def _check_limits(anchors: list[Anchor]) -> None:
         can_fail(op) for anchor in anchors for op in anchor.folded
     ):
         raise Refusal("checking an index would slow a large matrix product down")
-
-
-def _reads_aliases(anchors: list[Anchor]) -> bool:
-    own = {anchor.value for anchor in anchors}
-    outside = {value for anchor in anchors for value, _ in anchor.reads} - own
-    return any(memory_root(value) in own for value in outside)
 
 
 def _check_single_writer(placement: Placement, written: list[Anchor]) -> None:

@@ -1,14 +1,17 @@
 """A fused kernel, read back from its function."""
 
 import copy
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from mlc_dialects import DomainAttr
-from torch_mlc.analysis.anchors import Anchor, find_anchors
+from torch_mlc.analysis.anchors import Anchor, Member, find_anchors
+from torch_mlc.analysis.bundles import Bundle, Bundling, simplified
 from torch_mlc.analysis.placement import Order, Placement, Refusal, links_among
 from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.analysis.vector_products import vector_of
 from torch_mlc.indexing import (
     ONE,
     Expr,
@@ -23,7 +26,7 @@ from torch_mlc.indexing import (
 from torch_mlc.ir.buffers import argument_specs, result_specs
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.module import KERNEL, ORDER
+from torch_mlc.ir.module import KERNEL, ORDER, RUN
 from torch_mlc.ir.rewriting import body, integers, operations, terminator
 from torch_mlc.plan import TensorSpec
 
@@ -40,6 +43,7 @@ class FusedKernel:
 
     A kernel that has `matmuls` also has a `batch`, within which `row` counts, and a `depth`. The
     anchors that come before its products form its `prologue`, whose columns are that depth.
+    In a kernel that `is_bundled`, the anchors are the members of a row's bundle.
     """
 
     def __init__(self, function: ir.Operation) -> None:
@@ -61,7 +65,10 @@ class FusedKernel:
         batches, rows, _, depth = (
             self.matmuls[0].space if self.matmuls else (ONE, self.rows, ONE, ONE)
         )
-        self._place([anchor for anchor in anchors if anchor not in before], self.rows, self.columns)
+        self.is_bundled = RUN in function.attributes
+        self.anchors: dict[Hashable, Anchor] = {}
+        if not self.is_bundled:
+            self._place([a for a in anchors if a not in before], self.rows, self.columns)
         self.rows, self.batch, self.depth = (
             rows,
             variable("batch", batches),
@@ -74,9 +81,37 @@ class FusedKernel:
         targets = [(value, len(self.inputs) + i) for i, value in enumerate(results)]
         writes = [op.operands for op in operations(block) if op.name == "mlc.write"]
         targets += [(source, self.inputs.index(destination)) for source, destination in writes]
-        if any(value not in self.anchors for value, _ in targets):
+        computed = {anchor.value: anchor for anchor in anchors if anchor not in before}
+        if any(value not in computed for value, _ in targets):
             raise error_at(function, "a kernel must compute each value that it stores")
-        self.stores: list[Store] = [Store(self.anchors[value], buffer) for value, buffer in targets]
+        self.stores: list[Store] = [Store(computed[value], buffer) for value, buffer in targets]
+        if self.is_bundled:
+            self._bundle(anchors)
+
+    def _bundle(self, anchors: list[Anchor]) -> None:
+        run, rows = self.function.attributes[RUN], self.rows.constant
+        if not isinstance(run, ir.IntegerAttr) or run.value < 1 or not rows:
+            raise error_at(self.function, f"'{RUN}' must be above zero, and the rows fixed")
+        if any(store.buffer < len(self.inputs) for store in self.stores):
+            raise error_at(self.function, f"a kernel with '{RUN}' cannot overwrite its inputs")
+        orders, stored = {a: _order_of(a) for a in anchors}, [s.anchor for s in self.stores]
+        try:
+            bundle = Bundle(orders, stored, Bundling(rows, run.value), self.shapes)
+            if bundle.columns != self.columns:
+                raise Refusal("their reductions are over different sizes")
+        except Refusal as refusal:
+            raise error_at(self.function, f"these ops cannot share a kernel: {refusal}") from None
+        self.anchors.update(bundle.members.items())
+        self.placement = Placement(self.rows, self.columns, orders, run.value)
+        self.stores = [Store(m, s.buffer) for s in self.stores for m in bundle.stores[s.anchor]]
+
+    def anchor_at(self, value: ir.Value, index: Index) -> Anchor | None:
+        """The anchor whose tile holds these elements, if they are not computed where needed."""
+        if not self.is_bundled:
+            # The placement has shown that the index is the anchor's own point or row.
+            return self.anchors.get(value)
+        member = self.anchors.get((value, simplified(index)))
+        return member if member is not None and member.reduces else None
 
     def _place(self, anchors: list[Anchor], rows: Expr, columns: Expr) -> None:
         self.anchors = {anchor.value: anchor for anchor in anchors}
@@ -99,6 +134,8 @@ class FusedKernel:
 
     def point(self, anchor: Anchor) -> Index:
         """The point of the anchor's space that lies at `(row, column)`."""
+        if isinstance(anchor, Member):
+            return anchor.point
         order, rank = self.placement.orders[anchor], len(anchor.shape)
         row = self.batch * self.rows + self.row
         if anchor.multiplies:
@@ -114,6 +151,8 @@ class FusedKernel:
         return (size - 1 - self.row,) if self.columns == 1 and size != self.rows else ()
 
     def sources(self, anchor: Anchor) -> list[Anchor]:
+        if isinstance(anchor, Member):
+            return [*anchor.sources]
         return [self.anchors[value] for value, _ in anchor.reads if value in self.anchors]
 
     def stages(self) -> dict[Anchor, int]:
@@ -122,6 +161,10 @@ class FusedKernel:
         for anchor in self.anchors.values():
             stages[anchor] = max((stages[s] + s.reduces for s in self.sources(anchor)), default=0)
         return stages
+
+    def multiplies_vector(self) -> bool:
+        reductions = {anchor.op for anchor in self.anchors.values() if anchor.reduces}
+        return any(vector_of(op, self.shapes) is not None for op in reductions)
 
     def rereads_rows(self) -> bool:
         """Whether a row is needed again after a reduction of it."""

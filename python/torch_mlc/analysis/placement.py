@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.anchors import Anchor
+from torch_mlc.analysis.anchors import Anchor, Member
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
     ONE,
@@ -54,13 +54,16 @@ class Link:
 
 @dataclass(frozen=True)
 class Placement:
+    """With a `run`, each row computes a bundle (see `bundles.py`), and `check` does not apply."""
+
     rows: Expr
     columns: Expr
     orders: Mapping[Anchor, Order]
+    run: int | None = None
 
     def is_per_row(self, anchor: Anchor) -> bool:
         """Whether the anchor's value has one element a row, and not one a point."""
-        return self.columns == 1 or product(anchor.shape) == self.rows
+        return isinstance(anchor, Member) or self.columns == 1 or product(anchor.shape) == self.rows
 
     def check(self, links: Sequence[Link]) -> None:
         reduces = any(anchor.reduces for anchor in self.orders)

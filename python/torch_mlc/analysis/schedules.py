@@ -6,6 +6,7 @@ The numbers come from timing those others on an H100 and an H200.
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from itertools import product as combinations
 
 from torch_mlc.analysis.access_patterns import aligned_width
@@ -13,6 +14,7 @@ from torch_mlc.analysis.cuts import BLOCK_THREADS, CPU_LANES, Cut, Problem, powe
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.row_schedules import row_cuts
+from torch_mlc.analysis.vector_schedules import vector_product_cuts
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir.buffers import element_bytes
@@ -38,8 +40,12 @@ def _schedules(problem: Problem) -> Iterator[Schedule]:
         cuts = _scan(problem)
     elif not reductions:
         cuts = _transpose(problem)
+    elif problem.lies_down():
+        cuts = _column_reduction(problem)
+    elif problem.target.is_gpu and problem.kernel.multiplies_vector():
+        cuts = chain(vector_product_cuts(problem), row_cuts(problem))
     else:
-        cuts = _column_reduction(problem) if problem.lies_down() else row_cuts(problem)
+        cuts = row_cuts(problem)
     for cut in cuts:
         with suppress(CompileError):  # Some combinations are beyond the hardware.
             yield Schedule(tuple(map(math.prod, zip(*cut, strict=True))), cut.threads, cut.vector)

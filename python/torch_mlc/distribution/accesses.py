@@ -18,6 +18,7 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.indexing import Expr, bind, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes, stored_element
+from torch_mlc.ir.module import EARLY
 from torch_mlc.ir.rewriting import producer, users
 
 _WORD_BYTES = 4
@@ -164,6 +165,8 @@ class Access:
             return [(self._load if run.is_uniform else self._load_lanes)(run) for run in runs]
         parts = [*map(self._load_ragged, runs, [*map(self._load, runs)])]
         self._prefetch(runs)
+        for part in parts if EARLY in self.op.attributes else ():
+            part.owner.attributes[EARLY] = ir.UnitAttr.get()
         return parts
 
     def _load_lanes(self, run: Run) -> ir.Value:
@@ -173,16 +176,22 @@ class Access:
         width = run.width
         place, type_ = [self.buffer, self._address(run)], vectors.vector_type(width, self.element)
 
+        # Bytes that leave a branch one by one would be packed into words again.
+        is_packed = bool(self.widest and run.guards) and self.item == 1 and width >= _WORD_BYTES
+        words = vectors.vector_type(max(width // _WORD_BYTES, 1), builder.integer_type(32))
+
         def whole() -> list[ir.Value]:
-            return [builder.value("vector.load", place, type_, **self._alignment(width))]
+            data = builder.value("vector.load", place, type_, **self._alignment(width))
+            return [builder.value("vector.bitcast", [data], words) if is_packed else data]
 
         def part() -> list[ir.Value]:
             if run.is_uniform or self.widest is not None:
-                return [builder.constant(type_, 0)]
+                return [builder.constant(words if is_packed else type_, 0)]
             operands = [*place, self._mask(run), builder.constant(type_, 0)]
             return [builder.value("vector.maskedload", operands, type_, **self._alignment(1))]
 
-        return self._guarded(run, [type_], whole, part)[0]
+        (data,) = self._guarded(run, [words if is_packed else type_], whole, part)
+        return builder.value("vector.bitcast", [data], type_) if is_packed else data
 
     def _load_ragged(self, run: Run, whole: ir.Value) -> ir.Value:
         """A GPU has no masked load, so a run that is partly inside is read lane by lane."""

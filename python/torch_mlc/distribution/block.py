@@ -53,18 +53,23 @@ class Block:
         """Combines the vectors of the threads that share a row, and gives each the result."""
         layout = self._thread.layout
         lanes = min(layout.threads[1], max(WARP // layout.strides[1], 1))
-        partial, warps = self._butterfly(partial, combine, lanes), layout.threads[1] // lanes
+        warps, rows = layout.threads[1] // lanes, vectors.length_of(partial[0])
         if warps == 1:
-            return partial
-        (row, column), rows = self._thread.position, vectors.length_of(partial[0])
-        buffers = [self._buffer(layout.threads[0] * warps * rows, v.type) for v in partial]
-        self._publish(partial, buffers, (row * warps + column // lanes) * rows, column % lanes)
+            return self._butterfly(partial, combine, lanes)
+        (row, column), sharing, types = self._thread.position, lanes, [v.type for v in partial]
+        if layout.strides[1] == 1 and self._cluster == 1:
+            partial, sharing = self._deal_rows(partial, combine)
+        partial = self._butterfly(partial, combine, sharing)
+        buffers = [self._buffer(layout.threads[0] * warps * rows, type_) for type_ in types]
+        own = column % lanes // sharing * vectors.length_of(partial[0])
+        slot = (row * warps + column // lanes) * rows + own
+        self._publish(partial, buffers, slot, column % sharing)
         # Each lane reads a share of the warps' results, unless they are too few to be worth it.
         readers = min(warps, lanes) if warps > 4 else 1
         parts = [
             [
-                self._load(buffer, (row * warps + first + column % readers) * rows, vector.type)
-                for buffer, vector in zip(buffers, partial, strict=True)
+                self._load(buffer, (row * warps + first + column % readers) * rows, type_)
+                for buffer, type_ in zip(buffers, types, strict=True)
             ]
             for first in range(0, warps, readers)
         ]
@@ -115,6 +120,20 @@ class Block:
         own = linearize(self._thread.position, tuple(map(as_expr, layout.strides))) % threads
         width = math.gcd(length, FULL_ALIGNMENT // element_bytes(vector.element_type))
         return [(range(n, n + width), own * width + n * threads) for n in range(0, length, width)]
+
+    def _deal_rows(self, partial: list[ir.Value], combine: Combine) -> tuple[list[ir.Value], int]:
+        """The first steps of a warp's butterfly, in each of which a lane keeps half of its rows and
+        sends the others. Also gives how many neighbouring lanes are left with the same rows."""
+        lanes, column = WARP, self._thread.position[1]
+        while lanes > 1 and (rows := vectors.length_of(partial[0])) % 2 == 0:
+            lanes //= 2
+            is_upper = self._thread.indices.holds([column // lanes % 2 - 1])
+            spans = range(rows // 2), range(rows // 2, rows)
+            halves = [[vectors.pick(vector, span) for span in spans] for vector in partial]
+            kept = [builder.select(is_upper, high, low) for low, high in halves]
+            sent = [builder.select(is_upper, low, high) for low, high in halves]
+            partial = combine(kept, [self.exchange(vector, lanes) for vector in sent])
+        return partial, lanes
 
     def _butterfly(self, partial: list[ir.Value], combine: Combine, lanes: int) -> list[ir.Value]:
         """Every lane ends with the same bits, since `combine` is commutative."""

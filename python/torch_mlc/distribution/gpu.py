@@ -1,9 +1,12 @@
 """What distributing any tile program over the threads of a GPU takes."""
 
+from collections.abc import Sequence
+
 from torch_mlir import ir
 
 from torch_mlc.distribution.block import Block
 from torch_mlc.distribution.distributor import Combine, Distributor
+from torch_mlc.distribution.endings import ending_in_one_warp
 from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
@@ -17,6 +20,10 @@ class GpuDistributor(Distributor):
     def __init__(self, thread: Thread, block_id: ir.Value, block: Block) -> None:
         super().__init__(thread, block_id)
         self.block = block
+
+    def lower_program(self, program: ir.Operation, arguments: Sequence[ir.Value]) -> None:
+        with ending_in_one_warp(program, self.thread):
+            super().lower_program(program, arguments)
 
     def fail_if(self, failed: ir.Value, fault: str) -> None:
         # Eager does not check a divisor on a GPU either: the result is unspecified.

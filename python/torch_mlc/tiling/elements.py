@@ -39,9 +39,8 @@ class Elements:
 
     def at(self, value: ir.Value, index: Index, guards: Guards = ()) -> ir.Value:
         """The elements of `value` at `index`. They mean nothing where a guard fails."""
-        if value in self.kernel.anchors:
-            # The kernel's placement has shown that this is the anchor's own point or row.
-            return self.anchors[self.kernel.anchors[value]]
+        if (anchor := self.kernel.anchor_at(value, index)) is not None:
+            return self.anchors[anchor]
         key = (value, index, guards)
         if key not in self._known:
             self._known[key] = self.compute(value, index, guards)

@@ -14,11 +14,13 @@ from torch_mlc.analysis.anchors import Anchor
 from torch_mlc.analysis.kernel import FusedKernel, Store
 from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
 from torch_mlc.analysis.shapes import output_operand
-from torch_mlc.indexing import ZERO, Expr, as_expr
+from torch_mlc.analysis.vector_products import vector_of
+from torch_mlc.indexing import ZERO, Expr, as_expr, product
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body
 from torch_mlc.tiling.elements import Elements
+from torch_mlc.tiling.multiply_adds import chain_sums, mask_product
 from torch_mlc.tiling.tile_builder import TileBuilder
 
 _LONGEST_CHAIN = 16
@@ -127,7 +129,11 @@ class TileProgram:
         tiles, names = self.tiles, [combiner.name for combiner in combiners.values()]
         types = [anchor.value.type.element_type for anchor in combiners]
         neutral = [tiles.constant(t, identity_of(n, t)) for n, t in zip(names, types, strict=True)]
-        start = [tiles.broadcast(tile, tiles.tile) for tile in neutral]
+        # In a bundle, a reduction with one result is computed once for all rows.
+        is_shared = all(product(anchor.shape) == 1 for anchor in combiners)
+        shape = (1 if is_shared and self.kernel.is_bundled else tiles.tile[0], tiles.tile[1])
+        start = [tiles.broadcast(tile, shape) for tile in neutral]
+        products = [a for a in combiners if vector_of(a.op, self.kernel.shapes) is not None]
 
         def contributions() -> Iterator[ir.Value]:
             self.compute(source for anchor in combiners for source in self._sources(anchor))
@@ -135,7 +141,8 @@ class TileProgram:
                 with anchor.op.location:
                     loops = loop_index(anchor.value, self.kernel.point(anchor))
                     (tile,) = self.elements.payload(anchor.op, [combiner.contribution], loops)
-                    tile = tiles.where(tiles.inside((1, tiles.tile[1])), tile, other)
+                    mask = mask_product if anchor in products else TileBuilder.where
+                    tile = mask(tiles, tiles.inside((1, tiles.tile[1])), tile, other)
                 yield tile
 
         def accumulate(nest: list[tuple[Expr, int]]) -> list[ir.Value]:
@@ -149,6 +156,8 @@ class TileProgram:
         partial = accumulate(_cascade(tiles.steps) if cascades else [(tiles.steps, 1)])
         with next(iter(combiners)).op.location:
             totals = tiles.reduce(names, partial)
+        if products:
+            chain_sums(totals[0], [anchor in products for anchor in combiners])
         for (anchor, combiner), total in zip(combiners.items(), totals, strict=True):
             operands = [self._initial(anchor, anchor.value), total]
             self.elements.anchors[anchor] = tiles.apply(combiner.name, operands)

@@ -7,9 +7,11 @@ from torch_mlir import ir
 
 from mlc_dialects import DomainAttr
 from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
-from torch_mlc.analysis.fusion_groups import FusionGroups, Node
+from torch_mlc.analysis.fusion_groups import FusionGroups
 from torch_mlc.analysis.memory import is_in_memory, memory_root
+from torch_mlc.analysis.nodes import Node
 from torch_mlc.analysis.placement import Order
+from torch_mlc.analysis.settled import settled_inputs
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
 from torch_mlc.ir.casts import keep_rounding
@@ -22,6 +24,8 @@ from torch_mlc.ir.module import (
     NODES,
     ORDER,
     REFUSALS,
+    RUN,
+    SETTLED,
     TIED,
     WRITTEN,
     callee_name,
@@ -55,6 +59,7 @@ class Fuse(Pass):
 
     A kernel records its domain, and the order in which each anchor is laid onto it. Identical
     kernels share one function. A call lists, in `mlc.refusals`, why it did not join its producers.
+    A product with a vector lists, in `mlc.settled`, the inputs that no running kernel can change.
     """
 
     name = "mlc-fuse"
@@ -81,6 +86,7 @@ class _Outliner:
         self.copies = self._stored_copies(schedule, stored)
         stored -= self.copies.keys()
         self.nodes = {value: _traced_node(value) for value in stored}
+        self.settled = settled_inputs(schedule, self.groups.shapes)
         for value in stored:
             keep_rounding(value)
         *old, final = self.ops
@@ -178,6 +184,11 @@ class _Outliner:
         domain = (node.placement.rows, node.placement.columns)
         symbols = size_symbols(len(self.sizes))
         kernel.attributes[KERNEL] = DomainAttr.get(map_attr(domain, (), symbols))
+        if node.placement.run is not None:
+            kernel.attributes[RUN] = builder.integer_attr(node.placement.run)
+        if node in self.settled:
+            settled = [n for n, value in enumerate(inputs) if value in self.settled[node]]
+            kernel.attributes[SETTLED] = builder.integers_attr(settled)
         if written := [inputs.index(write.operands[1]) for write in node.writes]:
             kernel.attributes[WRITTEN] = builder.integers_attr(written)
         scatters = filter(None, (produced_by(value, "mlc.scatter") for value in results))

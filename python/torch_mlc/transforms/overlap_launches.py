@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.ir import builder
-from torch_mlc.ir.module import OVERLAPS, code_modules
+from torch_mlc.ir.module import EARLY, OVERLAPS, code_modules
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, nested_operations, operations, users
+from torch_mlc.ir.rewriting import body, nested_operations, operations, producer, used_values, users
 from torch_mlc.targets.description import find_target
 
 
@@ -19,7 +19,8 @@ class OverlapLaunches(Pass):
                                            nvvm.griddepcontrol wait
                                            nvvm.griddepcontrol launch_dependents
 
-    The wait comes before any access to global memory, and returns once all earlier work is over.
+    The wait returns once all earlier work is over. It comes before any access to global memory,
+    except for the loads that are marked `mlc.early`. Those rely on the order of the two ops.
     """
 
     name = "mlc-overlap-launches"
@@ -34,10 +35,29 @@ class OverlapLaunches(Pass):
                 continue
             code.attributes[OVERLAPS] = ir.UnitAttr.get()
             for kernel in kernels:
-                with ir.InsertionPoint(_first_access(kernel)), kernel.location:
+                first = _after_early_loads(kernel) or _first_access(kernel)
+                with ir.InsertionPoint(first), kernel.location:
                     for action in ("wait", "launch_dependents"):
                         kind = ir.Attribute.parse(f"#nvvm<grid_dep_action {action}>")
                         builder.create("nvvm.griddepcontrol", attributes={"kind": kind})
+
+
+def _after_early_loads(kernel: ir.Operation) -> ir.Operation | None:
+    """Moves them to the start, with their addresses, and gives the op that follows them."""
+    ops = operations(body(kernel))
+    early: set[ir.Operation | None] = {op for op in ops if EARLY in op.attributes}
+    if not early:
+        return None
+    for op in reversed(ops):
+        if op in early:
+            early.update(map(producer, used_values(op)))
+    first = next(op for op in ops if op not in early)
+    for op in ops[ops.index(first) :]:
+        if op in early:
+            op.move_before(first)
+    with ir.InsertionPoint(first), kernel.location:
+        builder.create("gpu.barrier")  # ptxas would move loads down past the wait, but not this.
+    return first
 
 
 def _first_access(kernel: ir.Operation) -> ir.Operation:

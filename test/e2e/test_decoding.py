@@ -1,0 +1,127 @@
+"""Products of matrices and one vector, with the work around them, as in decoding a token."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+import torch_mlc
+from torch_mlc.plan import Launch
+from torch_mlc.targets.sass import disassemble
+
+BF16 = torch.bfloat16
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "generate.py"
+
+
+def rotate_halves(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat((-high, low), -1) * sin
+
+
+def rotate_neighbours(x, cos, sin):
+    return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+
+def rotate_a_part(x, cos, sin):
+    return torch.cat((rotate_halves(x[..., :8], cos[:8], sin[:8]), x[..., 8:]), -1)
+
+
+@pytest.mark.parametrize("rotate", [rotate_halves, rotate_neighbours, rotate_a_part])
+@pytest.mark.usually_on("sim")
+def test_norm_projections_rotation_and_cache_writes_are_one_kernel(target, rotate):
+    def step(x, gain, query, key, value, cos, sin, keys, values, position):
+        x = gain * (x.float() * x.float().pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        q, k, v = ((x @ weight.T).view(-1, 1, 16) for weight in (query, key, value))
+        keys.index_copy_(1, position, rotate(k, cos, sin))
+        values.index_copy_(1, position, v)
+        return rotate(q, cos, sin)
+
+    shapes = [(1, 1024), (1024,), (64, 1024), (32, 1024), (32, 1024), (16,), (16,)]
+    tensors = [target.randn(*shape, dtype=BF16) for shape in (*shapes, (2, 9, 16), (2, 9, 16))]
+    assert target.check_generated(step, *tensors, target.tensor([7])) == 1
+
+
+def test_layer_norm_and_one_matrix_for_three_projections_are_one_kernel(target):
+    def step(x, gain, shift, weight, bias, keys, values, position):
+        x = functional.layer_norm(x, (72,), gain, shift)
+        q, k, v = torch.addmm(bias, x, weight).view(3, 3, 1, 8)
+        keys.index_copy_(1, position, k)
+        values.index_copy_(1, position, v)
+        return q * 0.5
+
+    shapes = [(1, 72), (72,), (72,), (72, 72), (72,), (3, 5, 8), (3, 5, 8)]
+    tensors = [target.randn(*shape) for shape in shapes]
+    assert target.check_generated(step, *tensors, target.tensor([4])) == 1
+
+
+def gated_layer(x, gain, gate, up, down, scale):
+    normed = functional.rms_norm(x, gain.shape, gain)
+    hidden = functional.silu(normed @ gate.to(x.dtype).T * scale) * (normed @ up.to(x.dtype).T)
+    return x + hidden @ down.to(x.dtype).T
+
+
+def gated_arguments(target, dtype):
+    low = -128 if dtype.is_signed else 0
+    shapes = [(1136, 64), (1136, 64), (64, 1136)]  # The last ends within a tile.
+    weights = [target.randint(low, low + 256, *shape, dtype=dtype) for shape in shapes]
+    x, gain, scale = (target.randn(*shape, dtype=BF16) for shape in ((1, 64), (64,), (1136,)))
+    return x, gain, *weights, scale / 512
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.int8, torch.uint8], ids=str)
+@pytest.mark.usually_on("sim")
+def test_a_gated_layer_is_two_kernels(target, dtype):
+    assert target.check_generated(gated_layer, *gated_arguments(target, dtype)) == 2
+
+
+def test_few_bytes_are_converted_and_weights_are_loaded_before_the_wait(host):
+    compiled = torch_mlc.compile(gated_layer, gated_arguments(host, torch.int8), target="sm_90")
+    steps = [step for step in compiled.inference.plan.steps if isinstance(step, Launch)]
+    first, second = (disassemble(step.kernel.binary).opcodes for step in steps)
+    assert 4 * sum(opcode.startswith("I2F") for opcode in second) <= second.count("FFMA") + 8
+    assert first.index("ACQBULK") < first.index("LDG")  # The caller's kernels may still be running.
+    assert second.index("LDG") < second.index("ACQBULK")
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+@pytest.mark.usually_on("sim")
+def test_every_byte_converts_exactly(target, dtype):
+    def convert(x):
+        return x.float(), x.half(), x.bfloat16()
+
+    x = target.tensor(torch.arange(256).to(dtype))
+    for ours, eager in zip(target.export(convert, x)(x), convert(x), strict=True):
+        torch.testing.assert_close(ours, eager, rtol=0, atol=0)
+
+
+@pytest.mark.usually_on("sim")
+def test_weights_that_change_between_calls_are_read_anew(target):
+    def layers(x, weights):
+        for weight in weights:
+            x = x @ weight.T
+        return x
+
+    x, weights = target.randint(0, 2, 1, 64, dtype=BF16), [torch.eye(64) for _ in range(4)]
+    weights = [target.tensor(weight, BF16) for weight in weights]
+    forward = target.export(layers, x, weights)
+    negate = target.export(lambda weight: weight.neg_()[0, 0] + 1, weights[1])
+    results = []
+    for _ in range(200 if target.name == "cuda" else 2):
+        negate(weights[1])
+        results.append(forward(x, weights))
+    assert torch.equal(torch.cat(results), torch.cat([-x, x] * (len(results) // 2)))
+
+
+def test_the_example_generates_eagers_tokens_in_f32(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    options = ["--model", "distilbert/distilgpt2", "--tokens", "6", "--dtype", "float32"]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *options])
+    before = torch_mlc.counters()
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    output = capsys.readouterr().out
+    assert torch_mlc.counters() != before
+    assert "The first 6 of 6 tokens equal eager's." in output
+    assert output.count("tokens a second") == 2
