@@ -44,6 +44,17 @@ def test_norm_projections_rotation_and_cache_writes_are_one_kernel(target, rotat
     assert target.check_generated(step, *tensors, target.tensor([7])) == 1
 
 
+@pytest.mark.usually_on("sim")
+def test_a_position_that_counts_up_is_written_after_all_rows_have_read_it(target):
+    def step(x, weight, cache, count):
+        position = count + 0
+        count.add_(1)
+        cache.index_copy_(0, position, rotate_halves(x @ weight.T, 1, 1))
+
+    tensors = [target.randn(*shape) for shape in ((1, 256), (64, 256), (5, 64))]
+    assert target.check_generated(step, *tensors, target.tensor([3])) == 2
+
+
 def test_layer_norm_and_one_matrix_for_three_projections_are_one_kernel(target):
     def step(x, gain, shift, weight, bias, keys, values, position):
         x = functional.layer_norm(x, (72,), gain, shift)

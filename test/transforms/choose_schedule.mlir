@@ -68,3 +68,13 @@ func.func @main() {
 func.func private @written_by_a_person() attributes {mlc.domain = #mlc.domain<affine_map<() -> (8, 1)>>, mlc.schedule = #mlc.schedule<[3, 1], [1, 1], [1, 1]>} {
   return
 }
+
+// -----
+
+// A block spans the vector, and each thread takes its part of several rows.
+// CHECK-LABEL: @matrix_times_vector(
+// GPU: #mlc.schedule<[{{[2-9]}}, 2048], [1, {{[0-9]+}}], [1, 4]>
+func.func @matrix_times_vector(%w: tensor<4096x2048xf32>, %x: tensor<2048xf32>, %start: tensor<4096xf32>) -> tensor<4096xf32> {
+  %y = linalg.matvec ins(%w, %x : tensor<4096x2048xf32>, tensor<2048xf32>) outs(%start : tensor<4096xf32>) -> tensor<4096xf32>
+  return %y : tensor<4096xf32>
+}

@@ -206,7 +206,12 @@ def _decode(sizes: DecoderSizes, *, in_bytes: bool = False) -> Workload:
         position = torch.randint(sizes.context - 16, sizes.context, (1,))
         return torch.randint(sizes.vocabulary, (1, 1)), position
 
-    model = _for_inference(Decoder(sizes))
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.bfloat16)  # In f32, 7B parameters would take 27 GB.
+    try:
+        model = _for_inference(Decoder(sizes))
+    finally:
+        torch.set_default_dtype(usual)
     if in_bytes:
         quantize(model)
     # A step reads one row of the embedding, and all of everything else.
