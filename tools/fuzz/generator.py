@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from . import arithmetic, attention, movement, products
+from . import arithmetic, attention, movement, products, vectors
 from .draft import Draft
 from .program import Program
 from .reference import Reference, Unusable
@@ -18,6 +18,7 @@ _WEIGHTS = {
     arithmetic.library_call: 2,
     products.matmul: 4,
     products.convolution: 2,
+    vectors.projections: 1,
     attention.attention: 2,
     movement.view: 20,
     movement.concatenation: 5,
