@@ -73,6 +73,7 @@ SPELLINGS = {
         "bhjd,bhij->bihd", v, torch.einsum("bhjd,bhid->bhij", k, q).mul(0.2).softmax(-1)
     ),
     "transposed": lambda q, k, v: v.mT @ (k @ q.mT / -5).softmax(-2),
+    "logarithm": lambda q, k, v: (q @ k.mT / 5).log_softmax(-1).exp() @ v,
     "widened": lambda q, k, v: (q.float() @ k.float().mT / 5).softmax(-1).to(v.dtype) @ v,
     "gated": lambda q, k, v: (sdpa(q * 0.5, k, v) * q.sigmoid()).transpose(1, 2).flatten(2),
     **{f.__name__: f for f in (by_hand, flattened, capped_in_a_window, alibi, least_float)},

@@ -109,3 +109,11 @@ func.func @main(%x: tensor<4xf32>, %table: tensor<2x8xf32>, %i: tensor<4xi64>) -
   %y = "mlc.scatter"(%x, %table, %i) {map = affine_map<(i, k) -> (i, k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<2x8xf32>, tensor<4xi64>) -> tensor<2x8xf32>
   return %y : tensor<2x8xf32>
 }
+
+// -----
+
+func.func @main(%q: tensor<1x4x8xf16>) -> tensor<1x4x4xf32> {
+  // expected-error @below {{only one 'mlc.attention' can use these scores}}
+  %0 = "mlc.scores"(%q, %q) : (tensor<1x4x8xf16>, tensor<1x4x8xf16>) -> tensor<1x4x4xf32>
+  return %0 : tensor<1x4x4xf32>
+}

@@ -18,7 +18,7 @@ def attention(draft: Draft) -> None:
     rng, dtype = draft.rng, draft.rng.choice(_DTYPES)
     batch, heads, group = rng.randint(1, 2), rng.randint(1, 3), rng.choice((1, 1, 1, 2, 4))
     rows, head = rng.choice(_LENGTHS), rng.choice(_HEADS)
-    keys = rows if draft.chance(0.4) else rng.choice(_LENGTHS)
+    keys = rows if rows > 1 and draft.chance(0.4) else rng.choice(_LENGTHS[2:])
     width = head if draft.chance(0.8) else rng.choice(_HEADS)
     if batch * heads * group * max(rows, 16) * keys * (head + width) > _MOST_PRODUCTS:
         raise Unusable("it would take too long to simulate")

@@ -96,26 +96,42 @@ def _factors(contraction: ir.Operation, loops: Index, terms: Terms) -> list[Term
 
 def _softmax(weight: Term, key: Expr, terms: Terms) -> tuple[Term, bool] | None:
     """What it is the softmax of, and whether a row of -inf gives zeros."""
-    weight, hidden = weight.uncast(), None
+    if (parts := _quotient(weight.uncast())) is None:
+        return None
+    gap, total, hidden = parts
+    power = _reduced(total, "arith.addf", 0, key, terms)
+    if power is None or _argument(power, "math.exp") is not gap or gap.name != "arith.subf":
+        return None
+    logit, (peak, also_hidden) = gap.operands[0], _unless_hidden(gap.operands[1].uncast())
+    matches = (
+        hidden is also_hidden
+        and hidden in (None, peak)
+        and _reduced(peak, "arith.maximumf", -math.inf, key, terms) is logit.uncast()
+    )
+    return (logit, hidden is not None) if matches else None
+
+
+def _quotient(weight: Term) -> tuple[Term, Term, Term | None] | None:
+    """`x` and `total` of `exp(x) / total`, and any peak whose being -inf makes the weight zero."""
+    if (difference := _argument(weight, "math.exp")) and difference.name == "arith.subf":
+        exponent, log = (operand.uncast() for operand in difference.operands)
+        total = _argument(log, "math.log")
+        return total and (exponent, total, None)
     if weight.name not in ("arith.mulf", "arith.divf"):
         return None
-    power, total = (operand.uncast() for operand in weight.operands)
+    (power, total), hidden = (operand.uncast() for operand in weight.operands), None
     if weight.name == "arith.mulf":
         power, inverse = (power, total) if power.name == "math.exp" else (total, power)
         inverse, hidden = _unless_hidden(inverse)
         if inverse.name != "arith.divf" or inverse.operands[0].uncast().number != 1:
             return None
         total = inverse.operands[1].uncast()
-    if power.name != "math.exp" or (gap := power.operands[0].uncast()).name != "arith.subf":
-        return None
-    logit, (peak, also_hidden) = gap.operands[0], _unless_hidden(gap.operands[1].uncast())
-    matches = (
-        hidden is also_hidden
-        and hidden in (None, peak)
-        and _reduced(total, "arith.addf", 0, key, terms) is power
-        and _reduced(peak, "arith.maximumf", -math.inf, key, terms) is logit.uncast()
-    )
-    return (logit, hidden is not None) if matches else None
+    gap = _argument(power, "math.exp")
+    return gap and (gap, total, hidden)
+
+
+def _argument(term: Term, function: str) -> Term | None:
+    return term.operands[0].uncast() if term.name == function else None
 
 
 def _unless_hidden(term: Term) -> tuple[Term, Term | None]:

@@ -11,13 +11,14 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.dot_problem import SPARE_BYTES, Operand, scratch_bytes
 from torch_mlc.analysis.kernel import FusedKernel
+from torch_mlc.analysis.shapes import indexing_maps
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, ceil_div, round_up, variable
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MOST_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import produced_by, producer, users
+from torch_mlc.ir.rewriting import produced_by, users
 from torch_mlc.targets.description import Target
 
 
@@ -37,8 +38,11 @@ def attention_parts(kernel: FusedKernel) -> AttentionParts:
     logits, values = op.operands
     generic = produced_by(logits, "linalg.generic")
     scores = logits if generic is None else generic.operands[0]
-    product = producer(scores)
-    if product is None or product.name != "mlc.scores" or len(users(scores)) != 1:
+    product = produced_by(scores, "mlc.scores")
+    is_pointwise = generic is None or (
+        indexing_maps(generic)[0] == indexing_maps(generic)[-1] == ir.AffineMap.get_identity(3)
+    )
+    if product is None or not is_pointwise or len(users(scores)) != 1:
         raise error_at(op, "the logits must be 'mlc.scores', or one pointwise function of them")
     queries, keys = product.operands
     if keys.type.element_type != values.type.element_type:

@@ -44,6 +44,8 @@ class CheckGraph(Pass):
                 raise error_at(op, "the source of 'mlc.alias' must be in memory")
             elif op.name == "mlc.scatter":
                 _check_scatter(op, shapes)
+            elif op.name == "mlc.scores":
+                _check_scores(op)
             elif op.name == "func.return":
                 for value in op.operands:
                     if not isinstance(value.type, ir.RankedTensorType | OpaqueType):
@@ -87,6 +89,14 @@ def _check_scatter(op: ir.Operation, shapes: Shapes) -> None:
     for dim, size in zip(op.attributes["map"].value.results, shapes.of(destination), strict=True):
         if dim.position < len(space) and not (size - space[dim.position]).is_nonnegative():
             raise error_at(op, "the updates cannot be proved to fit in the destination")
+
+
+def _check_scores(op: ir.Operation) -> None:
+    readers = users(op.result)
+    if [reader.name for reader in readers] == ["linalg.generic"]:
+        readers = [user for result in readers[0].results for user in users(result)]
+    if [reader.name for reader in readers] != ["mlc.attention"]:
+        raise error_at(op, "only one 'mlc.attention' can use these scores: use 'mlc.matmul'")
 
 
 def _check_generic(op: ir.Operation, shapes: Shapes) -> None:
