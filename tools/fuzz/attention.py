@@ -79,7 +79,7 @@ def _visible(draft: Draft, query: str, keys: int) -> str:
 def _written_out(draft: Draft, query: str, key: str, value: str, is_masked: bool) -> None:
     rng, (_, heads, rows, head), keys = draft.rng, draft[query].shape, draft[key].shape[2]
     dtype = draft[query].dtype
-    spellings = (
+    spellings: tuple[str, ...] = (
         f"{query} @ {key}.mT",
         f"({key} @ {query}.mT).mT",
         f"torch.einsum('bhid,bhjd->bhij', {query}, {key})",

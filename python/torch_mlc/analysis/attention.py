@@ -116,7 +116,7 @@ def _quotient(weight: Term) -> tuple[Term, Term, Term | None] | None:
     if (difference := _argument(weight, "math.exp")) and difference.name == "arith.subf":
         exponent, log = (operand.uncast() for operand in difference.operands)
         total = _argument(log, "math.log")
-        return total and (exponent, total, None)
+        return None if total is None else (exponent, total, None)
     if weight.name not in ("arith.mulf", "arith.divf"):
         return None
     (power, total), hidden = (operand.uncast() for operand in weight.operands), None
@@ -127,7 +127,7 @@ def _quotient(weight: Term) -> tuple[Term, Term, Term | None] | None:
             return None
         total = inverse.operands[1].uncast()
     gap = _argument(power, "math.exp")
-    return gap and (gap, total, hidden)
+    return None if gap is None else (gap, total, hidden)
 
 
 def _argument(term: Term, function: str) -> Term | None:
