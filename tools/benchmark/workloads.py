@@ -143,6 +143,30 @@ def conv_bias_relu(small: bool) -> Workload:
     return Workload(model, lambda: (images()[0].permute(0, 3, 1, 2),), memory_bound=False)
 
 
+def _attention(program: Callable[..., Tensor], small: bool) -> Workload:
+    shape = (1, 2, 48, 16) if small else (2, 16, 4096, 128)
+    return Workload(program, _normal(shape, shape, shape), memory_bound=False)
+
+
+def attention_sdpa_causal(small: bool) -> Workload:
+    return _attention(lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True), small)
+
+
+def attention_written_out(small: bool) -> Workload:
+    return _attention(lambda q, k, v: (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v, small)
+
+
+def attention_softcap_window(small: bool) -> Workload:
+    def program(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        places = torch.arange(q.shape[2], device=q.device)
+        gaps = places[:, None] - places
+        capped = 30 * (q @ k.mT / q.shape[-1] ** 0.5 / 30).tanh()
+        hidden = (gaps < 0) | (gaps >= len(places) // 4)
+        return capped.masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    return _attention(program, small)
+
+
 class _Transformers(nn.Module):
     """A model of the transformers package, with random weights, that returns one tensor."""
 
@@ -235,6 +259,7 @@ GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
     "pointwise": [sin_cos_chain, relu_scale_shift, bias_gelu_residual, swiglu, transpose_add],
     "reduction": [softmax, softmax_wide, residual_layer_norm, cross_entropy, column_sum],
     "matmul": [matmul_4096, norm_linear_gelu, gated_linear, conv_bias_relu],
+    "attention": [attention_sdpa_causal, attention_written_out, attention_softcap_window],
     "launch": [linear_768, small_mlp_stack],
     "model": [gpt2_b1, bert_b1, bert_b32, vit_b16, resnet50_b1, resnet50_b64],
     "decode": [llama_1b_decode, llama_7b_decode, llama_7b_int8_decode],

@@ -62,10 +62,8 @@ class Arrangement:
         Keys beyond the last read zero, and so does the query after a lone one."""
         assert term.place is not None
         (source, index), old, (batch, rows, keys) = term.place, self.old, self.shape
-        axes, is_lone = (
-            (old.batch, *lines),
-            lines[0] == 0 and self.group == 1 and old.key != lines[1],
-        )
+        axes = (old.batch, *lines)
+        is_lone = lines[0] == 0 and self.group == 1 and old.key not in lines
 
         def old_place(point: Index) -> Index:
             return tuple(expr.substitute(bind(axes, point)) for expr in index)
