@@ -149,7 +149,9 @@ def _attention(program: Callable[..., Tensor], small: bool) -> Workload:
 
 
 def attention_sdpa_causal(small: bool) -> Workload:
-    return _attention(lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True), small)
+    return _attention(
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True), small
+    )
 
 
 def attention_written_out(small: bool) -> Workload:
