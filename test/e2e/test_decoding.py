@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import torch_mlc
 from torch_mlc.plan import Launch
+from torch_mlc.report import report_of
 from torch_mlc.targets.sass import disassemble
 
 BF16 = torch.bfloat16
@@ -136,3 +137,14 @@ def test_the_example_generates_eagers_tokens_in_f32(monkeypatch, capsys):
     assert torch_mlc.counters() != before
     assert "The first 6 of 6 tokens equal eager's." in output
     assert output.count("tokens a second") == 2
+
+
+def test_deep_weights_of_bytes_are_not_stored_wide_for_a_small_batch():
+    def function(x, weight, scale):
+        return x @ weight.to(x.dtype).T * scale
+
+    x, scale = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((4, 8192), (4096,)))
+    weight = torch.empty(4096, 8192, dtype=torch.int8)
+    compiled = torch_mlc.compile(function, (x, weight, scale), target="sm_90")
+    assert not report_of(compiled.inference.plan).library_calls
+    assert compiled.inference.plan.arena_bytes < weight.nbytes // 8

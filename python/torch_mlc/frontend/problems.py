@@ -11,6 +11,7 @@ from torch import fx
 from torch_mlc.frontend.decompositions.convolution import is_depthwise
 from torch_mlc.frontend.decompositions.matmuls import AXES
 from torch_mlc.frontend.dtypes import NAMES
+from torch_mlc.frontend.library_ops import viewed_node
 from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
 from torch_mlc.frontend.values import Value
 from torch_mlc.library_functions import CONVOLUTION, PRODUCTS
@@ -35,6 +36,8 @@ class Problem:
     aligned: bool
     """Whether both factors can be read 16 bytes at a time, as they lie."""
     taps: int = 1
+    widens: bool = False
+    """Whether a factor is converted from bytes, which for the library would be stored first."""
 
     @property
     def products(self) -> int:
@@ -95,8 +98,8 @@ def problem_of(
     sizes = dict(zip(first + second, layouts[-2].shape + layouts[-1].shape, strict=True))
     batch, m, n = (sizes[axis] if axis in kept else 1 for axis in "bmn")
     k = math.prod(size for axis, size in sizes.items() if axis not in kept)
-    aligned = all(map(_is_aligned, values[-2:]))
-    return Problem("matmul", batch, m, n, k, NAMES[result.dtype], tf32, aligned)
+    aligned, widens = all(map(_is_aligned, values[-2:])), any(map(_is_widened, node.args[-2:]))
+    return Problem("matmul", batch, m, n, k, NAMES[result.dtype], tf32, aligned, widens=widens)
 
 
 def attention_problem(result: Layout, key: Layout) -> Problem:
@@ -118,6 +121,12 @@ def _convolution(result: Layout, weight: Layout, groups: int, tf32: bool) -> Pro
         aligned=channels * result.dtype.itemsize % FULL_ALIGNMENT == 0,
         taps=taps,
     )
+
+
+def _is_widened(factor: Any) -> bool:
+    source = viewed_node(factor)
+    is_cast = source.target is torch.ops.aten._to_copy.default
+    return is_cast and traced_value(source.all_input_nodes[0]).dtype.itemsize == 1
 
 
 def _is_aligned(value: Value) -> bool:

@@ -21,7 +21,7 @@ def reason_to_call_library(problem: Problem, target: Target) -> str | None:
         return "a factor cannot be read 16 bytes at a time"
     if problem.batch == 1 and 1 in (problem.m, problem.n):  # A reduction, at the memory's speed.
         return None
-    if problem.k > _MOST_DEPTH:
+    if problem.k > _MOST_DEPTH and not problem.widens:
         return "the library is at least as fast at so deep a product"
     if problem.k < _LEAST_SIZE or (problem.batch > 1 and min(problem.m, problem.n) < _LEAST_SIZE):
         return "the product is too narrow for tensor cores"
