@@ -128,3 +128,13 @@ def test_a_write_to_a_float64_scalar_is_not_lost():
     with pytest.warns(UserWarning, match="would lose a write"):
         result = torch.compile(program, backend="mlc")(total, torch.ones(3))
     assert (total.item(), result.item()) == (4.5, 5.5)
+
+
+def test_attention_on_the_cpu_keeps_its_weights_in_f32():
+    def program(query, key, value):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value)
+
+    query, key = torch.ones(1, 1, 2), torch.tensor([[[0.0, 0.0], [2**-9, 0.0]]])
+    arguments = [x.bfloat16() for x in (query, key, torch.tensor([[[-256.0] * 2, [256.0] * 2]]))]
+    result = torch_mlc.compile(program, arguments, library_calls=False)(*arguments)
+    torch.testing.assert_close(result, program(*(x.double() for x in arguments)).bfloat16())

@@ -172,7 +172,7 @@ class _Importer:
         self._place(node, traced, layout)
         self.products.meet(attention_problem(layout, arguments[1].layout))
         settings = is_causal, keywords.get("scale"), keywords.get("enable_gqa", False)
-        result = attend(layout, query, key, value, mask, *settings)
+        result = attend(layout, query, key, value, mask, *settings, self.products.target.is_gpu)
         return Value(traced, layout, result, location=ir.Location.current)
 
     def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:

@@ -21,7 +21,9 @@ def attend(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    rounds_weights: bool,
 ) -> Tensor:
+    """Tensor cores need the weights rounded to the values' dtype."""
     batch = out.shape[:-2]
     if enable_gqa:
         key, value = (_repeated(heads, query.shape[-3]) for heads in (key, value))
@@ -37,6 +39,7 @@ def attend(
         scores += mask.widened().to(scores.dtype)
     weights = safe_softmax(Layout.dense(scores.dtype, scores.shape), scores, -1, None)
     order = (*range(len(batch)), len(batch) + 1, len(batch))
+    value = value if rounds_weights else value.to(weights.dtype)
     return _times_transposed(weights.rounded(value.dtype), value.permute(order)).rounded(out.dtype)
 
 
