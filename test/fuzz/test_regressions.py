@@ -138,3 +138,14 @@ def test_attention_on_the_cpu_keeps_its_weights_in_f32():
     arguments = [x.bfloat16() for x in (query, key, torch.tensor([[[-256.0] * 2, [256.0] * 2]]))]
     result = torch_mlc.compile(program, arguments, library_calls=False)(*arguments)
     torch.testing.assert_close(result, program(*(x.double() for x in arguments)).bfloat16())
+
+
+@pytest.mark.parametrize("old", [1e9, -1e9, math.inf, math.nan])
+@pytest.mark.parametrize("shape", [(3,), (1, 3)], ids=str)
+def test_write_to_part_of_a_real_expansion(matches_eager, old, shape):
+    def program(x):
+        base = x * 1
+        base.expand(5, 3)[2, :2].fill_(0.25)
+        return base, base + (base.expand(5, 3) * 2 - base).sum(0)
+
+    matches_eager(program, torch.full(shape, old))

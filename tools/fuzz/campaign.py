@@ -67,8 +67,9 @@ def _finding(
     target, failure = next(iter(failures.items()))
     device = DEVICES[target]
     upstream = check(program, references[device], TRACER)
-    # If ours fails in another way, that is a second bug.
+    # If ours fails in another way, that is a second bug, unless it is a refusal of the first.
     is_alike = upstream and (upstream.kind == MISMATCH) == (failure.kind == MISMATCH)
+    is_alike = is_alike or "so PyTorch would have to run it" in failure.message
     if upstream and is_alike and _is_known_limit(program, failure):
         target, failure = TRACER, upstream
         heading += ", and under PyTorch's tracing alone"

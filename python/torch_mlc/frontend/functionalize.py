@@ -15,7 +15,11 @@ from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.attention import keep_attention_whole
 from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.frontend.merged_arguments import MergedArguments
-from torch_mlc.frontend.view_writes import refuse_writes_through_unfold, replace_idle_expansions
+from torch_mlc.frontend.view_writes import (
+    refuse_writes_through_unfold,
+    replace_idle_expansions,
+    undo_expansions_exactly,
+)
 from torch_mlc.options import Options
 
 
@@ -76,6 +80,7 @@ def _trace(
 
     def compile_forward(graph: fx.GraphModule, traced: Sequence[Any]) -> CompiledGraph:
         refuse_writes_through_unfold(module, graph.graph)
+        undo_expansions_exactly(graph)
         if merged:
             merged.mark(graph.graph)
         compiled = CompiledGraph(graph, options)

@@ -14,11 +14,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.origins import op_name
 
+aten = torch.ops.aten
+
 _EXPANSIONS = ("expand", "expand_as", "broadcast_to")
 
 
 def replace_idle_expansions(module: fx.GraphModule) -> None:
-    """Only an `expand` that repeats nothing can be written to, and that one just adds axes."""
+    """An `expand` that repeats nothing just adds axes."""
     changed = False
     for node in module.graph.nodes:
         is_call = node.op in ("call_method", "call_function") and node.args
@@ -50,9 +52,62 @@ def _example(node: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) and not value.is_nested else None
 
 
+def undo_expansions_exactly(module: fx.GraphModule) -> None:
+    """Part of a real expansion can be written to as well. In the traced graph, replaces each
+    `base + (written - base).sum()` by whichever copy of each element has changed."""
+    sums = module.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)
+    for total in (undone := [node for node in sums if _undoing(node)]):
+        update: Any = _undoing(total)
+        written, base = total.all_input_nodes[0].args
+        with module.graph.inserting_before(update):
+            update.replace_all_uses_with(_changed_copy(written, base, total.args[1]))
+        module.graph.erase_node(update)
+    if undone:
+        module.graph.eliminate_dead_code()
+        module.recompile()
+
+
+def _undoing(total: fx.Node) -> fx.Node | None:
+    """The addition, if the sum is part of that formula, and was not written by the user."""
+    difference, update = total.all_input_nodes[0], next(iter(total.users), total)
+    if update.target is aten.view.default:
+        update = next(iter(update.users), update)
+    if (difference.target, update.target) != (aten.sub.Tensor, aten.add.Tensor):
+        return None
+    written, base = difference.args
+    is_one_op = len({node.meta.get("original_aten") for node in (difference, total, update)}) == 1
+    if not is_one_op or update.args[0] is not base:
+        return None
+    while isinstance(written, fx.Node) and written.args:
+        if written.target is aten.expand.default and written.args[0] is base:
+            return update
+        written = written.args[0]
+    return None
+
+
+def _changed_copy(written: Any, base: Any, axes: Any) -> fx.Node:
+    def call(op: Any, *arguments: Any) -> fx.Node:
+        node = base.graph.call_function(op, arguments)
+        with base.meta["val"].fake_mode:
+            node.meta["val"] = op(*fx.node.map_arg(arguments, lambda each: each.meta["val"]))
+        return node
+
+    are_nan = call(
+        aten.logical_and.default, *(call(aten.isnan.default, x) for x in (written, base))
+    )
+    is_same = call(aten.logical_or.default, call(aten.eq.Tensor, written, base), are_nan)
+    # The copies that are the same give way to the least value, so that a changed one wins.
+    least = call(aten.amin.default, call(aten.masked_fill.Scalar, written, are_nan, 0), axes, True)
+    new = call(aten.amax.default, call(aten.where.self, is_same, least, written), axes, True)
+    result = call(aten.where.self, call(aten.all.dims, is_same, axes, True), base, new)
+    for _ in range(result.meta["val"].ndim - base.meta["val"].ndim):
+        result = call(aten.squeeze.dim, result, 0)
+    return result
+
+
 def refuse_writes_through_unfold(captured: fx.GraphModule, forward: fx.Graph) -> None:
     """A forward graph has `unfold_backward` for such a write, or if the user takes a gradient."""
-    undoing = torch.ops.aten.unfold_backward.default
+    undoing = aten.unfold_backward.default
     for node in forward.find_nodes(op="call_function", target=undoing):
         _, shape, dim, size, step = node.args
         is_tiling = size == step and isinstance(shape[dim], int) and shape[dim] % size == 0
