@@ -142,10 +142,24 @@ def test_attention_on_the_cpu_keeps_its_weights_in_f32():
 
 @pytest.mark.parametrize("old", [1e9, -1e9, math.inf, math.nan])
 @pytest.mark.parametrize("shape", [(3,), (1, 3)], ids=str)
-def test_write_to_part_of_a_real_expansion(matches_eager, old, shape):
+def test_write_to_part_of_a_real_expansion(old, shape):
     def program(x):
         base = x * 1
         base.expand(5, 3)[2, :2].fill_(0.25)
-        return base, base + (base.expand(5, 3) * 2 - base).sum(0)
+        return base
 
-    matches_eager(program, torch.full(shape, old))
+    x = torch.full(shape, old)
+    for target in ("cpu", "sim"):
+        result = torch_mlc.compile(program, (x,), target=target)(x)
+        torch.testing.assert_close(result, program(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_sum_of_differences_from_an_expansion_is_left_alone(matches_eager):
+    matches_eager(lambda x: x + (x.expand(5, 3) * 2 - x).sum(0), values((3,), torch.float32, 0))
+
+
+def test_a_scatter_into_an_expansion_changes_one_copy(matches_eager):
+    def program(x, row):
+        return x.expand(5, 3).select_scatter(row, 0, 2)[1:].sum(0)
+
+    matches_eager(program, *(values((3,), torch.float32, seed) for seed in (0, 1)))

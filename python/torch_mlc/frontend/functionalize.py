@@ -18,6 +18,7 @@ from torch_mlc.frontend.merged_arguments import MergedArguments
 from torch_mlc.frontend.view_writes import (
     refuse_writes_through_unfold,
     replace_idle_expansions,
+    separate_repeated_elements,
     undo_expansions_exactly,
 )
 from torch_mlc.options import Options
@@ -80,7 +81,8 @@ def _trace(
 
     def compile_forward(graph: fx.GraphModule, traced: Sequence[Any]) -> CompiledGraph:
         refuse_writes_through_unfold(module, graph.graph)
-        undo_expansions_exactly(graph)
+        undo_expansions_exactly(module, graph)
+        separate_repeated_elements(graph)
         if merged:
             merged.mark(graph.graph)
         compiled = CompiledGraph(graph, options)

@@ -5,10 +5,13 @@ of infinities. It undoes `unfold` by summing the windows, which zeroes whatever 
 """
 
 import operator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_mlc.errors import CompileError
@@ -17,6 +20,7 @@ from torch_mlc.frontend.origins import op_name
 aten = torch.ops.aten
 
 _EXPANSIONS = ("expand", "expand_as", "broadcast_to")
+_SCATTERS = (aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default)
 
 
 def replace_idle_expansions(module: fx.GraphModule) -> None:
@@ -52,9 +56,11 @@ def _example(node: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) and not value.is_nested else None
 
 
-def undo_expansions_exactly(module: fx.GraphModule) -> None:
+def undo_expansions_exactly(captured: fx.GraphModule, module: fx.GraphModule) -> None:
     """Part of a real expansion can be written to as well. In the traced graph, replaces each
     `base + (written - base).sum()` by whichever copy of each element has changed."""
+    if any(map(_sums_a_difference, captured.graph.nodes)):  # The formula may be the user's own.
+        return
     sums = module.graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)
     for total in (undone := [node for node in sums if _undoing(node)]):
         update: Any = _undoing(total)
@@ -67,16 +73,20 @@ def undo_expansions_exactly(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def _sums_a_difference(node: fx.Node) -> bool:
+    inputs = node.all_input_nodes if node.op != "placeholder" and "sum" in op_name(node) else ()
+    return any("sub" in op_name(each) for each in inputs if each.op != "placeholder")
+
+
 def _undoing(total: fx.Node) -> fx.Node | None:
-    """The addition, if the sum is part of that formula, and was not written by the user."""
+    """The addition, if the sum is part of that formula."""
     difference, update = total.all_input_nodes[0], next(iter(total.users), total)
     if update.target is aten.view.default:
         update = next(iter(update.users), update)
     if (difference.target, update.target) != (aten.sub.Tensor, aten.add.Tensor):
         return None
     written, base = difference.args
-    is_one_op = len({node.meta.get("original_aten") for node in (difference, total, update)}) == 1
-    if not is_one_op or update.args[0] is not base:
+    if update.args[0] is not base:
         return None
     while isinstance(written, fx.Node) and written.args:
         if written.target is aten.expand.default and written.args[0] is base:
@@ -86,12 +96,7 @@ def _undoing(total: fx.Node) -> fx.Node | None:
 
 
 def _changed_copy(written: Any, base: Any, axes: Any) -> fx.Node:
-    def call(op: Any, *arguments: Any) -> fx.Node:
-        node = base.graph.call_function(op, arguments)
-        with base.meta["val"].fake_mode:
-            node.meta["val"] = op(*fx.node.map_arg(arguments, lambda each: each.meta["val"]))
-        return node
-
+    call = partial(_call, base.graph)
     are_nan = call(
         aten.logical_and.default, *(call(aten.isnan.default, x) for x in (written, base))
     )
@@ -103,6 +108,39 @@ def _changed_copy(written: Any, base: Any, axes: Any) -> fx.Node:
     for _ in range(result.meta["val"].ndim - base.meta["val"].ndim):
         result = call(aten.squeeze.dim, result, 0)
     return result
+
+
+def separate_repeated_elements(module: fx.GraphModule) -> None:
+    """Torch 2.11 traces a scatter into an expansion as still repeating its elements, though the
+    real result does not. Copying the expansion first makes the two agree."""
+    stale: set[fx.Node] = set()
+    for node in [node for node in module.graph.nodes if node.op == "call_function"]:
+        if node.target in _SCATTERS and 0 in _steps(node.meta["val"]):
+            with module.graph.inserting_before(node):
+                node.update_arg(0, _call(module.graph, aten.clone.default, node.args[0]))
+        elif stale.isdisjoint(node.all_input_nodes):
+            continue
+        stale.add(_retraced(node))
+    if stale:
+        module.recompile()
+
+
+def _steps(tensor: torch.Tensor) -> list[Any]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [
+        step for size, step in pairs if isinstance(step, int) and statically_known_true(size > 1)
+    ]
+
+
+def _call(graph: fx.Graph, op: Any, *arguments: Any) -> fx.Node:
+    return _retraced(graph.call_function(op, arguments))
+
+
+def _retraced(node: Any) -> fx.Node:
+    arguments, keywords = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    with detect_fake_mode(arguments) or nullcontext():
+        node.meta["val"] = node.target(*arguments, **keywords)
+    return node
 
 
 def refuse_writes_through_unfold(captured: fx.GraphModule, forward: fx.Graph) -> None:
