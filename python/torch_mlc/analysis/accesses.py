@@ -14,7 +14,7 @@ from torch_mlc.analysis.shapes import (
 )
 from torch_mlc.indexing import Expr, Index, Shape, as_expr, variable
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.maps import apply_map, results_of
 from torch_mlc.ir.memo import remembered
 from torch_mlc.ir.rewriting import body, nested_operations, operations, producer, terminator
 
@@ -131,8 +131,7 @@ def affine_value(value: ir.Value, loops: Index, shapes: Shapes) -> Expr | None:
         return None
     if op.name in INDEX_ARITHMETIC:
         return INDEX_ARITHMETIC[op.name](*known)
-    affine_map = op.attributes["map"].value
-    return apply_map(affine_map, known[: affine_map.n_dims], known[affine_map.n_dims :])[0]
+    return results_of(op, known)[0]
 
 
 def data_index(extent: Expr) -> Expr:

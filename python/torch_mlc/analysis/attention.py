@@ -31,7 +31,7 @@ LARGEST_HEAD = 256
 _SMALLEST_HEAD = 2
 _MOST_OPS = 256
 # No score makes up for this, which is above the least number of every float but f16.
-_FAR_BELOW = -1e38
+FAR_BELOW = -1e38
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ def _serves_only(first: ir.Operation, last: ir.Operation) -> bool:
 
 def _masks(logit: Term, score: Term, axes: Axes) -> tuple[Term, Guards]:
     """A finite mask hides a key only in a row that has another, and that nothing else dims."""
-    rest, guards = without_masks(logit, _FAR_BELOW)
+    rest, guards = without_masks(logit, FAR_BELOW)
     is_bounded = all(
         term is score or term.op is not None or abs(term.number or math.inf) < 1e10
         for term in rest.walk()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torch_mlc.indexing import Expr, Index, as_expr, variable
-from torch_mlc.ir.maps import apply_map
+from torch_mlc.indexing import Expr, as_expr, variable
+from torch_mlc.ir.maps import apply_map, results_of
 from torch_mlc.ir.rewriting import producer
 
 EXTREMES = {"affine.max": max, "affine.min": min}
@@ -25,11 +25,6 @@ def range_of(value: ir.Value) -> tuple[int, int]:
         return _UNKNOWN
     operands = [between(f"operand{n}", *range_of(v)) for n, v in enumerate(op.operands)]
     return extreme_range(op.name, results_of(op, operands))
-
-
-def results_of(op: ir.Operation, operands: Sequence[Expr]) -> Index:
-    affine_map = op.attributes["map"].value
-    return apply_map(affine_map, operands[: affine_map.n_dims], operands[affine_map.n_dims :])
 
 
 def extreme_range(name: str, candidates: Sequence[Expr]) -> tuple[int, int]:

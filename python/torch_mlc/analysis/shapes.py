@@ -5,7 +5,7 @@ from torch_mlir import ir
 from torch_mlc.indexing import Expr, Shape, as_expr, symbol
 from torch_mlc.ir.buffers import argument_specs, read_buffer
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map
+from torch_mlc.ir.maps import apply_map, results_of
 from torch_mlc.ir.memo import remembered
 from torch_mlc.ir.module import size_arguments
 from torch_mlc.ir.rewriting import body, producer
@@ -83,8 +83,7 @@ class Shapes:
         if op is not None and name in _SIZE_ARITHMETIC:
             return _SIZE_ARITHMETIC[name](*map(self.size, op.operands))
         if op is not None and name == "affine.apply":
-            affine_map, sizes = op.attributes["map"].value, [self.size(v) for v in op.operands]
-            return apply_map(affine_map, sizes[: affine_map.n_dims], sizes[affine_map.n_dims :])[0]
+            return results_of(op, [*map(self.size, op.operands)])[0]
         holder = op if op is not None else value.owner.owner.operation
         raise error_at(holder, "a size or offset that depends on data is not supported")
 

@@ -6,7 +6,7 @@ from functools import reduce
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.index_ranges import between, extreme_range, results_of
+from torch_mlc.analysis.index_ranges import between, extreme_range
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
 from torch_mlc.distribution.prefixes import running_totals
@@ -15,6 +15,7 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.indexing import as_expr, symbol, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import results_of
 from torch_mlc.ir.module import size_arguments
 from torch_mlc.ir.rewriting import attributes_of, body, operations, terminator
 

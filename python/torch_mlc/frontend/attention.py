@@ -4,6 +4,9 @@ Tracing would otherwise commit to one implementation: at worst the written-out o
 of all the scores. So the graph gets an op of our own, which tracing cannot see into.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import fx
@@ -21,6 +24,11 @@ torch.library.register_fake("mlc::attention", F.scaled_dot_product_attention, li
 KEPT_ATTENTION = torch.ops.mlc.attention.default
 
 _SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+
+
+def with_defaults(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All six positional arguments of the kept op. Tracing leaves out those at their defaults."""
+    return (*arguments, *(None, 0.0, False)[len(arguments) - 3 :])
 
 
 def keep_attention_whole(module: fx.GraphModule) -> None:

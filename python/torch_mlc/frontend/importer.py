@@ -15,7 +15,7 @@ from torch import fx
 from torch_mlir import ir
 
 from torch_mlc.frontend import library_ops
-from torch_mlc.frontend.attention import KEPT_ATTENTION
+from torch_mlc.frontend.attention import KEPT_ATTENTION, with_defaults
 from torch_mlc.frontend.attention_choice import written_out_products
 from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
 from torch_mlc.frontend.decompositions import (
@@ -163,8 +163,7 @@ class _Importer:
         return values if isinstance(traced_value(node), list | tuple) else values[0]
 
     def _attend(self, node: fx.Node, arguments: Any, keywords: Any) -> Value:
-        defaults: tuple[Any, ...] = (None, 0.0, False)[len(arguments) - 3 :]
-        query, key, value, mask, _, is_causal = map(self._operand, (*arguments, *defaults))
+        query, key, value, mask, _, is_causal = map(self._operand, with_defaults(arguments))
         traced = traced_value(node)
         layout = self._layout(traced)
         if not (layout.numel and key.numel):

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_mlc.analysis.attention import FAR_BELOW
+from torch_mlc.frontend.attention import with_defaults
 from torch_mlc.frontend.constants import constant_value
 from torch_mlc.frontend.library_ops import is_repeatable
 from torch_mlc.frontend.metadata import Layout, Metadata
@@ -36,8 +38,7 @@ class Masks:
 
     def simplify(self, node: fx.Node, arguments: Any, keywords: Any) -> Call:
         """The arguments to use in place of those of an attention node."""
-        defaults: tuple[Any, ...] = (None, 0.0, False)[len(arguments) - 3 :]
-        query, key, value, mask, dropout, is_causal = tuple(arguments) + defaults
+        query, key, value, mask, dropout, is_causal = with_defaults(arguments)
         if mask is None or is_causal or not all(_has_elements(x) for x in (query, key, mask)):
             return arguments, keywords
         source: Any = node.args[3]
@@ -86,8 +87,7 @@ def _visible(mask: torch.Tensor | None) -> torch.Tensor | None:
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     if mask.dtype == torch.bool:
         return mask
-    # No score makes up for this, which is above the least number of every float but f16.
-    is_hidden = mask.double() < -1e38
+    is_hidden = mask.double() < FAR_BELOW
     return ~is_hidden if (is_hidden | (mask == 0)).all() else None
 
 

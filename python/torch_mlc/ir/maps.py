@@ -17,6 +17,12 @@ def apply_map(
     return _apply(affine_map, tuple(dims), None if symbols is None else tuple(symbols))
 
 
+def results_of(op: ir.Operation, operands: Sequence[Expr]) -> Index:
+    """Of an op of the `affine` dialect, whose operands are its map's dimensions and symbols."""
+    affine_map = op.attributes["map"].value
+    return apply_map(affine_map, operands[: affine_map.n_dims], operands[affine_map.n_dims :])
+
+
 @remembered
 def _apply(affine_map: ir.AffineMap, dims: Index, symbols: Index | None) -> Index:
     sizes = size_symbols(affine_map.n_symbols) if symbols is None else symbols
