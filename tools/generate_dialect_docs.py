@@ -23,6 +23,7 @@ _KINDS = {"OperandDef": "operand", "AttributeDef": "attribute", "ResultDef": "re
 _COUNTS = {"single": "", "optional": "optional ", "variadic": "variadic "}
 _CONSTRAINTS = {
     "AffineMapAttr": "affine map",
+    "Any": "any",
     "ArrayAttr": "array",
     "BufferAttr": "`#mlc.buffer`",
     "IndexType": "index",

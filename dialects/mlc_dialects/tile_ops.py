@@ -5,7 +5,7 @@ the dimensions are the coordinates of an element within the tile.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Result
@@ -101,6 +101,25 @@ class BroadcastOp(CheckedOp, name="broadcast", traits=[Pure]):
             old not in (1, new) for old, new in zip(before, after, strict=False)
         ):
             yield f"cannot broadcast {self.source.type} to {self.tile.type}"
+
+
+class PhiloxOp(CheckedOp, name="philox", traits=[Pure]):
+    """32 random bits: the word at `position` in the stream that `key` selects. That is word
+    `position % 4` of Philox 4x32-10 for the counter `position // 4`. Like an op of `arith`, it
+    takes tiles, or scalars in a `linalg.generic`. All are of i64, and the upper bits are zero."""
+
+    key: Operand[Any]
+    position: Operand[Any]
+    word: Result[Any]
+
+    def faults(self) -> Iterator[str]:
+        type_ = self.word.type
+        if (self.key.type, self.position.type) != (type_, type_):
+            yield "expects its operands and its result to have one type"
+        if isinstance(type_, ir.RankedTensorType):
+            yield from _tile_faults(type_, "i64")
+        elif str(type_) != "i64":
+            yield "expects i64, or a tile of i64"
 
 
 class LoadOp(CheckedOp, name="load"):

@@ -173,3 +173,19 @@ func.func @unstash_of_another_type(%stash: memref<1x8xf16>) {
   %0 = "mlc.unstash"(%stash) : (memref<1x8xf16>) -> tensor<1x8xf32>
   return
 }
+
+// -----
+
+func.func @philox_of_two_types(%key: i64, %positions: tensor<1x8xi64>) {
+  // expected-error @below {{expects its operands and its result to have one type}}
+  %0 = "mlc.philox"(%key, %positions) : (i64, tensor<1x8xi64>) -> tensor<1x8xi64>
+  return
+}
+
+// -----
+
+func.func @philox_of_narrow_integers(%key: i32) {
+  // expected-error @below {{expects i64, or a tile of i64}}
+  %0 = "mlc.philox"(%key, %key) : (i32, i32) -> i32
+  return
+}

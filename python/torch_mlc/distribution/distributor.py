@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.index_ranges import between, extreme_range
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
+from torch_mlc.distribution.philox import random_words
 from torch_mlc.distribution.prefixes import running_totals
 from torch_mlc.distribution.scatters import store_at
 from torch_mlc.distribution.thread import Thread
@@ -255,6 +256,7 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.index": Distributor._index_or_mask,
     "mlc.load": Distributor._load,
     "mlc.mask": Distributor._index_or_mask,
+    "mlc.philox": lambda self, op: [random_words(op, self.thread)],
     "mlc.prefix": Distributor._prefix,
     "mlc.stash": lambda self, op: self.stash(op),
     "mlc.store": Distributor._store,
