@@ -19,6 +19,13 @@ PRODUCTS = {
     for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution")
 }
 
+# A plan that draws random numbers starts with this call, for one seed for each of its random ops.
+SEEDS, SEED_RANGE = "aten.randint.low", [-(2**63), 2**63 - 1]
+# This one checks a distribution's parameters where they are tensors, with one of these messages.
+ASSERTION = "aten._assert_async.msg"
+BAD_PROBABILITY = "bernoulli expects all probabilities to lie between 0 and 1"
+BAD_DEVIATION = "normal expects all elements of std >= 0.0"
+
 # These only queue work on the current stream. A function that waits for the GPU, draws random
 # numbers or does anything on the host would break a capture, or be left out of its replays.
 _CAPTURABLE = {
@@ -31,6 +38,17 @@ _CAPTURABLE = {
     *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "topk", "argmax", "argmin"),
     *("index_copy", "index_copy_", "scatter", "scatter_", "index_put", "index_put_", "copy_"),
 }
+
+
+def serves_random_kernels(call: LibraryCall) -> bool:
+    """Whether it only seeds or checks generated random ops, and so stands in for no op itself."""
+    if call.function == ASSERTION:
+        return call.arguments[-1] in (BAD_PROBABILITY, BAD_DEVIATION)
+    return _draws_seeds(call)
+
+
+def _draws_seeds(call: LibraryCall) -> bool:
+    return call.function == SEEDS and call.arguments[:2] == SEED_RANGE
 
 
 def reasons_not_captured(plan: Plan) -> dict[int, str]:
@@ -47,6 +65,8 @@ def reasons_not_captured(plan: Plan) -> dict[int, str]:
 def _reason(call: LibraryCall, specs: dict[int, Any]) -> str | None:
     namespace, name, *_ = call.function.split(".")
     operands = [specs[slot] for slot in call.operands]
+    if _draws_seeds(call):
+        return "each replay needs new seeds"
     if namespace != "aten" or name not in _CAPTURABLE or not call.borrows:
         return "it is not known to be free of work on the host"
     if None in operands or (call.outputs and call.outputs[0][1] is None):

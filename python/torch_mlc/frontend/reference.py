@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from torch_mlc.frontend.random_ops import DRAWS
 from torch_mlc.runtime.accuracy import duplicate
 
 aten = torch.ops.aten
@@ -71,6 +72,7 @@ def _is_deterministic(target: Any) -> bool:
         isinstance(target, torch._ops.OpOverload)
         and target.namespace in ("aten", "prims", "mlc")
         and torch.Tag.nondeterministic_seeded not in target.tags
+        and target not in DRAWS
         and target.overloadpacket not in _UNINITIALIZED
         and target is not aten.view.dtype
     )
