@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import TracingContext
 
 from torch_mlc.driver.build import start_early
 from torch_mlc.errors import CompileError
@@ -31,6 +32,7 @@ def mlc_backend(
 
         backend = partial(mlc_backend, mode=mode, options=options)
         return flatten_graph_inputs(gm, example_inputs, backend)
+    _keep_traced_strides_between_buckets()
     if any(map(_would_be_dropped, gm.graph.nodes)):
         _leave_to_pytorch("tracing would lose a write to a float64 scalar on the CPU", chosen)
         return gm
@@ -54,6 +56,14 @@ def mlc_backend(
         return gm(*arguments)
 
     return run
+
+
+def _keep_traced_strides_between_buckets() -> None:
+    """Under DDP, Dynamo cuts a graph at the buckets of gradients. It tells AOTAutograd to answer
+    each part's first call with fake tensors, from which it would learn a backend's strides. Ours
+    are eager's, so it need not make that call, and the first one is the user's."""
+    if (context := TracingContext.try_get()) and context.fakify_first_call:
+        context.fakify_first_call, context.ddp_optimizer_ctx = False, None
 
 
 def _would_be_dropped(node: fx.Node) -> bool:
