@@ -28,6 +28,10 @@ MUTATES = "mlc.mutates"  # The call writes to an operand, so nothing moves acros
 # The call keeps no reference to an operand, and its results are new memory. If it also mutates,
 # its result is its first operand.
 BORROWS = "mlc.borrows"
+# The call starts a collective and returns. That goes on reading the operands and writing the
+# results, until each result has passed through a call that `AWAITS` it.
+STARTS = "mlc.starts"
+AWAITS = "mlc.awaits"
 
 _TAGS = {
     **dict.fromkeys(("dtype", "device", "layout", "memory_format"), str),

@@ -24,6 +24,9 @@ OPERATORS: dict[str, Function] = {
     f"operator.{name}": getattr(operator, name) for name in (*_OPERATOR_NAMES, "call")
 }
 
+# A function whose name starts so calls its first argument. The rest of the name says what that is.
+PYTHON = "python."
+
 _CONSTANT_TYPES = {
     "dtype": torch.dtype,
     "layout": torch.layout,
@@ -77,6 +80,8 @@ def _out_variant(name: str) -> Function:
 def _resolve(name: str) -> Function:
     if name in OPERATORS:
         return OPERATORS[name]
+    if name.startswith(PYTHON):
+        return operator.call
     found: Any = torch.ops
     for part in name.split(".", 2):
         found = getattr(found, part, None)
