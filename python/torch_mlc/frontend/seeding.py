@@ -36,7 +36,7 @@ def seed_random_ops(module: fx.GraphModule, *, is_joint: bool = False) -> None:
     """In a joint graph, the backward pass's own random ops are left until it has been split off,
     so that each run of it draws anew."""
     graph = module.graph
-    nodes = [node for node in graph.nodes if _rule(node) and not (is_joint and _is_backward(node))]
+    nodes = [node for node in graph.nodes if _rule(node) and (not is_joint or _is_forward(node))]
     if not nodes or compile_config.fallback_random:
         return
     device = graph_device(graph)
@@ -57,8 +57,8 @@ def seed_random_ops(module: fx.GraphModule, *, is_joint: bool = False) -> None:
     module.recompile()
 
 
-def _is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+def _is_forward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
 
 
 def _is_generated(node: fx.Node, device: torch.device) -> bool:
