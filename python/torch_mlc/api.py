@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch_mlc.driver.build import COUNTERS, start_early
+from torch_mlc.frontend.compiled_graph import Specialization
 from torch_mlc.frontend.compiled_model import CompiledModel
+from torch_mlc.frontend.control_flow import Subgraph
 from torch_mlc.options import parse_options
 from torch_mlc.report import Report, report_of
 
@@ -43,7 +45,18 @@ def explain(
 ) -> Report:
     """Compiles for inference as `compile` does, runs nothing, and reports each kernel with the
     ops fused into it, and each library call with its reason."""
-    return report_of(compile(model, example_args, example_kwargs, **options).inference.plan)
+    return _report(compile(model, example_args, example_kwargs, **options).inference)
+
+
+def _report(compiled: Specialization) -> Report:
+    """With the graphs that its calls run, such as the branches of `torch.cond`."""
+    plan, extras = compiled.plan, compiled.extras
+    graphs = {
+        slot: (extra.name, _report(extra.compiled.specialize([])))
+        for slot, extra in enumerate(extras, len(plan.arguments) - len(extras))
+        if isinstance(extra, Subgraph)
+    }
+    return report_of(plan, graphs)
 
 
 def counters() -> dict[str, int]:

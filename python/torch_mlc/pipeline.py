@@ -25,6 +25,7 @@ from torch_mlc.transforms.keep_rows import KeepRows
 from torch_mlc.transforms.lower_assertions import LowerAssertions
 from torch_mlc.transforms.materialize_results import MaterializeResults
 from torch_mlc.transforms.normalize_generics import NormalizeGenerics
+from torch_mlc.transforms.overlap_collectives import OverlapCollectives
 from torch_mlc.transforms.overlap_launches import OverlapLaunches
 from torch_mlc.transforms.pipeline_dots import PipelineDots
 from torch_mlc.transforms.plan_memory import PlanMemory
@@ -68,6 +69,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             FormMatmuls(target.name),
             SplitReductions(target.name),
             Fuse(),
+            OverlapCollectives(),
             PlanMemory(),
             ChooseSchedule(target.name),
         ],

@@ -21,6 +21,9 @@ FULL_ALIGNMENT = 16
 # The bits that a CPU kernel sets in its status.
 FAULT_BITS = {"index": 1, "division": 2}
 
+# A library function whose name starts so calls its first argument. The rest says what that is.
+PYTHON = "python."
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -102,6 +105,8 @@ class LibraryCall:
     sources: tuple[str, ...]
     borrows: bool = False
     mutates: bool = False
+    node: int | None = None
+    """The position of the traced node that it stands for."""
 
 
 @dataclass(frozen=True)
@@ -148,3 +153,7 @@ class Plan:
     results: tuple[int, ...]
     places: tuple[Place, ...] = ()
     arena_bytes: int = 0
+    released: tuple[int, ...] = ()
+    """The arguments that a run takes out of the caller's list, to free each after its last use."""
+    may_replay: bool = True
+    """Whether a GPU may record the steps as CUDA graphs."""

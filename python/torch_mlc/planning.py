@@ -64,7 +64,8 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
         sources = tuple(dict.fromkeys(origin.source for origin in found if origin.source))
         callee = callees[callee_name(op)] if op.name == "func.call" else None
         if callee is not None and LIBRARY in callee.attributes:
-            steps.append(read_library_call(callee, operands, outputs, sources))
+            call = read_library_call(callee, operands, outputs, sources)
+            steps.append(replace(call, node=found[0].position if found else None))
         elif callee is not None and callee_name(op) in kernels:
             torch_ops = tuple(origin.torch_op for origin in found)
             nodes = [node if node >= 0 else None for node in integers(op.attributes.get(NODES, ()))]

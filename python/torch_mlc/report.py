@@ -1,11 +1,11 @@
 """What `torch_mlc.explain` returns: the steps of a plan, in the user's terms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
 from torch_mlc.library_functions import reasons_not_captured
-from torch_mlc.plan import Launch, LibraryCall, Plan
+from torch_mlc.plan import PYTHON, Launch, LibraryCall, Plan
 from torch_mlc.targets.description import find_target
 
 
@@ -29,6 +29,8 @@ class LibraryCallReport:
     sources: tuple[str, ...]
     not_captured: str | None = None
     """On a GPU, why the call cannot be part of a CUDA graph."""
+    graphs: "tuple[tuple[str, Report], ...]" = ()
+    """The compiled graphs that it calls, such as the branches of `torch.cond`, with their names."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,16 @@ class Report:
             for file, lines in groupby(places, key=lambda place: place[0]):
                 numbers = sorted({line for _, line in lines}, key=lambda line: (len(line), line))
                 yield f"        from {file}:{', '.join(numbers)}"
+            for name, graph in step.graphs if isinstance(step, LibraryCallReport) else ():
+                yield from (f"        {line}" for line in f"{name}: {graph}".splitlines())
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def report_of(plan: Plan) -> Report:
+def report_of(plan: Plan, graphs: Mapping[int, tuple[str, Report]] | None = None) -> Report:
+    """`graphs` has the arguments that are compiled graphs, by their slots."""
     steps: list[KernelReport | LibraryCallReport] = []
     target = find_target(plan.target)
     refused = reasons_not_captured(plan) if target.is_gpu and not target.simulated else {}
@@ -85,6 +90,7 @@ def report_of(plan: Plan) -> Report:
                 KernelReport(step.kernel.name, step.torch_ops, step.sources, step.refusals)
             )
         elif isinstance(step, LibraryCall):
-            why_not = refused.get(number)
-            steps.append(LibraryCallReport(step.function, step.reason, step.sources, why_not))
+            name, why_not = step.function.removeprefix(PYTHON), refused.get(number)
+            called = tuple(graphs[slot] for slot in step.operands if graphs and slot in graphs)
+            steps.append(LibraryCallReport(name, step.reason, step.sources, why_not, called))
     return Report(plan.target, tuple(steps))

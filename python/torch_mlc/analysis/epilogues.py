@@ -8,7 +8,7 @@ from torch_mlc.analysis.accesses import PRODUCT_OPS, can_fail, is_reduction
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.analysis.vector_products import vector_of
 from torch_mlc.indexing import product
-from torch_mlc.ir.rewriting import produced_by, producer, users
+from torch_mlc.ir.rewriting import nested_operations, produced_by, producer, users
 
 # The launch of another kernel takes longer than so many.
 _FEW_PRODUCTS = 1 << 29
@@ -45,12 +45,22 @@ def must_not_check(matmul: ir.Operation) -> bool:
     return results * depth > _FEW_PRODUCTS
 
 
+def draws_numbers(op: ir.Operation) -> bool:
+    """A thread's accumulators lie in pairs, so an epilogue would waste half of Philox's words, and
+    take about as long as the product. A kernel that waits for memory has that time to spare."""
+    return any(inner.name == "mlc.philox" for inner in nested_operations(op))
+
+
 def _is_checked(value: ir.Value, depth: int = _DEEPEST_SEARCH) -> bool:
-    """Whether it is computed, for its one user, from something that can fail."""
+    """Whether it is computed, for its one user, from something that can fail or is random."""
     op = producer(value)
     if op is None or op.name not in ("linalg.generic", "mlc.view") or len(users(value)) > 1:
         return False
-    return can_fail(op) or (depth > 0 and any(_is_checked(v, depth - 1) for v in op.operands))
+    return (
+        can_fail(op)
+        or draws_numbers(op)
+        or (depth > 0 and any(_is_checked(v, depth - 1) for v in op.operands))
+    )
 
 
 def _keeps_elements(op: ir.Operation, value: ir.Value, shapes: Shapes) -> bool:

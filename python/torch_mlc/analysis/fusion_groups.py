@@ -18,7 +18,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import can_fail
 from torch_mlc.analysis.anchors import Anchor, find_anchors, reads_aliases
 from torch_mlc.analysis.bundle_search import BundleSearch
-from torch_mlc.analysis.epilogues import must_not_check
+from torch_mlc.analysis.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.memory import memory_root, memory_specs
 from torch_mlc.analysis.nodes import Node, common_position
 from torch_mlc.analysis.placement import (
@@ -269,10 +269,12 @@ def _check_limits(anchors: list[Anchor]) -> None:
         or sum(anchor.reduces for anchor in anchors) > _MOST_REDUCTIONS
     ):
         raise Refusal("the kernel would be too large")
-    if any(anchor.multiplies and must_not_check(anchor.op) for anchor in anchors) and any(
-        can_fail(op) for anchor in anchors for op in anchor.folded
-    ):
-        raise Refusal("checking an index would slow a large matrix product down")
+    if any(anchor.multiplies and must_not_check(anchor.op) for anchor in anchors):
+        folded = [op for anchor in anchors for op in anchor.folded]
+        if any(map(can_fail, folded)):
+            raise Refusal("checking an index would slow a large matrix product down")
+        if any(map(draws_numbers, folded)):
+            raise Refusal("drawing random numbers would slow a large matrix product down")
 
 
 def _check_single_writer(placement: Placement, written: list[Anchor]) -> None:

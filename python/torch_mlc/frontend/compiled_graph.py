@@ -27,9 +27,11 @@ from torch_mlc.frontend.metadata import (
     size_readers,
     traced_value,
 )
+from torch_mlc.frontend.preparation import prepared
 from torch_mlc.frontend.problems import tf32_readers
 from torch_mlc.frontend.products import Products
 from torch_mlc.frontend.verification import run_verified
+from torch_mlc.library_functions import serves_random_kernels
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
 from torch_mlc.runtime.executable import Executable, Shortcut
@@ -85,8 +87,19 @@ class Specialization:
 class CompiledGraph:
     _boxed_call = True  # Tells AOTAutograd to pass one list, which we may empty.
 
+<<<<<<< ours
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
+        module = prepared(module, partial(CompiledGraph, options=options))
         self._module, self._options = module, options
+=======
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        options: Options,
+        adjust: Callable[[Plan], Plan] = lambda plan: plan,
+    ) -> None:
+        self._module, self._options, self._adjust = module, options, adjust
+>>>>>>> theirs
         self._device = graph_device(module.graph)
         self._size_readers = size_readers(module.graph)
         traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
@@ -97,9 +110,13 @@ class CompiledGraph:
         self._recent: tuple[Shortcut, list[Any]] | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        if (recent := self._recent) and (results := recent[0](arguments + recent[1])) is not None:
-            arguments.clear()
-            return results
+        if recent := self._recent:
+            count = len(arguments)
+            arguments += recent[1]  # A second list would keep alive what the plan releases.
+            if (results := recent[0](arguments)) is not None:
+                arguments.clear()
+                return results
+            del arguments[count:]
         chosen = self.specialize(arguments)
         extras = chosen.extras
         if extras:
@@ -160,6 +177,7 @@ class CompiledGraph:
             plan, schedules = plan_for(imported.source, target), {}
         if not self._options.library_calls:
             _forbid_library_calls(plan)
+        plan = self._adjust(plan)
         reference = self._module if self._options.verify else None
         return Specialization(
             imported.source, imported.extras, plan, target, self._device, schedules, reference
@@ -189,6 +207,6 @@ def _can_time(target: Target, device: torch.device) -> bool:
 
 def _forbid_library_calls(plan: Plan) -> None:
     for step in plan.steps:
-        if isinstance(step, LibraryCall):
+        if isinstance(step, LibraryCall) and not serves_random_kernels(step):
             message = f"library_calls=False, but {step.function} needs one: {step.reason}"
             raise CompileError(message, step.sources[0] if step.sources else "")

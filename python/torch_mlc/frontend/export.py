@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from torch_mlc.errors import CompileError
+from torch_mlc.frontend.distributed_export import exporting_collectives
 from torch_mlc.frontend.functionalize import Functionalized, functionalize
 from torch_mlc.frontend.merged_arguments import OverlapError
 from torch_mlc.frontend.metadata import SYMBOLIC
@@ -44,7 +45,8 @@ def export(
     """Traces a function whose arguments are distinct tensors."""
     flat = _Flattened(function)
     try:
-        exported = torch.export.export(flat, tuple(tensors), strict=False)
+        with exporting_collectives():
+            exported = torch.export.export(flat, tuple(tensors), strict=False)
     except GuardOnDataDependentSymNode as error:
         message = f"the model branches on a tensor's value, so it is not one graph; {_USE_DYNAMO}"
         raise CompileError(message) from error
@@ -53,6 +55,10 @@ def export(
     check = torch.ops.aten._assert_tensor_metadata.default
     for node in module.graph.find_nodes(op="call_function", target=check):
         module.graph.erase_node(node)
+    # The graph is traced again with symbols of its own, which these would be mistaken for.
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            node.meta.pop("unbacked_bindings", None)
     module.recompile()
 
     lifted = [spec.target for spec in exported.graph_signature.input_specs if spec.target]
@@ -132,9 +138,8 @@ def _captured_parameters(outputs: Sequence[Any]) -> list[torch.Tensor]:
         if step is None or step in seen:
             continue
         seen.add(step)
-        # A custom op's backward is registered with the op, and so survives.
         is_custom = isinstance(step, torch.autograd.function.BackwardCFunction)
-        if is_custom and not step.name().startswith("GeneratedBackwardFor"):
+        if is_custom and not _belongs_to_an_op(step):
             raise CompileError(
                 f"torch.export would lose the custom gradient {step.name()}; {_USE_DYNAMO}"
             )
@@ -145,13 +150,21 @@ def _captured_parameters(outputs: Sequence[Any]) -> list[torch.Tensor]:
     return found
 
 
+def _belongs_to_an_op(step: Any) -> bool:
+    """The backward of a custom or higher-order op is registered with the op, and so survives."""
+    is_higher_order = step._forward_cls.__module__.startswith("torch._higher_order_ops.")
+    return is_higher_order or step.name().startswith("GeneratedBackwardFor")
+
+
 class _SourceLines(TorchFunctionMode):
     """Records the user's line for each op. Export alone notes only methods named `forward`."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        frame: FrameType | None = inspect.currentframe()
+        # `torch.cond` has Dynamo trace its branches, and with them this method.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        frame: FrameType | None = None if is_traced else inspect.currentframe()
         while frame and frame.f_code.co_filename.startswith((TORCH_DIRECTORY, _PACKAGE)):
             frame = frame.f_back
         if frame:

@@ -81,6 +81,8 @@ class Program:
     ) -> list[Any]:
         """`observe` sees the slots after each step. With no `arena`, the run has its own."""
         slots = [*arguments, *self.spare_slots]
+        for slot in self.plan.released:
+            arguments[slot] = None  # type: ignore[index]
         if self._arena_dtypes:
             slots[ARENA] = arena or self.new_arena()
         for slot, conform, what in self._conformers:

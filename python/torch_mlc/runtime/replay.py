@@ -49,7 +49,8 @@ class Replayer:
         launches = sum(isinstance(step, Launch) for step in program.plan.steps)
         self._index, self._thread = program.device.index, threading.local()
         self.pays = (
-            (launches > 2 or _captured_calls(program.plan) > 0)
+            program.plan.may_replay
+            and (launches > 2 or _captured_calls(program.plan) > 0)
             and torch.cuda.get_allocator_backend() == "native"  # Only that one has pools.
             and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
         )
@@ -109,6 +110,9 @@ class _Recordings:
         self._is_tensor = [spec is not None for spec in program.plan.arguments]
         self._is_fixed, self._is_input = list(self._is_tensor), list(self._is_tensor)
         self.is_moving = [False] * len(self._is_tensor)
+        # A fixed argument must outlive the whole replay, and these are to be freed during it.
+        for slot in program.plan.released:
+            self._is_fixed[slot], self.is_moving[slot] = False, self._is_tensor[slot]
         self._has_calls = _captured_calls(program.plan) > 0
         self._settings = setting_readers(program.plan) if self._has_calls else []
         self._reserved_at_first = torch.cuda.memory_reserved(program.device)

@@ -20,7 +20,7 @@ _GRAPH_OPS = {
     *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
     *("mlc.matmul", "mlc.scores", "mlc.attention"),
 }
-_PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply"}
+_PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply", "mlc.philox"}
 
 
 @dataclass(frozen=True)
