@@ -87,19 +87,14 @@ class Specialization:
 class CompiledGraph:
     _boxed_call = True  # Tells AOTAutograd to pass one list, which we may empty.
 
-<<<<<<< ours
-    def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        module = prepared(module, partial(CompiledGraph, options=options))
-        self._module, self._options = module, options
-=======
     def __init__(
         self,
         module: fx.GraphModule,
         options: Options,
         adjust: Callable[[Plan], Plan] = lambda plan: plan,
     ) -> None:
+        module = prepared(module, partial(CompiledGraph, options=options))
         self._module, self._options, self._adjust = module, options, adjust
->>>>>>> theirs
         self._device = graph_device(module.graph)
         self._size_readers = size_readers(module.graph)
         traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
