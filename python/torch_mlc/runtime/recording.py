@@ -45,9 +45,12 @@ class Recording:
     segments: list[_Segment]
     spare_slots: Slots
     results: Sequence[int]
+    released: Sequence[int]
 
     def replay(self, arguments: Sequence[Any], stream: int) -> list[Any]:
         slots = [*arguments, *self.spare_slots]
+        for slot in self.released:
+            arguments[slot] = None  # type: ignore[index]
         for segment in self.segments:
             for maker in segment.makers:
                 slots[maker.slot] = maker.make(slots)
@@ -116,7 +119,8 @@ class _Builder:
         self.capture.close()
         self._expose(self.program.plan.results)
         segments = [s for s in self.segments if s.makers or s.graph or s.outside]
-        return Recording(segments, self.kept[self.argument_count :], self.program.plan.results)
+        plan = self.program.plan
+        return Recording(segments, self.kept[self.argument_count :], plan.results, plan.released)
 
     def _graph(self) -> CudaGraph:
         segment = self.segments[-1]
