@@ -13,6 +13,7 @@ from torch_mlc.driver.build import start_early
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.functionalize import functionalize
+from torch_mlc.frontend.list_arguments import compile_with_lists_unpacked
 from torch_mlc.frontend.merged_arguments import OverlapError
 from torch_mlc.options import Options, parse_options
 
@@ -28,10 +29,8 @@ def mlc_backend(
     chosen = parse_options(options, mode)
     start_early()
     if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
-        from torch._dynamo.utils import flatten_graph_inputs
-
         backend = partial(mlc_backend, mode=mode, options=options)
-        return flatten_graph_inputs(gm, example_inputs, backend)
+        return compile_with_lists_unpacked(gm, example_inputs, backend)
     _keep_traced_strides_between_buckets()
     if any(map(_would_be_dropped, gm.graph.nodes)):
         _leave_to_pytorch("tracing would lose a write to a float64 scalar on the CPU", chosen)
