@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 from torch._export.verifier import SpecViolationError
 from torch.utils import _pytree as pytree
 
@@ -20,6 +20,10 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "FSDP",
 }
 _USE_DYNAMO = "use torch.compile(model, backend='mlc')"
+_NOT_FUNCTIONAL = (
+    "torch.export cannot trace this call of torch.distributed; take one from "
+    f"torch.distributed._functional_collectives, or {_USE_DYNAMO}"
+)
 
 
 @contextmanager
@@ -40,10 +44,13 @@ def exporting_collectives() -> Iterator[None]:
     except SpecViolationError as error:
         if "ScriptObject" not in str(error):  # Such a collective gives a `Work`.
             raise
-        raise CompileError(
-            "torch.export cannot trace this call of torch.distributed; take the one in "
-            f"torch.distributed._functional_collectives, or {_USE_DYNAMO}"
-        ) from error
+        raise CompileError(_NOT_FUNCTIONAL) from error
+
+
+def refuse_process_groups(graph: fx.Graph) -> None:
+    """Export lets a few calls through that take a group as an object, such as `barrier`."""
+    if any(getattr(node.target, "namespace", None) == "c10d" for node in graph.nodes):
+        raise CompileError(_NOT_FUNCTIONAL)
 
 
 def _register_constant(kind: type) -> None:

@@ -15,7 +15,8 @@ from torch_mlc.frontend.metadata import is_plain_tensor, traced_value
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.ir.library import AWAITS, BORROWS, MUTATES, PURE, STARTS
 from torch_mlc.library_functions import ATTENTION
-from torch_mlc.runtime.library import OPERATORS, PYTHON, flatten
+from torch_mlc.plan import PYTHON
+from torch_mlc.runtime.library import OPERATORS, flatten
 
 _OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
 

@@ -9,7 +9,7 @@ import torch
 
 from torch_mlc.errors import CompileError
 from torch_mlc.library_functions import CONVOLUTION, OUT_VARIANTS
-from torch_mlc.plan import LibraryCall
+from torch_mlc.plan import PYTHON, LibraryCall
 from torch_mlc.runtime.convolution import convolve_into
 
 Function = Callable[..., Any]
@@ -23,9 +23,6 @@ _OPERATOR_NAMES = (
 OPERATORS: dict[str, Function] = {
     f"operator.{name}": getattr(operator, name) for name in (*_OPERATOR_NAMES, "call")
 }
-
-# A function whose name starts so calls its first argument. The rest of the name says what that is.
-PYTHON = "python."
 
 _CONSTANT_TYPES = {
     "dtype": torch.dtype,
