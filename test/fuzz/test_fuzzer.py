@@ -110,3 +110,27 @@ def test_the_tracer_alone_passes_what_is_right_and_fails_what_is_wrong():
 def test_command(run_tool):
     output = run_tool("tools.fuzz", "--seed", "7", "--count", "2")
     assert output.startswith("cpu and sim: 2 matched, 0 failed")
+
+
+def test_a_dynamic_program_is_called_at_other_sizes():
+    program, references = generate(3, is_dynamic=True)
+    calls = [references["cpu"], *references["cpu"].later]
+    shapes = {tuple(x.shape for x in call.fresh_arguments().values()) for call in calls}
+    assert len(shapes) == len(calls) > 1
+    assert "dynamic=True\n# Call 2:" in str(program) and "size(" not in str(program)
+    assert check(program, references["cpu"], "cpu") is None
+
+
+def test_a_fault_at_a_later_size_is_found_and_shrunk(monkeypatch):
+    def wrong_when_wide(program, *_):
+        function = program.function()
+        return lambda *xs: [y + 1 if y.shape[-1] > 40 else y for y in function(*xs)]
+
+    resizings = ((8, 5),), ((8, 9), (33, 64))
+    lines = "x0.t()", "v0.t()", "v1.abs()"
+    program = program_of(*lines, shape="(size(8), size(33))", resizings=resizings)
+    monkeypatch.setattr(campaign, "generate", lambda *_: (program, {"cpu": Reference(program)}))
+    monkeypatch.setattr("tools.fuzz.check._compile", wrong_when_wide)
+    report = campaign.try_seed(0, ["cpu"]).report
+    assert "mismatch: in call 2" in report and "Call 3" not in report
+    assert re.search(r"values\(\(2, \d+\).*Call 2.*values\(\(\d+, 64\)", report, re.DOTALL)

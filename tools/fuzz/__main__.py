@@ -40,10 +40,13 @@ def _parse() -> argparse.Namespace:
     add("--jobs", type=_positive, default=1, help="processes (default: 1)")
     add("--targets", nargs="+", choices=DEVICES, default=["cpu", "sim"])
     add("--only", choices=["products", "attention"], help="programs with such a generated kernel")
+    add("--dynamic", action="store_true", help="compile with dynamic=True; call at several sizes")
     add("--no-shrink", action="store_true", help="print a failing program as it was generated")
     options = parser.parse_args()
     if "cuda" in options.targets and not torch.cuda.is_available():
         parser.error("the target cuda needs a GPU, and torch finds none")
+    if options.dynamic and "ptx" in options.targets:
+        parser.error("--dynamic calls each program, and the target ptx only compiles")
     return options
 
 
@@ -54,6 +57,7 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding | None]:
         targets=options.targets,
         shrinks=not options.no_shrink,
         only=options.only,
+        is_dynamic=options.dynamic,
     )
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
     pool = ProcessPoolExecutor(options.jobs, context, prepare_process)

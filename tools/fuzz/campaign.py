@@ -41,11 +41,15 @@ def prepare_process() -> None:
 
 
 def try_seed(
-    seed: int, targets: Sequence[str], shrinks: bool = True, only: str | None = None
+    seed: int,
+    targets: Sequence[str],
+    shrinks: bool = True,
+    only: str | None = None,
+    is_dynamic: bool = False,
 ) -> Finding | None:
     # Eager on a CPU has no TF32, and on a GPU it leaves that out for some shapes.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        program, references = generate(seed, [DEVICES[name] for name in targets], only)
+        program, references = generate(seed, [DEVICES[name] for name in targets], only, is_dynamic)
         return _finding(seed, program, references, targets, shrinks)
 
 

@@ -38,7 +38,7 @@ class Failure:
 
 
 def check(program: Program, reference: Reference, target: str) -> Failure | None:
-    arguments = reference.fresh_arguments()
+    arguments, problem, call = reference.fresh_arguments(), None, ""
     try:
         with _planning_for(program), _allowing_other_calls(), torch.no_grad():
             if target == "ptx":
@@ -47,10 +47,14 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
                 )
                 return None
             compiled = _compile(program, [*arguments.values()], target)
-            problem = reference.judge(arguments, compiled(*arguments.values()))
+            for number, expected in enumerate((reference, *reference.later), 1):
+                call = f"in call {number}: " if reference.later else ""
+                arguments = expected.fresh_arguments() if number > 1 else arguments
+                if problem := expected.judge(arguments, compiled(*arguments.values())):
+                    break
     except Exception as error:
-        return Failure(type(error).__name__, str(error).strip())
-    return Failure(MISMATCH, problem) if problem else None
+        return Failure(type(error).__name__, call + str(error).strip())
+    return Failure(MISMATCH, call + problem) if problem else None
 
 
 def _planning_for(program: Program) -> AbstractContextManager[Any]:
@@ -85,8 +89,11 @@ def _options(program: Program, target: str) -> dict[str, Any]:
 
 def _compile(program: Program, arguments: list[torch.Tensor], target: str) -> Callable[..., Any]:
     options = _options(program, target)
-    if target != TRACER and not program.through_dynamo:
+    if target != TRACER and not program.through_dynamo and not program.resizings:
         return torch_mlc.compile(program.function(), arguments, **options)
     torch.compiler.reset()
     backend = tracing_backend if target == TRACER else "mlc"
-    return torch.compile(program.function(), backend=backend, options=options, fullgraph=True)
+    function, dynamic = program.function(), bool(program.resizings)
+    return torch.compile(
+        function, backend=backend, options=options, fullgraph=True, dynamic=dynamic
+    )

@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from .program import Freedom, Statement
+from .program import Freedom, Statement, marked, tuple_of
 from .reference import Unusable, run_eagerly
 
 FLOATS = (torch.float32,) * 5 + (torch.bfloat16,) * 3 + (torch.float16,) * 2 + (torch.float64,)
@@ -24,8 +24,9 @@ _MEDIUM, _LONG = (40, 63, 64, 72, 97, 128, 130, 201), (50257, 65536, 100003, 131
 
 
 class Draft:
-    def __init__(self, rng: random.Random) -> None:
-        self.rng = rng
+    def __init__(self, rng: random.Random, is_dynamic: bool = False) -> None:
+        self.rng, self.is_dynamic = rng, is_dynamic
+        self._written: Callable[[int], str] = marked if is_dynamic else str
         self.inputs: list[Statement] = []
         self.body: list[Statement] = []
         self.known: dict[str, Tensor] = {}
@@ -107,25 +108,29 @@ class Draft:
         if len(shape) > 1 and self.chance(0.25):
             self.rng.shuffle(order)
             view = f".permute({[order.index(axis) for axis in range(len(shape))]})"
-        sizes = [shape[axis] for axis in order]
+        sizes = [self._written(shape[axis]) for axis in order]
         if sizes and self.chance(0.25):
             axis = self.rng.randrange(len(sizes))
             start, step = self.rng.choice((0, 1, 3, 8)), self.rng.choice((1, 1, 2, 3))
-            sizes[axis] = start + sizes[axis] * step
+            whole = start + shape[order[axis]] * step
+            sizes[axis] = f"{start} + {sizes[axis]} * {step}" if self.is_dynamic else str(whole)
             view = f"[{':, ' * axis}{start}::{step}]{view}"
         elif sizes and self.chance(0.07):
-            sizes[self.rng.randrange(len(sizes))] = 1
-            view += f".expand({list(shape)})"
+            sizes[self.rng.randrange(len(sizes))] = "1"
+            view += f".expand({self._shape(shape)})"
         is_special = self._has_special_values and not is_plain and self.chance(0.7)
         special = ", special=True" if is_special else ""
-        return self.argument(f"values({tuple(sizes)}, {dtype}, seed={self._seed()}{special}){view}")
+        return self.argument(
+            f"values({tuple_of(sizes)}, {dtype}, seed={self._seed()}{special}){view}"
+        )
 
     def new_indices(self, shape: Sequence[int], size: int, *, negative: bool = False) -> str:
-        low = -size if negative else 0
-        return self.argument(f"indices({tuple(shape)}, {low}, {size}, seed={self._seed()})")
+        high = self._written(size)
+        low = f"-{high}" if negative else 0
+        return self.argument(f"indices({self._shape(shape)}, {low}, {high}, seed={self._seed()})")
 
     def new_permutation(self, shape: Sequence[int], axis: int) -> str:
-        return self.argument(f"permutations({tuple(shape)}, {axis}, seed={self._seed()})")
+        return self.argument(f"permutations({self._shape(shape)}, {axis}, seed={self._seed()})")
 
     def argument(self, expression: str) -> str:
         return self._append(self.inputs, Statement(f"x{len(self.inputs)}", expression))
@@ -137,6 +142,9 @@ class Draft:
         self.known[statement.name] = run_eagerly(statement, self.known)
         statements.append(statement)
         return statement.name
+
+    def _shape(self, shape: Sequence[int]) -> str:
+        return tuple_of(map(self._written, shape))
 
     def _seed(self) -> int:
         return self.rng.randrange(1000)

@@ -9,6 +9,7 @@ from . import arithmetic, attention, movement, products, vectors
 from .draft import Draft
 from .program import Program
 from .reference import Reference, Unusable
+from .resizing import with_resizings
 
 _WEIGHTS = {
     arithmetic.pointwise: 32,
@@ -31,21 +32,23 @@ _WEIGHTS = {
 
 
 def generate(
-    seed: int, devices: Sequence[str] = ("cpu",), only: str | None = None
+    seed: int, devices: Sequence[str] = ("cpu",), only: str | None = None, is_dynamic: bool = False
 ) -> tuple[Program, dict[str, Reference]]:
     """The first usable program of the seed's sequence, and what it should give on each device.
     With `only`, it has generated `"products"`, or starts with generated `"attention"`."""
     rng = random.Random(seed)
     while True:
-        program = draw(rng, attends=only == "attention")
+        program = draw(rng, only == "attention", is_dynamic)
         if only and not (program.has_product and program.generates_products):
             continue
         with suppress(Unusable):
+            if is_dynamic:
+                program = with_resizings(program, rng)
             return program, {device: Reference(program, device) for device in set(devices)}
 
 
-def draw(rng: random.Random, attends: bool = False) -> Program:
-    draft, length = Draft(rng), rng.randint(2, 8)
+def draw(rng: random.Random, attends: bool = False, is_dynamic: bool = False) -> Program:
+    draft, length = Draft(rng, is_dynamic), rng.randint(2, 8)
     draft.new(draft.shape(), draft.main_dtype)
     while attends and not draft.body:
         with draft.attempt():

@@ -7,6 +7,11 @@ import torch
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -1.5, 300.0, -300.0, math.inf, -math.inf, math.nan)
 
 
+def size(first: int) -> int:
+    """Marks a size that a later call may change."""
+    return first
+
+
 def values(
     shape: tuple[int, ...], dtype: torch.dtype, seed: int, special: bool = False
 ) -> torch.Tensor:

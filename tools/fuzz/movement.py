@@ -38,7 +38,8 @@ def _view_of(draft: Draft, x: str) -> str:
     rng, shape = draft.rng, list(draft[x].shape)
     if not shape or draft.chance(0.1):
         position = rng.randint(0, len(shape))
-        sizes = [*shape[:position], rng.choice((1, 1, 2, 5, 8)), *shape[position:]]
+        kept = [-1] * len(shape) if draft.is_dynamic else shape
+        sizes = [*kept[:position], rng.choice((1, 1, 2, 5, 8)), *kept[position:]]
         return f"{x}.unsqueeze({position}).expand({sizes})"
     axis, other = draft.axis(x), draft.axis(x)
     size = max(shape[axis], 1)

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -11,13 +11,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F  # noqa: F401
 
-from .inputs import indices, permutations, values  # noqa: F401
+from .inputs import indices, permutations, size, values  # noqa: F401
 
 NAME = re.compile(r"\b[xv]\d+\b")
+SIZE = re.compile(r"\bsize\((\d+)\)")
 _PRODUCT = re.compile(r" @ |F\.linear|F\.conv|mm\(|einsum|attention")
 
 # Programs run in this module's globals, because Dynamo imports the module of a function.
 _GLOBALS = globals()
+
+
+Resizing = tuple[tuple[int, int], ...]
+"""Pairs of a size in the first call, and what it is in a later one."""
 
 
 class Freedom(enum.Enum):
@@ -52,6 +57,9 @@ class Statement:
     def evaluate(self, known: dict[str, Tensor]) -> Tensor:
         return eval(_compiled(self.expression), _GLOBALS, known)
 
+    def __str__(self) -> str:
+        return f"{self.name} = {self.expression}"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -65,6 +73,17 @@ class Program:
     """If set, kernels get random schedules in place of the compiler's choice."""
     generates_products: bool = False
     """Whether it is compiled with `library_calls=False`, as far as its ops allow."""
+    resizings: tuple[Resizing, ...] = ()
+    """If there are any, it is compiled with `dynamic=True`, and called once more for each."""
+
+    def resized(self, resizing: Resizing) -> "Program":
+        """The program of one call."""
+
+        def new_size(match: re.Match[str]) -> str:
+            return str(dict(resizing).get(int(match[1]), match[1]))
+
+        inputs = (replace(s, expression=SIZE.sub(new_size, s.expression)) for s in self.inputs)
+        return replace(self, inputs=tuple(inputs), resizings=())
 
     def arguments(self, device: str = "cpu") -> dict[str, Tensor]:
         known: dict[str, Tensor] = {}
@@ -108,18 +127,32 @@ class Program:
 
     def _definition(self) -> str:
         lines = [f"def program({', '.join(statement.name for statement in self.inputs)}):"]
-        lines += [f"    {statement.name} = {statement.expression}" for statement in self.body]
+        lines += [f"    {statement}" for statement in self.body]
         return "\n".join([*lines, f"    return [{', '.join(self.outputs)}]"])
 
     def __str__(self) -> str:
-        lines = [f"{statement.name} = {statement.expression}" for statement in self.inputs]
-        lines.append(self._definition())
-        lines.append(f"# Through {'torch' if self.through_dynamo else 'torch_mlc'}.compile")
+        lines = [*map(str, self.resized(()).inputs), self._definition()]
+        uses_dynamo = self.through_dynamo or self.resizings
+        lines.append(f"# Through {'torch' if uses_dynamo else 'torch_mlc'}.compile")
+        if self.resizings:
+            lines[-1] += ", with dynamic=True"
         if self.generates_products:
             lines[-1] += ", with library_calls=False"
         if self.schedule_seed is not None:
             lines[-1] += f", with random schedules from seed {self.schedule_seed}"
+        for number, resizing in enumerate(self.resizings, 2):
+            lines += [f"# Call {number}:", *(f"#   {s}" for s in self.resized(resizing).inputs)]
         return "\n".join(lines)
+
+
+def marked(count: int) -> str:
+    """Dynamo compiles anew for 0 and 1, and they broadcast, so they stay."""
+    return f"size({count})" if count > 1 else str(count)
+
+
+def tuple_of(texts: Iterable[str]) -> str:
+    parts = list(texts)
+    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -92,10 +92,12 @@ class _Imitation:
 
 
 class Reference:
-    """Raises `Unusable` unless every correct compiler would match it."""
+    """Raises `Unusable` unless every correct compiler would match it. `later` has the references
+    of a dynamic program's other calls."""
 
     def __init__(self, program: Program, device: str = "cpu") -> None:
         self._program = program
+        self.later = [Reference(program.resized(each), device) for each in program.resizings]
         # The CPU goes first: it raises on a bad index, after which a GPU would be lost.
         self._cpu_arguments, self._eager = _run_program(program, "cpu")
         _refuse_writes_through_unfold(program, self._eager)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from .program import NAME, Program, Statement
+from .program import NAME, Program, Statement, marked, tuple_of
 
 # A size, an index or a width, but no part of a name, of a float or of a seed.
 _INTEGER = re.compile(r"(?<![\w.=])\d+(?![\w.])")
@@ -34,6 +34,7 @@ def _simpler(program: Program) -> Iterator[Program]:
         known[statement.name] = statement.evaluate(known)
     yield replace(program, schedule_seed=None)
     yield replace(program, through_dynamo=False)
+    yield from _fewer_resizings(program)
     for end, statement in enumerate(program.body, 1):
         yield replace(program, body=program.body[:end], outputs=(statement.name,))
         if len(program.outputs) > 1:
@@ -41,14 +42,28 @@ def _simpler(program: Program) -> Iterator[Program]:
     for statement in reversed(program.body):
         yield from _without(program, statement, known)
     for statement in program.inputs:
-        yield _edited(program, statement.expression, _plain(known[statement.name]))
+        yield _edited(program, statement.expression, _plain(program, known[statement.name]))
         yield _edited(
             program, statement.expression, statement.expression.replace("=True", "=False")
         )
     text = " ".join(statement.expression for statement in (*program.inputs, *program.body))
     for number in sorted({int(digits) for digits in _INTEGER.findall(text)}, reverse=True):
         for smaller in sorted({2, number // 8, number // 2} & set(range(2, number))):
-            yield _substituted(program, _INTEGER, str(number), str(smaller))
+            resizings = tuple(
+                tuple((smaller if old == number else old, new) for old, new in resizing)
+                for resizing in program.resizings
+            )
+            edited = _substituted(program, _INTEGER, str(number), str(smaller))
+            yield replace(edited, resizings=resizings)
+
+
+def _fewer_resizings(program: Program) -> Iterator[Program]:
+    """An empty resizing repeats the first call, and so tests `dynamic=True` alone."""
+    for resizing in program.resizings:
+        yield replace(program.resized(()), through_dynamo=True)
+        yield replace(program, resizings=(resizing,))
+        for dropped in resizing:
+            yield replace(program, resizings=(tuple(p for p in resizing if p != dropped),))
 
 
 def _without(program: Program, statement: Statement, known: dict[str, Tensor]) -> Iterator[Program]:
@@ -60,12 +75,13 @@ def _without(program: Program, statement: Statement, known: dict[str, Tensor]) -
             yield _substituted(rest, NAME, statement.name, operand)
     name = f"x{max(int(s.name[1:]) for s in program.inputs) + 1}"
     for special in (False, True):
-        inputs = (*rest.inputs, Statement(name, _plain(result, special)))
+        inputs = (*rest.inputs, Statement(name, _plain(program, result, special)))
         yield _substituted(replace(rest, inputs=inputs), NAME, statement.name, name)
 
 
-def _plain(like: Tensor, special: bool = False) -> str:
-    return f"values({tuple(like.shape)}, {like.dtype}, seed=0{', special=True' * special})"
+def _plain(program: Program, like: Tensor, special: bool = False) -> str:
+    shape = tuple_of(map(marked if program.resizings else str, like.shape))
+    return f"values({shape}, {like.dtype}, seed=0{', special=True' * special})"
 
 
 def _mapped(program: Program, edit: Callable[[str], str]) -> Program:
