@@ -10,10 +10,12 @@ from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
 from torch_mlc.analysis.fusion_groups import FusionGroups
 from torch_mlc.analysis.memory import is_in_memory, memory_root
 from torch_mlc.analysis.nodes import Node
+from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.placement import Order
 from torch_mlc.analysis.settled import settled_inputs
+from torch_mlc.indexing import ZERO, Expr, dense_strides, identity_index, linearize, product
 from torch_mlc.ir import builder
-from torch_mlc.ir.buffers import dtype_of, set_argument_specs, set_result_specs
+from torch_mlc.ir.buffers import buffer_attr, dtype_of, set_argument_specs, set_result_specs
 from torch_mlc.ir.casts import keep_rounding
 from torch_mlc.ir.graph_builder import empty_tensor, materialize
 from torch_mlc.ir.library import BORROWS, MUTATES
@@ -66,7 +68,20 @@ class Fuse(Pass):
 
     def run(self, module: ir.Module) -> None:
         entry = entry_function(module)
+        _store_results_early(entry)
         _Outliner(module, entry, FusionGroups(entry, functions(module))).run()
+
+
+def _store_results_early(entry: ir.Operation) -> None:
+    """A kernel runs where its last op stood. Were all results stored at the end, what they are
+    computed from would stay alive until then: in a backward pass, every saved activation."""
+    ops = operations(body(entry))
+    positions = {op: position for position, op in enumerate(ops)}
+    for result in ops[-1].operands:
+        if (op := produced_by(memory_root(result), "mlc.materialize")) is not None:
+            sources = [source for value in op.operands if (source := producer(value)) is not None]
+            if sources and all(source.name != "mlc.materialize" for source in sources):
+                op.move_after(max(sources, key=positions.__getitem__))
 
 
 class _Outliner:
@@ -125,18 +140,52 @@ class _Outliner:
             marks = self.callees[callee_name(call)].attributes
             if BORROWS not in marks or MUTATES in marks:
                 changing.update(map(memory_root, call.operands))
+        returned = set(map(memory_root, self.ops[-1].operands))
         copies = {}
         for node in schedule:
             own = [anchor.value for anchor in node.anchors if anchor.value in stored]
-            for copy in (value for value in own if value not in changing):
-                op = produced_by(copy, "mlc.materialize")
-                if op is not None and op.operands[0] in own and not is_in_memory(op.operands[0]):
-                    copies[op.operands[0]] = copy
+            first: dict[tuple[ir.Value, Expr], ir.Value] = {}
+            # Two results never share memory, so it is the others that give way.
+            for copy in sorted(own, key=lambda value: value not in returned):
+                if copy in changing or (contents := self._contents(copy)) is None:
+                    continue
+                if first.setdefault(contents, copy) != copy and copy not in returned:
+                    copies[copy] = first[contents]
+                elif contents[0] in own and not is_in_memory(contents[0]):
+                    copies[contents[0]] = copy
         return copies
+
+    def _contents(self, copy: ir.Value) -> tuple[ir.Value, Expr] | None:
+        """For an `mlc.materialize` of a value or of a mere reshaping of one, that value, and where
+        in the copy each of its elements lies."""
+        op, shapes, strides = (
+            produced_by(copy, "mlc.materialize"),
+            self.groups.shapes,
+            self.groups.strides,
+        )
+        if op is None:
+            return None
+        point = identity_index(shapes.of(copy))
+        own_place = linearize(point, strides[copy])
+        levels = list(through_views(op.operands[0], point, shapes))
+        source, place, guards = next((x for x in levels if x.value in strides), levels[-1])
+        if source == op.operands[0]:
+            return source, own_place
+        shape = shapes.of(source)
+        steps = strides.get(source) or dense_strides(shape)
+        is_whole = not guards and product(shape) == product(shapes.of(copy))
+        if not is_whole or linearize(place, steps) != own_place:
+            return None
+        return source, linearize(identity_index(shape), steps)
 
     def _resolve(self, value: ir.Value) -> ir.Value:
         """An operand for a call. Aliases and constants are copied when first needed."""
-        value = self.copies.get(value, value)
+        if value in self.copies and value not in self.current:
+            copy = self._resolve(self.copies[value])
+            if self._is_reshaped(value):
+                attributes = {"buffer": buffer_attr(self._spec(value)), "offset": map_attr([ZERO])}
+                copy = builder.value("mlc.alias", [copy], value.type, **attributes)
+            self.current[value] = copy
         op = producer(value)
         if op is not None and value not in self.current:
             for operand in op.operands:
@@ -144,8 +193,16 @@ class _Outliner:
             clone(op, self.current)
         return self.current.get(value, value)
 
+    def _is_reshaped(self, value: ir.Value) -> bool:
+        copy = self.copies[value]
+        return copy.type != value.type or (
+            copy.owner.operands[0] != value
+            and self.groups.strides[copy] != self.groups.strides[value]
+        )
+
     def _spec(self, value: ir.Value) -> TensorSpec:
-        value = self.copies.get(value, value)
+        if value in self.copies and not self._is_reshaped(value):
+            value = self.copies[value]
         if value in self.groups.specs:
             return self.groups.specs[value]
         shape, strides = self.groups.shapes.of(value), self.groups.strides[value]
