@@ -8,6 +8,7 @@ from tools.accuracy import compare_runs
 from torch import nn
 
 import torch_mlc
+from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.report import report_of
 
 
@@ -80,6 +81,20 @@ def library_attention(monkeypatch):
     """As on a GPU for which generated attention is not tuned."""
     name = "torch_mlc.frontend.products.reason_to_call_attention"
     monkeypatch.setattr(name, lambda *_: "the test wants the library")
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Collects the plan of each graph that is compiled, whether forward, backward or neither."""
+    found, compile_ = [], CompiledGraph._compile
+
+    def noted(*arguments):
+        specialization = compile_(*arguments)
+        found.append(specialization.plan)
+        return specialization
+
+    monkeypatch.setattr(CompiledGraph, "_compile", torch.compiler.disable(noted))
+    return found
 
 
 @pytest.fixture

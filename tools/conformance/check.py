@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._inductor import config as compile_config
 
 from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.frontend.products import Products
@@ -49,6 +50,8 @@ def check(name: str, dtype_name: str, settings: Settings) -> Result | None:
         warnings.catch_warnings(action="ignore"),
         torch.no_grad(),
         torch._dynamo.config.patch(_TRACING),
+        # Generated random ops have a stream of their own, which eager's values cannot judge.
+        compile_config.patch(fallback_random=True),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         mock.patch.object(Products, "reason_to_call_library", lambda *_: None)
         if settings.generates_products

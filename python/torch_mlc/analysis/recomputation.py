@@ -20,6 +20,7 @@ _MOST_INSTRUCTIONS = 8
 _MOST_WITHOUT_READS = 24
 # These take tens of instructions.
 _SLOW_OPS = {"math.sin", "math.cos", "math.tan", "math.powf", "math.erf", "math.tanh", "math.log"}
+_SLOW_OPS |= {"mlc.philox"}
 
 
 class _Recipe(NamedTuple):

@@ -5,6 +5,7 @@ of all the scores. So the graph gets an op of our own, which tracing cannot see 
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from torch_mlc.frontend.origins import op_name
+from torch_mlc.frontend.training.fixed_masks import equivalent_flag, example_of
 
 _LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _LIBRARY.define(
@@ -24,6 +26,7 @@ torch.library.register_fake("mlc::attention", F.scaled_dot_product_attention, li
 KEPT_ATTENTION = torch.ops.mlc.attention.default
 
 _SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def with_defaults(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -38,15 +41,37 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
     if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
         return
     attentions = [node for node in calls if node.target in _SPELLINGS]
+    flag_for = cache(equivalent_flag)  # The layers of a model share their mask.
     for node in attentions:
+        keywords: dict[str, Any] = {
+            **dict(zip(_PARAMETERS, node.args, strict=False)),
+            **node.kwargs,
+        }
+        keywords["shows_layout"] = not _is_laid_out_anew(node)
+        if (
+            _has_mask_and_gradients(keywords)
+            and (flag := flag_for(keywords["attn_mask"])) is not None
+        ):
+            keywords |= {"attn_mask": None, "is_causal": flag, "order": _axis_order(node)}
         with module.graph.inserting_before(node):
-            keywords = {**node.kwargs, "shows_layout": not _is_laid_out_anew(node)}
-            kept = module.graph.call_function(_attention, node.args, keywords)
+            kept = module.graph.call_function(_attention, (), keywords)
         kept.meta = node.meta
         node.replace_all_uses_with(kept)
         module.graph.erase_node(node)
     if attentions:
         module.recompile()
+
+
+def _has_mask_and_gradients(keywords: dict[str, Any]) -> bool:
+    if keywords.get("attn_mask") is None or keywords.get("is_causal", False) is not False:
+        return False
+    return any(example_of(keywords[name]).requires_grad for name in _PARAMETERS[:3])
+
+
+def _axis_order(node: fx.Node) -> list[int]:
+    """How the axes of eager's result lie in memory, outermost first."""
+    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in example_of(node).stride()]
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def _is_laid_out_anew(node: fx.Node) -> bool:
@@ -72,15 +97,19 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     shows_layout: bool = True,
+    order: Sequence[int] = (),
 ) -> torch.Tensor:
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     is_transformed = torch._C._are_functorch_transforms_active()
     is_subclass = any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
     if needs_gradients or dropout_p or is_transformed or is_subclass:
-        return F.scaled_dot_product_attention(
+        result = F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+        if order and shows_layout:  # Without its mask, it may have gone to another kernel.
+            return result.permute(*order).contiguous().movedim(list(range(len(order))), list(order))
+        return result
     device = query.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)

@@ -4,6 +4,7 @@ and a backward one. It also restores, around them, the aliasing and mutation tha
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,14 @@ from torch._guards import TracingContext
 
 from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.attention import keep_attention_whole
+from torch_mlc.frontend.changing_factors import respell_changing_factors
 from torch_mlc.frontend.compiled_graph import CompiledGraph
+from torch_mlc.frontend.foreach import unroll_foreach
 from torch_mlc.frontend.merged_arguments import MergedArguments
+from torch_mlc.frontend.seeding import seed_random_ops
+from torch_mlc.frontend.stacked_scalars import stack_scalars
+from torch_mlc.frontend.training.memory import for_backward, for_forward
+from torch_mlc.frontend.training.partition import partition
 from torch_mlc.frontend.view_writes import (
     refuse_writes_through_unfold,
     replace_idle_expansions,
@@ -43,6 +50,7 @@ def functionalize(
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     keep_attention_whole(module)
     replace_idle_expansions(module)
+    respell_changing_factors(module)
     everything = tuple(range(len(inputs)))
     groups = SharedStorage(inputs, everything).overlapping(inputs)
     try:
@@ -79,18 +87,29 @@ def _trace(
 ) -> Functionalized:
     forwards: list[tuple[CompiledGraph, int, Any]] = []
 
-    def compile_forward(graph: fx.GraphModule, traced: Sequence[Any]) -> CompiledGraph:
+    def compile_forward(
+        graph: fx.GraphModule, traced: Sequence[Any], trains: bool = True
+    ) -> CompiledGraph:
         refuse_writes_through_unfold(module, graph.graph)
         undo_expansions_exactly(module, graph)
         separate_repeated_elements(graph)
+        unroll_foreach(graph)
+        stack_scalars(graph)
+        seed_random_ops(graph)
         if merged:
             merged.mark(graph.graph)
-        compiled = CompiledGraph(graph, options)
-        forwards.append((compiled, len(traced), TracingContext.get().fw_metadata))
+        metadata: Any = TracingContext.get().fw_metadata
+        if metadata.bw_donated_idxs:
+            # We never write over a saved activation, so any call may ask for `retain_graph`.
+            metadata.bw_donated_idxs.clear()
+        compiled = CompiledGraph(graph, options, *([for_forward] if trains else []))
+        forwards.append((compiled, len(traced), metadata))
         return compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
-        compiled = CompiledGraph(graph, options)
+        unroll_foreach(graph)
+        seed_random_ops(graph)
+        compiled = CompiledGraph(graph, options, partial(for_backward, graph.graph))
         # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
         run = torch.compiler.disable(compiled.__call__)
         run._boxed_call = True
@@ -101,6 +120,8 @@ def _trace(
         inputs,
         fw_compiler=compile_forward,  # type: ignore[arg-type]
         bw_compiler=torch.compiler.disable(compile_backward),
+        inference_compiler=partial(compile_forward, trains=False),
+        partition_fn=partial(partition, options),
         keep_inference_input_mutations=True,
     )
     forward, argument_count, traced = forwards[0]

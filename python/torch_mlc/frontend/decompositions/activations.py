@@ -51,13 +51,19 @@ def gelu(x: Tensor, approximate: str, rough: bool) -> Tensor:
         return _times_sigmoid(
             x, x * (-2 * GELU_SCALE - 2 * GELU_SCALE * GELU_CUBIC * (x * x)), rough
         )
-    if rough:  # Half the instructions of `erf`, which is what lets it hide behind a matrix product.
-        distance, power = abs(x), x.like(_LOG_TAIL[0])
-        for coefficient in _LOG_TAIL[1:]:
-            power = scalar_op("math.fma", distance, power, coefficient)
-        tail = power.exp(rough)
-        return x * where(x < 0, tail, 1 - tail)
-    return 0.5 * x * (1 + aten("erf", x * math.sqrt(0.5)))
+    return x * normal_share(x, rough)
+
+
+def normal_share(x: Tensor, rough: bool) -> Tensor:
+    """How much of the normal distribution lies below `x`."""
+    if not rough:
+        return 0.5 * (1 + aten("erf", x * math.sqrt(0.5)))
+    # Half the instructions of `erf`, which is what lets it hide behind a matrix product.
+    distance, power = abs(x), x.like(_LOG_TAIL[0])
+    for coefficient in _LOG_TAIL[1:]:
+        power = scalar_op("math.fma", distance, power, coefficient)
+    tail = power.exp(rough)
+    return where(x < 0, tail, 1 - tail)
 
 
 @pointwise("elu")

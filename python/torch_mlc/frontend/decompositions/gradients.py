@@ -3,11 +3,24 @@
 import math
 from collections.abc import Sequence
 
-from torch_mlc.frontend.decompositions.activations import GELU_CUBIC, GELU_SCALE, sigmoid
-from torch_mlc.frontend.decompositions.concatenation import select_scatter, slice_scatter
+import torch
+
+from torch_mlc.frontend.decompositions.activations import (
+    GELU_CUBIC,
+    GELU_SCALE,
+    normal_share,
+    sigmoid,
+)
+from torch_mlc.frontend.decompositions.concatenation import (
+    concatenate,
+    select_scatter,
+    slice_scatter,
+)
+from torch_mlc.frontend.decompositions.gathers import gather
 from torch_mlc.frontend.decompositions.normalization import affine, last_axes, per_channel
-from torch_mlc.frontend.decompositions.reductions import average, axes_of, total
-from torch_mlc.frontend.decompositions.registry import decomposes, pointwise
+from torch_mlc.frontend.decompositions.reductions import average, axes_of, count, total
+from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes, pointwise
+from torch_mlc.frontend.decompositions.scatters import sums_at
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Tensor, aten, where
 
@@ -16,6 +29,35 @@ pointwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 pointwise("native_dropout_backward")(lambda grad, mask, scale: grad * mask * scale)
 pointwise("threshold_backward", exact=True)(lambda grad, x, limit: where(x <= limit, 0, grad))
 pointwise("hardsigmoid_backward", exact=True)(lambda grad, x: where(abs(x) < 3, grad / 6, 0))
+
+
+@pointwise("hardswish_backward", exact=True)
+def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+@pointwise("hardshrink_backward softshrink_backward", exact=True)
+def shrink_backward(grad: Tensor, x: Tensor, limit: Tensor) -> Tensor:
+    return where(abs(x) <= limit, 0, grad)
+
+
+@decomposes("log_sigmoid_backward", takes_empty=True)
+def log_sigmoid_backward(out: Layout, grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return grad.widened() * sigmoid(-x.widened())
+
+
+@pointwise("_prelu_kernel_backward")
+def prelu_backward(grad: Tensor, x: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+    return where(x > 0, grad, grad * slope), where(x > 0, 0, grad * x)
+
+
+@decomposes("glu_backward")
+def glu_backward(out: Layout, grad: Tensor, x: Tensor, dim: int) -> Tensor:
+    axis = axis_of(dim, x.rank)
+    half = grad.shape[axis]
+    gate = sigmoid(x.narrow(axis, half, half).widened())
+    through = grad.widened() * gate
+    return concatenate([through, through * x.narrow(axis, 0, half).widened() * (1 - gate)], axis)
 
 
 @pointwise("hardtanh_backward", exact=True)
@@ -37,9 +79,9 @@ def elu_backward(
     return where(x <= 0, grad * input_scale * slope, grad * scale)
 
 
-@pointwise("silu_backward")
-def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    gate = sigmoid(x)
+@pointwise("silu_backward", rough=True)
+def silu_backward(grad: Tensor, x: Tensor, rough: bool) -> Tensor:
+    gate = sigmoid(x, rough)
     return grad * gate * (1 + x * (1 - gate))
 
 
@@ -55,15 +97,15 @@ def softplus_backward(grad: Tensor, x: Tensor, beta: Tensor, threshold: Tensor) 
     return where(scaled > threshold, grad, grad * sigmoid(scaled))
 
 
-@pointwise("gelu_backward")
-def gelu_backward(grad: Tensor, x: Tensor, approximate: str) -> Tensor:
+@pointwise("gelu_backward", rough=True)
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str, rough: bool) -> Tensor:
     square = x * x
     if approximate == "tanh":
-        gate = (GELU_SCALE * (x + GELU_CUBIC * (square * x))).tanh()
-        slope = (1 - gate * gate) * (GELU_SCALE * (1 + 3 * GELU_CUBIC * square))
-        return grad * (0.5 * (1 + gate) + 0.5 * x * slope)
-    density = (-0.5 * square).exp() * (1 / math.sqrt(2 * math.pi))
-    return grad * (0.5 * (1 + aten("erf", x * math.sqrt(0.5))) + x * density)
+        gate = sigmoid(x * (2 * GELU_SCALE + 2 * GELU_SCALE * GELU_CUBIC * square), rough)
+        slope = 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * square
+        return grad * gate * (1 + x * (1 - gate) * slope)
+    density = (-0.5 * square).exp(rough) * (1 / math.sqrt(2 * math.pi))
+    return grad * (normal_share(x, rough) + x * density)
 
 
 @decomposes("_softmax_backward_data")
@@ -144,6 +186,57 @@ def group_norm_backward(
     others = [0, *range(2, x.rank)]
     for_weight, for_bias = total(grad * normal.reshape(x.shape), others), total(grad, others)
     return for_x, for_weight.reshape([channels]), for_bias.reshape([channels])
+
+
+@decomposes("native_batch_norm_backward", takes_empty=True)
+def batch_norm_backward(
+    out: Layout,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
+    mean: Tensor | None,
+    scale: Tensor | None,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Outside training, the saved statistics are empty."""
+    if not x.numel:
+        raise Declined("an operand is empty")
+    grad, x = grad.widened(), x.widened()
+    if not training:
+        assert running_variance is not None
+        mean, scale = running_mean, (running_variance.widened().to(x.dtype) + eps).rsqrt()
+    assert mean is not None and scale is not None
+    channels, others = x.shape[1], [0, *range(2, x.rank)]
+    mean, scale = (
+        item.widened().to(x.dtype).reshape([channels, *[1] * (x.rank - 2)])
+        for item in (mean, scale)
+    )
+    normal = (x - mean) * scale
+    for_weight, for_bias = total(grad * normal, others), total(grad, others)
+    if training:
+        grad = grad - for_bias / count(x, others) - normal * (for_weight / count(x, others))
+    for_x = grad * affine(scale, per_channel(weight, x), None)
+    return for_x, for_weight.reshape([channels]), for_bias.reshape([channels])
+
+
+@decomposes("embedding_dense_backward")
+def embedding_backward(
+    out: Layout, grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """Sums in f32, as eager does on a GPU."""
+    grad = grad.widened().reshape([indices.numel, out.shape[1]])
+    indices = indices.to(torch.int64).reshape([indices.numel])
+    if by_frequency:
+        ones = Tensor(indices.shape, torch.int32, 1)
+        uses = gather(sums_at(ones, indices, out.shape[0]), indices.shape, [indices])
+        grad /= uses.to(grad.dtype).reshape([indices.numel, 1])
+    if padding >= 0:
+        grad = where(indices.ne(padding).reshape([indices.numel, 1]), grad, 0)
+    return sums_at(grad, indices, out.shape[0])
 
 
 @decomposes("slice_backward")

@@ -9,7 +9,7 @@ from torch_mlc.frontend.decompositions.gathers import gather
 from torch_mlc.frontend.decompositions.reductions import average, total
 from torch_mlc.frontend.decompositions.registry import decomposes, operand
 from torch_mlc.frontend.metadata import Layout
-from torch_mlc.frontend.tensor import Tensor, aten, iota, minimum, where
+from torch_mlc.frontend.tensor import Tensor, aten, iota, maximum, minimum, where
 
 # ATen's `Reduction`.
 NONE, MEAN, SUM = range(3)
@@ -106,13 +106,37 @@ def nll_loss_backward(
     ignored: int,
     total_weight: Tensor,
 ) -> Tensor:
+    is_target, share = _shares(grad, x, target, weight, reduction, ignored, total_weight)
+    return where(is_target, -share, 0)
+
+
+@decomposes("mlc.cross_entropy_backward")
+def cross_entropy_backward(
+    out: Layout, grad: Tensor, x: Tensor, peak: Tensor, log_total: Tensor, *settings: Any
+) -> Tensor:
+    *of_loss, is_half = settings
+    is_target, share = _shares(grad, x, *of_loss)
+    scaled = (x.widened() - peak - log_total).exp(rough=is_half) * share
+    return where(is_target, scaled - share, scaled)
+
+
+def _shares(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Where each sample's class is, and how much of the loss's gradient falls to the sample."""
     axis, classes, counts = _targets(x, target, ignored)
     weights = _weights(x.widened(), weight, classes, counts)
-    is_target = iota(x.shape, axis, torch.int64).eq(classes) & counts
     grad = grad.widened().reshape(weights.shape if reduction == NONE else [])
     if reduction == MEAN:
         grad /= total_weight.widened()
-    return where(is_target, -grad * weights, 0)
+    positions = iota(x.shape, axis)
+    return positions.eq(classes.to(positions.dtype)), where(counts, grad * weights, 0)
 
 
 @decomposes("mse_loss_backward")
@@ -121,3 +145,22 @@ def mse_loss_backward(
 ) -> Tensor:
     grad, x, target = (operand(item, out.dtype) for item in (grad, x, target))
     return (x - target) * (2 / out.numel if reduction == MEAN else 2) * grad
+
+
+@decomposes("huber_loss_backward")
+def huber_loss_backward(
+    out: Layout, grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
+) -> Tensor:
+    grad, x, target = (operand(item, out.dtype) for item in (grad, x, target))
+    slope = minimum(maximum(x - target, -delta), delta)
+    return slope * (grad / out.numel if reduction == MEAN else grad)
+
+
+@decomposes("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(
+    out: Layout, grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    grad, x, target = (operand(item, out.dtype) for item in (grad, x, target))
+    error = x - target
+    slope = where(error <= -beta, -1, where(error >= beta, 1, error / beta))
+    return slope * (grad / out.numel if reduction == MEAN else grad)

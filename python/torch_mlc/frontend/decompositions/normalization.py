@@ -41,10 +41,16 @@ def safe_softmax(out: Layout, x: Tensor, dim: int, dtype: object) -> Tensor:
 
 @decomposes("_log_softmax")
 def log_softmax(out: Layout, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    peak, log_total = softmax_statistics(out, x, dim)
+    return x.widened() - peak - log_total
+
+
+@decomposes("mlc.softmax_statistics")
+def softmax_statistics(out: Layout, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     x, axes = x.widened(), axes_of(x, dim)
-    shifted = x - greatest(x, axes)
+    peak = greatest(x, axes)
     # The terms that matter to the sum are near zero, where a rough exponential is good.
-    return shifted - total(shifted.exp(rough=True), axes).log()
+    return peak, total((x - peak).exp(rough=True), axes).log()
 
 
 def last_axes(x: Tensor, shape: Sequence[int]) -> range:

@@ -35,7 +35,7 @@ def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rul
 
     def register(rule: Rule) -> Rule:
         for name in names.split():
-            qualified = name if name.startswith("prims.") else f"aten.{name}"
+            qualified = name if name.startswith(("prims.", "mlc.")) else f"aten.{name}"
             assert qualified not in _RULES, qualified
             _RULES[qualified] = rule
         if takes_empty:

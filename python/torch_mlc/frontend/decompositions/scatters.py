@@ -20,7 +20,7 @@ from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomp
 from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Operand, Tensor
-from torch_mlc.ir import builder
+from torch_mlc.ir import builder, graph_builder
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,14 @@ def _slices(x: Tensor, dim: int, indices: Tensor, values: Operand, adds: bool = 
         raise Declined("its destination is a scalar")
     shape, picks = advanced_index(x, {axis: indices.reshape([indices.numel])})
     return Scatter(_spread(values, x, shape), picks, adds)
+
+
+def sums_at(values: Tensor, indices: Tensor, size: int) -> Tensor:
+    """`size` rows, each the sum of the rows of `values` that have its index."""
+    zeros = Tensor((size, *values.shape[1:]), values.dtype, 0)
+    scatter = _slices(zeros, 0, indices, values, adds=True)
+    memory = graph_builder.materialize(zeros.builtin, Layout.dense(zeros.dtype, zeros.shape).spec())
+    return Tensor(zeros.shape, zeros.dtype, scatter.into(memory))
 
 
 @decomposes("index_copy.default")

@@ -1,0 +1,54 @@
+"""Keeps a changing Python float, such as a learning rate, from causing a recompile at every step.
+
+AOTAutograd makes such a float an argument only where it is an operand of plain arithmetic. It
+becomes a constant as the `alpha` of an addition, or in an op on lists, which is how optimizers use
+it. So before tracing, those are respelled as plain arithmetic.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.frontend.origins import op_name
+
+_SUMS = ("add", "add_", "sub", "sub_")
+_ARITHMETIC = (*_SUMS, "mul", "mul_", "div", "div_")
+
+
+def respell_changing_factors(module: fx.GraphModule) -> None:
+    changed = False
+    for node in module.graph.nodes:
+        name = op_name(node).removeprefix("_foreach_")
+        is_torchs = node.op == "call_method" or node.target is vars(torch).get(op_name(node))
+        if name not in _ARITHMETIC or not is_torchs or len(node.args) != 2:
+            continue
+        is_on_lists = name != op_name(node)
+        if node.kwargs.keys() == {"alpha"} and _changes(node.kwargs["alpha"]):
+            node.target = _add_to_each if is_on_lists else _add_scaled
+        elif is_on_lists and not node.kwargs and _changes(node.args[1]):
+            node.target = _apply_to_each
+        else:
+            continue
+        node.op, node.args, changed = "call_function", (name, *node.args), True
+    if changed:
+        module.recompile()
+
+
+def _changes(item: Any) -> bool:
+    return isinstance(item, fx.Node) and isinstance(item.meta.get("example_value"), torch.SymFloat)
+
+
+def _add_scaled(name: str, x: torch.Tensor, y: Any, alpha: float) -> torch.Tensor:
+    scaled = (y.to(torch.result_type(x, y)) if isinstance(y, torch.Tensor) else y) * alpha
+    return getattr(x, name)(scaled)
+
+
+def _add_to_each(name: str, xs: Sequence[torch.Tensor], ys: Any, alpha: float) -> list[Any]:
+    ys = ys if isinstance(ys, Sequence) else [ys] * len(xs)
+    return [_add_scaled(name, x, y, alpha) for x, y in zip(xs, ys, strict=True)]
+
+
+def _apply_to_each(name: str, xs: Sequence[torch.Tensor], number: float) -> list[Any]:
+    return [getattr(x, name)(number) for x in xs]

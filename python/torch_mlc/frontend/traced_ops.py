@@ -1,0 +1,79 @@
+"""Adds ATen ops to a traced graph, each with the fake value that tracing would have recorded."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+
+# The user's line, the pass that an op belongs to, and the checkpointed region around it.
+_INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "custom")
+
+
+class Edit:
+    """Calling it adds an op before `anchor`, as a part of the same piece of the user's program."""
+
+    def __init__(self, anchor: fx.Node) -> None:
+        self._anchor = anchor
+
+    def __call__(self, op: Any, *arguments: Any, **keywords: Any) -> fx.Node:
+        graph, known = self._anchor.graph, self._anchor.meta
+        with graph.inserting_before(self._anchor):
+            node = graph.call_function(op, arguments, keywords)
+        inherit(node, self._anchor)
+        fakes, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+        with _as_in_tracing([fakes, known.get("val")]):
+            node.meta["val"] = op(*fakes, **named)
+        return node
+
+    def parts(self, node: fx.Node) -> list[fx.Node]:
+        return [self(operator.getitem, node, i) for i in range(len(node.meta["val"]))]
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Gives `new` the dtype and strides of `old`, which later views rely on. If it cannot,
+        `old` stays."""
+        wanted = old.meta["val"]
+        if new.meta["val"].dtype != wanted.dtype:
+            new = self(aten._to_copy.default, new, dtype=wanted.dtype)
+        if not _lie_alike(new.meta["val"], wanted):
+            new = self(aten.clone.default, new, memory_format=torch.contiguous_format)
+        if _lie_alike(new.meta["val"], wanted):
+            old.replace_all_uses_with(new)
+
+
+def inherit(node: fx.Node, original: fx.Node) -> None:
+    node.meta.update((key, original.meta[key]) for key in _INHERITED if key in original.meta)
+
+
+def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
+    found = (graph.find_nodes(op="call_function", target=target) for target in targets)
+    return sorted(node for nodes in found for node in nodes)
+
+
+def without_aliases(node: Any) -> Any:
+    """Autograd reaches a saved result through `detach`."""
+    while getattr(node, "target", None) in (aten.detach.default, aten.alias.default):
+        node = node.args[0]
+    return node
+
+
+@contextmanager
+def _as_in_tracing(fakes: Any) -> Iterator[None]:
+    mode = detect_fake_mode(fakes)
+    with mode or nullcontext(), enable_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+def _lie_alike(left: torch.Tensor, right: torch.Tensor) -> bool:
+    axes = zip(left.shape, left.stride(), right.stride(), strict=True)
+    return all(
+        statically_known_true(size == 1) or statically_known_true(ours == theirs)
+        for size, ours, theirs in axes
+    )

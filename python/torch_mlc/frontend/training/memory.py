@@ -1,0 +1,30 @@
+"""Keeps the peak memory of a training step down."""
+
+from dataclasses import replace
+
+from torch import fx
+
+from torch_mlc.plan import Place, Plan
+
+# With more, kernels take longer than their launches, and CUDA graphs have little to offer.
+_LARGEST_ARENA = 64 << 20
+
+
+def for_forward(plan: Plan) -> Plan:
+    """An arena is held for a whole call, and by CUDA graphs between calls too, so those of all the
+    graphs of a step would add to its saved activations. A large one is given up for torch's
+    allocator, through which the graphs share their memory."""
+    if plan.arena_bytes <= _LARGEST_ARENA:
+        return plan
+    places = tuple(Place(p.slot) if p.offset is not None else p for p in plan.places)
+    return replace(plan, places=places, arena_bytes=0, may_replay=False)
+
+
+def for_backward(graph: fx.Graph, plan: Plan) -> Plan:
+    """Also frees each saved activation and incoming gradient after its last use."""
+    released = tuple(
+        slot
+        for slot, node in enumerate(graph.find_nodes(op="placeholder"))
+        if not node.name.startswith("primals") and slot not in plan.written
+    )
+    return replace(for_forward(plan), released=released)

@@ -1,0 +1,49 @@
+"""Offers the partition narrower forms of what some gradients need."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.frontend.metadata import is_plain_tensor
+from torch_mlc.frontend.traced_ops import Edit, calls
+
+aten = torch.ops.aten
+
+
+def narrow_saved_values(graph: fx.Graph) -> None:
+    for node in calls(graph, aten.threshold_backward.default):
+        _compare_apart(node)
+    for node in calls(graph, aten.max_pool2d_with_indices_backward.default):
+        _narrow_indices(node)
+    pools = aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default
+    for node in calls(graph, *pools):
+        _keep_shape_alone(node)
+
+
+def _compare_apart(node: fx.Node) -> None:
+    """The gradient of a ReLU needs only a bool for each element."""
+    grad, x, limit = node.args
+    if is_plain_tensor(value := node.meta["val"]) and limit == 0:
+        edit = Edit(node)
+        zero = edit(aten.scalar_tensor.default, 0, dtype=value.dtype, device=value.device)
+        edit.replace(node, edit(aten.where.self, edit(aten.le.Scalar, x, 0), zero, grad))
+
+
+def _narrow_indices(node: fx.Node) -> None:
+    """Max pooling gives positions within a plane, in 64 bits."""
+    indices: Any = node.args[7]
+    area = math.prod(node.meta["val"].shape[-2:])
+    if isinstance(area, int) and area <= 2**31:
+        edit, dtype = Edit(node), torch.int16 if area <= 2**15 else torch.int32
+        narrow = edit(aten._to_copy.default, indices, dtype=dtype)
+        node.update_arg(7, edit(aten._to_copy.default, narrow, dtype=torch.int64))
+
+
+def _keep_shape_alone(node: Any) -> None:
+    """The gradient of a pool takes the pool's input, but never reads it."""
+    x = node.args[1].meta["val"]
+    if is_plain_tensor(x) and all(isinstance(size, int) for size in x.shape):
+        zeros = Edit(node)(aten.zeros.default, list(x.shape), dtype=x.dtype, device=x.device)
+        node.update_arg(1, zeros)

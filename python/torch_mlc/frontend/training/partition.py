@@ -1,0 +1,71 @@
+"""Cuts the joint graph into a forward and a backward one."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_mlc.frontend.metadata import graph_device
+from torch_mlc.frontend.seeding import seed_random_ops
+from torch_mlc.frontend.training.narrowing import narrow_saved_values
+from torch_mlc.frontend.training.padding import pad_products
+from torch_mlc.frontend.training.recomputing import recomputed_nodes
+from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
+from torch_mlc.options import Options
+from torch_mlc.runtime.library import flatten
+
+# Our choice leaves these slow searches nothing to find, and MLIR removes common subexpressions.
+_UNNEEDED = ("cse", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
+
+
+def partition(
+    options: Options, joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """We mark each node as activation checkpointing would, and PyTorch's partitioner, which also
+    knows about sizes, random numbers and collectives, carries that out."""
+    graph = joint.graph
+    seed_random_ops(joint, is_joint=True)
+    split_log_softmaxes(graph)
+    split_norms(graph)
+    narrow_saved_values(graph)
+    if graph_device(graph).type == "cuda" or options.target not in (None, "cpu"):
+        pad_products(graph)
+    graph.eliminate_dead_code()
+    if config.activation_memory_budget == 1:  # Under a budget, PyTorch chooses.
+        _mark(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
+    with config.patch(dict.fromkeys(_UNNEEDED, False)):
+        return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _forward_nodes(graph: fx.Graph, output_count: int) -> set[fx.Node]:
+    """The arguments, and what the forward pass's results and side effects are computed from."""
+    outputs = flatten(graph.output_node().args[0])[:output_count]
+    found = {output for output in outputs if isinstance(output, fx.Node)}
+    for node in reversed(graph.nodes):
+        if node.op == "placeholder":
+            is_needed = not node.name.startswith("tangents")
+        else:
+            is_late = "backward" in node.meta.get("partitioner_tag", "")
+            is_needed = node.op == "call_function" and not is_late and node.is_impure()
+        if is_needed or node in found:
+            found.update((node, *node.all_input_nodes))
+    return found | {n for n in graph.nodes if n.target is operator.getitem and n.args[0] in found}
+
+
+def _mark(graph: fx.Graph, forward: set[fx.Node]) -> None:
+    recomputed = recomputed_nodes(graph, forward)
+    for node in graph.nodes:
+        if node in recomputed:
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        elif node in forward and node.op == "call_function" and _gives_tensors(node):
+            # This forbids computing it again. It is saved only if the backward pass needs it.
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _gives_tensors(node: fx.Node) -> bool:
+    return any(isinstance(item, torch.Tensor) for item in flatten(node.meta.get("val")))

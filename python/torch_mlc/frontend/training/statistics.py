@@ -1,0 +1,137 @@
+"""Splits log-softmax and the norms into a reduction and pointwise work.
+
+The backward pass can then keep a few numbers for each row, and compute the rest again.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.frontend.decompositions import is_pointwise
+from torch_mlc.frontend.dtypes import HALVES
+from torch_mlc.frontend.library_ops import is_view, viewed_node
+from torch_mlc.frontend.metadata import is_plain_tensor
+from torch_mlc.frontend.traced_ops import Edit, calls, without_aliases
+from torch_mlc.frontend.training.ops import CROSS_ENTROPY_BACKWARD, SOFTMAX_STATISTICS
+
+aten = torch.ops.aten
+
+_LOSS_GRADIENTS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+
+
+def split_log_softmaxes(graph: fx.Graph) -> None:
+    """Cross entropy then stores no log-softmax, and its gradient is one pointwise op."""
+    statistics: dict[fx.Node, list[fx.Node]] = {}
+    for gradient in calls(graph, aten._log_softmax_backward_data.default):
+        logs = without_aliases(gradient.args[1])
+        if logs.target is not aten._log_softmax.default or not _is_plain(logs):
+            continue
+        if logs not in statistics:
+            edit = Edit(logs)
+            statistics[logs] = edit.parts(edit(SOFTMAX_STATISTICS, *logs.args[:2]))
+        _join_with_loss(gradient, logs, statistics[logs])
+    for logs, (peak, log_total) in statistics.items():
+        edit = Edit(logs)
+        shifted = edit(aten.sub.Tensor, logs.args[0], peak)
+        edit.replace(logs, edit(aten.sub.Tensor, shifted, log_total))
+
+
+def _is_plain(node: fx.Node) -> bool:
+    value = node.meta["val"]
+    return is_plain_tensor(value) and value.ndim > 0 and 0 not in _fixed(value.shape)
+
+
+def _fixed(sizes: torch.Size) -> list[int]:
+    return [size for size in sizes if isinstance(size, int)]
+
+
+def _join_with_loss(gradient: fx.Node, logs: fx.Node, statistics: list[fx.Node]) -> None:
+    """The sum over a row of the loss's gradient is its one nonzero element."""
+    loss: Any = gradient.args[0]
+    x, dim, widens = logs.args
+    assert isinstance(x, fx.Node) and isinstance(dim, int)
+    rank = x.meta["val"].ndim
+    if loss.target not in _LOSS_GRADIENTS or widens or dim % rank != min(1, rank - 1):
+        return
+    grad, _, *others, ignored, total_weight = loss.args
+    if isinstance(ignored, int):
+        edit, settings = Edit(gradient), (*others, ignored, total_weight, _comes_from_half(x))
+        edit.replace(gradient, edit(CROSS_ENTROPY_BACKWARD, grad, x, *statistics, *settings))
+
+
+def _comes_from_half(x: fx.Node) -> bool:
+    source = viewed_node(x)
+    if source.target is aten._to_copy.default:
+        source = source.all_input_nodes[0]
+    return source.meta["val"].dtype in HALVES
+
+
+def split_norms(graph: fx.Graph) -> None:
+    """Only where an activation follows, whose gradient would have the norm's result saved."""
+    for node in calls(graph, *_NORMS):
+        parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+        if not {0, 1, 2} <= parts.keys() or not _is_plain(parts[0]):
+            continue
+        result, mean, scale = parts[0], parts[1], parts[2]
+        # The CPU's kernels round their statistics to half precision.
+        if _meets_activation(result) and mean.meta["val"].dtype not in HALVES:
+            result.prepend(mean)
+            result.prepend(scale)
+            edit = Edit(result)
+            if (operands := _NORMS[node.target](edit, node.args, mean, scale)) is not None:
+                edit.replace(result, _normalized(edit, node.args[0], *operands))
+
+
+def _meets_activation(node: fx.Node) -> bool:
+    return any(
+        _meets_activation(user)
+        if is_view(user)
+        else is_pointwise(user.target) and user.target is not aten.add.Tensor
+        for user in node.users
+    )
+
+
+def _normalized(edit: Edit, x: Any, mean: Any, scale: Any, weight: Any, bias: Any) -> fx.Node:
+    result = edit(aten.mul.Tensor, edit(aten.sub.Tensor, x, mean), scale)
+    result = result if weight is None else edit(aten.mul.Tensor, result, weight)
+    return result if bias is None else edit(aten.add.Tensor, result, bias)
+
+
+def _of_layers(edit: Edit, arguments: Any, mean: fx.Node, scale: fx.Node) -> list[Any]:
+    return [mean, scale, *arguments[2:4]]
+
+
+def _of_batches(edit: Edit, arguments: Any, mean: fx.Node, scale: fx.Node) -> list[Any] | None:
+    x, weight, bias, *_, is_training, _, _ = arguments
+    return _along_channels(edit, x, mean, scale, weight, bias) if is_training else None
+
+
+def _of_groups(edit: Edit, arguments: Any, mean: fx.Node, scale: fx.Node) -> list[Any] | None:
+    x, weight, bias, _, channels, _, groups, _ = arguments
+    if not isinstance(channels, int):
+        return None
+
+    def repeated(statistic: fx.Node) -> fx.Node:
+        column = edit(aten.unsqueeze.default, statistic, 2)
+        copies = edit(aten.repeat.default, column, [1, 1, channels // groups])
+        return edit(aten.view.default, copies, [-1, channels])
+
+    return _along_channels(edit, x, repeated(mean), repeated(scale), weight, bias)
+
+
+def _along_channels(edit: Edit, x: fx.Node, *tensors: Any) -> list[Any]:
+    for _ in range(x.meta["val"].ndim - 2):
+        tensors = tuple(t and edit(aten.unsqueeze.default, t, -1) for t in tensors)
+    return list(tensors)
+
+
+# For each norm, its mean, scale, weight and bias, shaped so that they broadcast against its input.
+_NORMS: dict[Any, Callable[[Edit, Any, fx.Node, fx.Node], list[Any] | None]] = {
+    aten.native_layer_norm.default: _of_layers,
+    aten.native_group_norm.default: _of_groups,
+    aten._native_batch_norm_legit_functional.default: _of_batches,
+    aten._native_batch_norm_legit.no_stats: _of_batches,
+}

@@ -1,0 +1,366 @@
+"""Whole training steps: loss curves, what is saved and for how long, and autograd's features."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tools.accuracy import compare_runs
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import checkpoint
+
+from torch_mlc.frontend.training import memory, padding
+from torch_mlc.plan import Launch, LibraryCall
+
+pytestmark = pytest.mark.usually_on("cpu")
+
+
+class Block(nn.Module):
+    def __init__(self, width=32, heads=2):
+        super().__init__()
+        self.heads, self.norm1, self.norm2 = heads, nn.LayerNorm(width), nn.RMSNorm(width, 1e-5)
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, words=23, width=32):
+        super().__init__()
+        self.embedding, self.blocks = nn.Embedding(words, width), nn.Sequential(Block(), Block())
+        self.head = nn.Linear(width, words)
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.blocks(self.embedding(tokens)))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    @staticmethod
+    def batch(target):
+        tokens = target.randint(0, 23, 8, 12)
+        return tokens, (5 * tokens + 3) % 23
+
+    optimizer = partial(torch.optim.AdamW, lr=1e-3)
+
+
+class ConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(2, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()),
+            *(nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()),
+            *(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(32, 4)),
+        )
+
+    def forward(self, images, labels):
+        return F.cross_entropy(self.layers(images), labels)
+
+    @staticmethod
+    def batch(target):
+        labels, images = target.randint(0, 4, 16), target.randn(16, 2, 8, 8)
+        quarters = F.one_hot(labels, 4).view(16, 1, 2, 2).float()
+        return images + F.interpolate(quarters, scale_factor=4), labels
+
+    optimizer = partial(torch.optim.SGD, lr=3e-3, momentum=0.9)
+
+
+def train(model, run, batches):
+    optimizer, losses = type(model).optimizer(model.parameters()), []
+    for batch in batches:
+        optimizer.zero_grad()
+        losses.append(run(*batch))
+        losses[-1].backward()
+        optimizer.step()
+    return torch.stack(losses).detach()
+
+
+def called(plan):
+    return {step.function.split(".")[1] for step in plan.steps if isinstance(step, LibraryCall)}
+
+
+def saved_by(function, *arguments):
+    """The result, and the tensors saved for its gradient that are not arguments."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        result = function(*arguments)
+    given = {t.untyped_storage().data_ptr() for t in arguments}
+    own = {t.untyped_storage().data_ptr(): t for t in saved if not isinstance(t, nn.Parameter)}
+    return result, [t for address, t in own.items() if address not in given]
+
+
+def gradients(function, *arguments, parameters=()):
+    leaves = [x for x in (*arguments, *parameters) if x.requires_grad]
+    return torch.autograd.grad(function(*arguments).square().sum(), leaves)
+
+
+def check_gradients(compiled, function, *arguments):
+    __tracebackhide__ = True
+    assert not compare_runs(partial(gradients, compiled), partial(gradients, function), arguments)
+
+
+@pytest.mark.parametrize("kind", [Transformer, ConvNet])
+def test_200_steps_follow_eager(target, plans, kind):
+    model = target.module(kind()).train()
+    reference, batches = copy.deepcopy(model), [kind.batch(target) for _ in range(200)]
+    expected = train(reference, reference, batches)
+    losses = train(model, target.compile(model), batches)
+    assert expected[-10:].mean() < expected[:10].mean() / 5
+    torch.testing.assert_close(losses, expected, rtol=5e-3, atol=0)
+    assert len(plans) == 2
+    names = called(plans[0]) | called(plans[1])
+    assert all(any(word in name for word in ("mm", "convolution", "attention")) for name in names)
+
+
+def test_a_chain_of_pointwise_ops_saves_nothing(target):
+    def function(x, y):
+        return (x.sin() * y).tanh().exp() * F.gelu(x + y)
+
+    x, y = (target.randn(40, 24).requires_grad_() for _ in range(2))
+    compiled = target.compile(function, generated=True)
+    assert saved_by(compiled, x, y)[1] == []
+    check_gradients(compiled, function, x, y)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_saves_only_numbers_for_each_row(target, plans, smoothing):
+    def function(x, labels):
+        return F.cross_entropy(x.float(), labels, label_smoothing=smoothing)
+
+    x, labels = target.randn(16, 300, dtype=torch.bfloat16), target.randint(0, 300, 16)
+    labels[3] = -100
+    compiled = target.compile(function, generated=True)
+    assert max(t.numel() for t in saved_by(compiled, x.requires_grad_(), labels)[1]) == 16
+    check_gradients(compiled, function, x, labels)
+    assert smoothing or len(plans[1].steps) == 1
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [nn.LayerNorm(6), nn.GroupNorm(2, 4), nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True)],
+    ids=lambda norm: type(norm).__name__,
+)
+def test_a_norm_before_an_activation_is_computed_again(target, norm):
+    norm = target.module(copy.deepcopy(norm)).train()
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    model, x = nn.Sequential(norm, nn.SiLU()), target.randn(3, 4, 5, 6).requires_grad_()
+    compiled = target.compile(model, generated=True)
+    assert all(t.numel() < x.numel() for t in saved_by(compiled, x)[1])
+    ours, eager = (gradients(run, x, parameters=norm.parameters()) for run in (compiled, model))
+    torch.testing.assert_close(ours, eager)
+
+
+def test_a_relu_saves_bools_and_a_pool_short_indices(target):
+    def function(x, w):
+        return F.max_pool2d((x @ w).relu(), 2)
+
+    x, w = target.randn(2, 8, 8).requires_grad_(), target.randn(8, 8)
+    _, saved = saved_by(target.compile(function), x, w)
+    assert {(t.dtype, t.numel()) for t in saved} == {(torch.bool, 128), (torch.int16, 32)}
+
+
+def test_the_sums_of_a_residual_stream_are_saved_though_their_terms_are_narrower(target, plans):
+    def function(x, w):
+        for _ in range(4):
+            x = x + F.layer_norm(x, (16,)).bfloat16() @ w
+        return x
+
+    x, w = target.randn(8, 16).requires_grad_(), target.randn(16, 16, dtype=torch.bfloat16)
+    _, saved = saved_by(target.compile(function), x, w)
+    assert [t.dtype for t in saved if t.shape == x.shape] == [torch.float32] * 3
+
+
+def test_nothing_is_computed_again_from_a_mutated_argument(target):
+    def function(x, state):
+        result = (x * (state + 1)).sin()
+        state.mul_(3)
+        return result
+
+    x, state = target.randn(9).requires_grad_(), target.randn(9)
+    check_gradients(target.compile(function), function, x, state)
+
+
+def test_saved_activations_are_freed_during_the_backward_pass(target):
+    alive = []
+
+    @torch.library.custom_op("mlc_test::count_alive", mutates_args=())
+    def count_alive(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(not storage.expired() for storage in storages))
+        return x.clone()
+
+    count_alive.register_fake(torch.empty_like)
+
+    class Watched(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, grad: count_alive(grad))
+
+    def function(x, *weights):
+        for w in weights:
+            x = (Watched.apply(x) @ w).sin()
+        return x.sum()
+
+    x, *weights = (target.randn(16, 16).requires_grad_() for _ in range(5))
+    compiled = target.compile(function)
+    for _ in range(4):  # The later ones are replayed on a GPU.
+        loss, storages = compiled(x, *weights), []
+        storages += (StorageWeakRef(t.untyped_storage()) for t in loss.grad_fn.saved_tensors)
+        alive.clear()
+        loss.backward()
+        assert [count - alive[-1] for count in alive] == [6, 4, 2, 0]
+
+
+def test_a_large_arena_is_given_up(target, plans, monkeypatch):
+    monkeypatch.setattr(memory, "_LARGEST_ARENA", 0)
+    block, x = target.module(Block()), target.randn(2, 5, 32).requires_grad_()
+    compiled = target.compile(block)
+    for _ in range(4):
+        torch.testing.assert_close(gradients(compiled, x), gradients(block, x))
+    assert [(plan.arena_bytes, plan.may_replay) for plan in plans] == [(0, False)] * 2
+
+
+def test_steps_may_overlap_and_repeat_their_backward_pass(target):
+    """On a GPU, the later rounds replay CUDA graphs, which must leave saved activations alone."""
+    block = target.module(Block())
+    compiled, reference = target.compile(block), copy.deepcopy(block)
+    for turn in range(5):
+        inputs = [target.randn(2, 5, 32) for _ in range(3)]
+        for run in (compiled, reference):
+            first, second, third = (run(x).square().mean() for x in inputs)
+            second.backward()
+            for _ in range(turn % 3):
+                first.backward(retain_graph=True)
+            (third + first).backward()
+        for ours, eager in zip(block.parameters(), reference.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, eager.grad, rtol=1e-4, atol=1e-5)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss = compiled(inputs[0]).sum()
+        loss.backward()
+        loss.backward()
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside", "inside"])
+def test_autocast(target, inside):
+    block, x = target.module(Block()), target.randn(4, 8, 32)
+    autocast = torch.autocast(target.device.type, torch.bfloat16)
+    compiled = target.compile(autocast(lambda x: block(x))) if inside else None
+    compiled = compiled or autocast(target.compile(block))
+
+    def flat(run, owner, x):
+        return torch.cat([g.flatten() for g in gradients(run, x, parameters=owner.parameters())])
+
+    wide = copy.deepcopy(block).double()
+    exact = flat(wide, wide, x.double())
+    ours, eager = flat(compiled, block, x), flat(autocast(lambda x: block(x)), block, x)
+    assert ours.dtype == torch.float32
+    assert (eager - exact).norm() / 10 < (ours - exact).norm() < 2 * (eager - exact).norm()
+
+
+def save_products(context, op, *arguments, **keywords):
+    is_product = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    policy = checkpoint.CheckpointPolicy
+    return policy.MUST_SAVE if is_product else policy.PREFER_RECOMPUTE
+
+
+SELECTIVE = partial(checkpoint.create_selective_checkpoint_contexts, save_products)
+
+
+@pytest.mark.parametrize(
+    "settings, widths",
+    [
+        ({"use_reentrant": True}, [32]),
+        ({"use_reentrant": False}, [32]),
+        ({"use_reentrant": False, "context_fn": SELECTIVE}, [32, 32, 32, 96, 96, 128, 128]),
+    ],
+    ids=["reentrant", "plain", "selective"],
+)
+def test_activation_checkpointing(target, settings, widths):
+    block, x = target.module(Block()), target.randn(2, 5, 32).requires_grad_()
+
+    def function(x):
+        once = checkpoint.checkpoint(block, x, **settings)
+        return checkpoint.checkpoint(block, once, **settings)
+
+    result, saved = saved_by(target.compile(function), x)
+    assert sorted(t.shape[-1] for t in saved if t.is_floating_point()) == widths
+    leaves = [x, *block.parameters()]
+    ours, eager = (
+        torch.autograd.grad(y.square().mean(), leaves) for y in (result, block(block(x)))
+    )
+    torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_around_a_compiled_model(target, reentrant):
+    block, x = target.module(Block()), target.randn(2, 5, 32).requires_grad_()
+    checkpoint.checkpoint(
+        target.compile(block), x, use_reentrant=reentrant
+    ).square().sum().backward()
+    torch.testing.assert_close(x.grad, gradients(block, x)[0])
+
+
+def causal(size, device):
+    return torch.arange(size, device=device)[:, None] >= torch.arange(size, device=device)
+
+
+def written_to(size, device):
+    mask = causal(size, device)
+    mask[0].fill_(True)
+    return mask
+
+
+@pytest.mark.parametrize(
+    "make_mask, is_dropped",
+    [
+        (causal, True),
+        (
+            lambda n, device: torch.where(causal(n, device), 0.0, -torch.inf).expand(2, 1, n, n),
+            True,
+        ),
+        (lambda n, device: torch.ones(1, n, dtype=torch.bool, device=device), True),
+        (lambda n, device: causal(n, device).T.contiguous(), False),
+        (lambda n, device: causal(n, device).float(), False),
+        (written_to, False),
+    ],
+    ids=["causal", "additive", "full", "transposed", "bias", "written_to"],
+)
+def test_attention_is_fused_and_loses_a_needless_mask(target, plans, make_mask, is_dropped):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, make_mask(16, q.device))
+
+    q, k, v = (target.randn(2, 3, 16, 8).requires_grad_() for _ in range(3))
+    compiled = target.compile(function)
+    result, saved = saved_by(compiled, q, k, v)
+    assert result.stride() == function(q, k, v).stride()
+    assert any(t.shape[-2:] == (16, 16) for t in saved) != is_dropped
+    check_gradients(compiled, function, q, k, v)
+    assert all(name.startswith("_scaled_dot_product") for name in called(plans[1]))
+
+
+@pytest.mark.usually_on("sim")
+def test_products_of_odd_widths_are_padded(target, plans, monkeypatch):
+    monkeypatch.setattr(padding, "_LEAST_SIZE", 1)
+    monkeypatch.setattr(padding, "_FEWEST_PRODUCTS", 1)
+
+    def function(x, w, bias):
+        return F.linear(x, w, bias)
+
+    shapes = (16, 19), (21, 19), (21,)
+    arguments = [target.randn(*shape, dtype=torch.bfloat16).requires_grad_() for shape in shapes]
+    check_gradients(target.compile(function), function, *arguments)
+    # Only aligned products are generated.
+    assert target.name == "cpu" or not any(map(called, plans))
+
+
+@pytest.mark.usually_on("sim")
+def test_the_gradient_of_cross_entropy_over_long_odd_rows(target, plans):
+    x, labels = target.randn(256, 1027, dtype=torch.bfloat16), target.randint(0, 1027, 256)
+    compiled = target.compile(F.cross_entropy, generated=True)
+    check_gradients(compiled, F.cross_entropy, x.requires_grad_(), labels)
+    (step,) = plans[1].steps
+    assert isinstance(step, Launch)
