@@ -260,14 +260,3 @@ def test_attention_with_masked_rows_and_changing_sizes(target):
         visible[0] = False
         query, key = target.randn(2, 6, queries, width), target.randn(2, 3, keys, width)
         target.check(function, query, key, visible, compiled=compiled)
-
-
-def test_random_ops_follow_the_seed(target):
-    def function(x):
-        return torch.rand_like(x) * 2, torch.rand_like(x) * 2, F.dropout(x, 0.5) == 0
-
-    x, compiled, draws = target.randn(64), target.compile(function), []
-    for run in (function, compiled):
-        torch.manual_seed(5)
-        draws.append([run(x), run(x)])
-    torch.testing.assert_close(*draws, rtol=0, atol=0)

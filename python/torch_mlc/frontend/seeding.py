@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
 from torch._inductor import config as compile_config
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
@@ -23,6 +22,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_mlc.frontend import random_ops
 from torch_mlc.frontend.dtypes import compute_dtype
 from torch_mlc.frontend.metadata import graph_device, is_plain_tensor, traced_value
+from torch_mlc.frontend.traced_ops import Edit
 from torch_mlc.library_functions import BAD_DEVIATION, BAD_PROBABILITY, SEED_RANGE
 from torch_mlc.runtime.library import flatten
 
@@ -45,12 +45,11 @@ def seed_random_ops(module: fx.GraphModule, *, is_joint: bool = False) -> None:
         seeds = graph.call_function(aten.randint.low, (*SEED_RANGE, [1]), {"device": device})
     seeds.meta = {"partitioner_tag": "is_forward", "recompute": CheckpointPolicy.MUST_SAVE}
     seeds.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
-    count = 0
-    with detect_fake_mode([traced_value(node) for node in nodes]):  # type: ignore[union-attr]
-        seeds.meta["val"] = torch.empty(1, dtype=torch.int64, device=device)
-        for node in nodes:
-            count += _is_generated(node, device) and _rewrite(node, seeds, count)
-        seeds.meta["val"] = torch.empty(count, dtype=torch.int64, device=device)
+    count, like = 0, flatten(traced_value(nodes[0]))[0]
+    seeds.meta["val"] = like.new_empty(1, dtype=torch.int64, layout=torch.strided, device=device)
+    for node in nodes:
+        count += _is_generated(node, device) and _rewrite(node, seeds, count)
+    seeds.meta["val"] = seeds.meta["val"].new_empty(count)
     seeds.update_arg(2, [count])
     if not count:
         graph.erase_node(seeds)
@@ -84,9 +83,7 @@ def _rewrite(node: fx.Node, seeds: fx.Node, index: int) -> bool:
     rule, draw = _rule(node), _Draw(node, seeds, index)
     if rule is None or None in draw.sources:
         return False
-    with node.graph.inserting_before(node):
-        results = rule(draw, _arguments(node))
-    if results is None:
+    if (results := rule(draw, _arguments(node))) is None:
         return False
     is_several = isinstance(traced_value(node), tuple | list)
     pairs = [(use, results[use.args[1]]) for use in node.users] if is_several else [(node, results)]
@@ -103,7 +100,7 @@ class _Draw:
     """Builds the nodes that replace one random op."""
 
     def __init__(self, node: fx.Node, seeds: fx.Node, index: int) -> None:
-        self._node, self._seed = node, (seeds, index)
+        self._node, self._seed, self.call = node, (seeds, index), Edit(node)
         self._result = flatten(traced_value(node))[0]
         self.dtype: torch.dtype = self._result.dtype
         self.sources = [*map(self._source, self._result.shape)]
@@ -120,13 +117,6 @@ class _Draw:
                 if statically_known_true(other == size):
                     return operand, axis
         return None
-
-    def call(self, target: Any, *arguments: Any, **keywords: Any) -> fx.Node:
-        new = self._node.graph.call_function(target, arguments, keywords)
-        # The source line, and whether the op is under a checkpoint.
-        new.meta = {key: item for key, item in self._node.meta.items() if key != "tensor_meta"}
-        new.meta["val"] = target(*fx.node.map_arg(arguments, traced_value), **keywords)
-        return new
 
     def values(self, target: Any, *parameters: Any) -> fx.Node:
         size = [
