@@ -64,6 +64,20 @@ def test_the_first_wrong_kernel_is_named(plant, dtype):
     assert "It fuses aten.tanh" in str(caught.value)
 
 
+@torch.library.custom_op("mlc_test::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+def test_a_wrong_operand_of_a_call_that_is_not_repeated(plant):
+    plant("sin", nudge)
+    with pytest.raises(torch_mlc.CompileError, match="the kernel pointwise_sin"):
+        verified(lambda x: halve(x.sin()))(torch.randn(8))
+
+
 def test_through_torch_mlc_compile(plant):
     arguments = torch.randn(16, 16), torch.randn(16, 16)
     plant("sin", nudge)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from torch_mlc.frontend.effects import Effects
 from torch_mlc.frontend.random_ops import DRAWS
 from torch_mlc.runtime.accuracy import duplicate
 
@@ -24,8 +25,8 @@ class ReferenceRun:
     """Works on copies. `eager` and `exact` hold the values of the live nodes, and in the end those
     of the arguments and of the output node."""
 
-    def __init__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> None:
-        self._module = module
+    def __init__(self, module: fx.GraphModule, arguments: Sequence[Any], effects: Effects) -> None:
+        self._module, self._effects = module, effects
         inputs = module.graph.find_nodes(op="placeholder")
         self.eager = dict(zip(inputs, duplicate(list(arguments)), strict=True))
         self.exact = dict(zip(inputs, duplicate(list(arguments), widen=True), strict=True))
@@ -46,6 +47,8 @@ class ReferenceRun:
                     del self.eager[used], self.exact[used]
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any], *, widen: bool = False) -> Any:
+        if node in self._effects.results:
+            return self._effects.replay(node, values)
         if node.op == "get_attr":
             return operator.attrgetter(str(node.target))(self._module)
         call: Any = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)

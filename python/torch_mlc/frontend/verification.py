@@ -15,6 +15,8 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from torch_mlc.errors import CompileError
+from torch_mlc.frontend.effects import Effects
+from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.reference import ReferenceRun, widened
 from torch_mlc.plan import Alias, Launch, LibraryCall, Plan, Step
 from torch_mlc.runtime.accuracy import difference, duplicate, typical_size
@@ -45,8 +47,10 @@ class _Verifier:
         # For the position of a node, the slots that hold its value, and copies of them.
         self._recorded: dict[int, dict[int, Tensor]] = defaultdict(dict)
         self._cleared: set[int] = set()
+        self._effects = Effects(module.graph, self._plan, arguments, [*dict(self._random_states)])
 
     def record(self, step: Step, slots: list[Any]) -> None:
+        self._effects.record(step, slots)
         if isinstance(step, Launch):
             for (slot, _), position in zip(step.outputs, step.nodes, strict=False):
                 if position is not None:
@@ -62,9 +66,13 @@ class _Verifier:
         self, results: list[Any], *, kernel_by_kernel: bool
     ) -> Iterator[tuple[int, str, str]]:
         """Yields a slot, what it holds, and how that differs."""
-        reference = ReferenceRun(self._module, self._before)
+        reference = ReferenceRun(self._module, self._before, self._effects)
+        wrong_operands = []
 
         def correct(position: int, node: fx.Node, eager: Any, exact: Any) -> tuple[Any, Any]:
+            for used, slot, ours in self._effects.operands.get(node, ()):
+                if problem := self._differs(ours, reference.eager[used], reference.exact[used]):
+                    wrong_operands.append((slot, f"an operand of {op_name(node)}", problem))
             if not kernel_by_kernel or position not in self._recorded:
                 return eager, exact
             operands = [reference.eager[used] for used in node.all_input_nodes]
@@ -72,6 +80,7 @@ class _Verifier:
 
         with _generators_at(self._random_states):
             reference.run(correct)
+        yield from wrong_operands
         (output,) = self._module.graph.find_nodes(op="output")
         wanted = zip(
             flatten(reference.eager[output]), flatten(reference.exact[output]), strict=True
