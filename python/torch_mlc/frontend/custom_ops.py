@@ -86,6 +86,12 @@ def _by_bases(node: fx.Node, op: OpOverload) -> WritingCall | None:
         return None
 
     def bind(buffers: Sequence[fx.Node], copied: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+        keywords = {**node.kwargs, "_all_bases": buffers}
+        indices = {name: f"_{name}{_BASE}" for name in get_mutable_args(op)[0]}
+        added = keywords.keys() - {argument.name for argument in op._schema.arguments}
+        if not copied and added == {"_all_bases", *indices.values()}:
+            wholes = {name: keywords.pop(index) for name, index in indices.items()}
+            return [_with_whole_bases(op, wholes)], keywords
         starts = [traced_value(buffer).storage_offset() for buffer in buffers]
         views = {
             name: (base, starts[base])
@@ -94,9 +100,21 @@ def _by_bases(node: fx.Node, op: OpOverload) -> WritingCall | None:
             and name.endswith(_OFFSET)
             and isinstance(starts[base], int)
         }
-        return [_with_views(op, tuple(copied), views)], {**node.kwargs, "_all_bases": buffers}
+        return [_with_views(op, tuple(copied), views)], keywords
 
     return WritingCall(node, str(op), _WRITES, bases, bind)
+
+
+def _with_whole_bases(op: OpOverload, positions: dict[str, Any]) -> Callable[..., Any]:
+    """The usual case, which torch's own implementation would make several times slower."""
+
+    def call(*, _all_bases: list[Tensor], **keywords: Any) -> Any:
+        for name, position in positions.items():
+            keywords[name] = None if position is None else _all_bases[position]
+        result = op(**keywords)
+        return (*result, *_all_bases) if isinstance(result, tuple) else (result, *_all_bases)
+
+    return call
 
 
 def _with_views(
