@@ -92,7 +92,7 @@ def test_writes_to_views_and_to_values_that_are_still_needed(target):
 def test_an_autotuned_kernel_gets_the_grid_of_its_configuration(target, launches):
     def time_once(run, quantiles):
         run()
-        return [launches[-1] and len(launches) % 2] * 3  # The second wins.
+        return [len(launches) % 2] * 3  # The second wins.
 
     configs = [triton.Config({"BLOCK": size}) for size in (32, 8)]
     tuned = triton.autotune(configs, key=["count"], do_bench=time_once)(add_kernel)
