@@ -24,6 +24,7 @@ from torch.testing import assert_close
 
 import torch_mlc
 from torch_mlc.frontend.backend import mlc_backend
+from torch_mlc.runtime.plan_trials import PlanTrials
 
 BACKEND, STORE, RANK, COUNT = *sys.argv[1:3], *map(int, sys.argv[3:5])
 DEVICE = torch.device("cuda", RANK) if BACKEND == "nccl" else torch.device("cpu")
@@ -273,6 +274,23 @@ def a_collective_overlaps_later_work():
     calls = torch_mlc.explain(function, (xs[RANK],), target="sm_90").library_calls
     assert [call.op.split(".")[1] for call in calls] == ["all_reduce_", "announce", "wait_tensor"]
     assert "collective" in calls[0].reason and all(call.not_captured for call in calls)
+
+
+@case
+def verifying_and_tuning_send_nothing():
+    """Only one rank does either, so any collective of its own would go unanswered."""
+
+    def function(x):
+        return collectives.all_reduce(x.exp(), "sum", dist.group.WORLD) + 1
+
+    xs = for_each_rank(8)
+    with issuing(1):
+        compiled = Compiler(verify=RANK == 0, autotune=RANK == 0)(function)
+        assert_close(compiled(xs[RANK]), xs.exp().sum(0) + 1)
+    if RANK == 0:  # On a GPU, the autotuner also times whole plans.
+        plan = torch_mlc.compile(function, (xs[0],)).inference.plan
+        with issuing(0):
+            assert PlanTrials(DEVICE, [xs[0]], False).faster_plans(plan, {"only": plan}) == ["only"]
 
 
 def main():

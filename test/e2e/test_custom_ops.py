@@ -7,6 +7,8 @@ from torch._library.effects import EffectType
 from torch.library import custom_op
 from torch.testing import assert_close
 
+import torch_mlc
+
 pytestmark = pytest.mark.usually_on("cpu")
 
 seen = []
@@ -217,6 +219,42 @@ def test_a_written_view_moves_with_its_argument(target, is_read):
     for start in (2, 0, 4):
         assert_close(compiled(ours[start : start + 2], x), function(theirs[start : start + 2], x))
         assert_close(ours, theirs)
+
+
+def test_side_effects_happen_once_and_in_order(target):
+    def function(x):
+        note(x.exp(), "first")
+        above, below = draw(x)
+        note(x, "second")
+        draw(x)
+        return above * below
+
+    x = target.tensor([0.0, 0.0])
+    verified = torch_mlc.compile(function, (x,), verify=True, **target.options)
+    for compiled in (*both_ways(target, function, x), verified):
+        seen.clear()
+        assert_close(compiled(x), x - 4)
+        assert seen == [("first", 2), "drawn", ("second", 0), "drawn"]
+
+
+def test_verify_follows_an_op_that_writes(target):
+    def function(cache, x):
+        return accumulate(cache, x.sin()) * cache
+
+    arguments = target.randn(6), target.randn(6)
+    compiled = torch_mlc.compile(function, arguments, verify=True, **target.options)
+    target.check(function, *arguments, compiled=compiled)
+    seen.clear()
+    compiled(*arguments)
+    assert len(seen) == 1
+
+
+def test_verify_follows_an_op_that_draws_random_numbers(target):
+    def function(x):
+        return torch.poisson(jitter(x) + 50)
+
+    x = target.randn(64)
+    assert torch_mlc.compile(function, (x,), verify=True, **target.options)(x).std() > 1
 
 
 def test_operands_have_eagers_strides_unless_a_tag_asks(target):
