@@ -117,6 +117,29 @@ def test_tensor_descriptors(target, monkeypatch):
     assert_close(target.compile(function)(x), x * 2 + 1)
 
 
+guessing = triton.heuristics({"BLOCK": lambda given: 8 if given["count"] < 64 else 64})(add_kernel)
+
+
+class Add(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return add(x, x, BLOCK=8, num_warps=2)
+
+    @staticmethod
+    def backward(context, gradient):
+        return add(gradient, context.saved_tensors[0], guessing)
+
+
+def test_kernels_in_both_passes_of_an_autograd_function(target):
+    def function(x):
+        return Add.apply(x.sin()).square().sum()
+
+    x = target.randn(20).requires_grad_()
+    found = torch.autograd.grad(target.compile(function)(x), x)
+    assert_close(found, torch.autograd.grad(function(x), x))
+
+
 @torch.library.triton_op("mlc_user::triton_add", mutates_args=())
 def triton_add(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return add(x.cos(), y, torch.library.wrap_triton(add_kernel), BLOCK=16)
