@@ -30,7 +30,7 @@ def replace_idle_expansions(module: fx.GraphModule) -> None:
         is_call = node.op in ("call_method", "call_function") and node.args
         if not is_call or op_name(node).removeprefix("aten.") not in _EXPANSIONS:
             continue
-        source, result = _example(node.args[0]), _example(node)
+        source, result = example_tensor(node.args[0]), example_tensor(node)
         if source is None or result is None or not _is_torchs(node):
             continue
         if statically_known_true(source.numel() == result.numel()) and _has_elements(result):
@@ -50,7 +50,7 @@ def _has_elements(tensor: torch.Tensor) -> bool:
     return statically_known_true(tensor.numel() > 0)
 
 
-def _example(node: Any) -> torch.Tensor | None:
+def example_tensor(node: Any) -> torch.Tensor | None:
     meta = node.meta if isinstance(node, fx.Node) else {}
     value = meta.get("example_value", meta.get("val"))
     return value if isinstance(value, torch.Tensor) and not value.is_nested else None
