@@ -14,11 +14,9 @@ from torch_mlc.analysis.nodes import Node
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ceil_div, product
 
-# Up to this size a launch costs more than the work, so different sizes may share one.
-_SMALL_UPDATE = 1 << 13
-_SMALL_REDUCTION = 1 << 17
-# Limits on a kernel's stores, whose values a thread may hold in registers all at once.
-_MOST_STORES = {"scalar": 160, "small": 80, "large": 36, "reduction": 12}
+_SMALL_OPERAND, _SMALL_REDUCTION = 1 << 13, 1 << 17
+# Updates of tensors get blocks of their own, so only the time to compile limits those.
+_MOST_MEMBERS = {"scalar": 160, "update": 40, "reduction": 12}
 # A kernel's parameters may take 4 KiB.
 _MOST_BUFFERS = 400
 
@@ -29,9 +27,11 @@ def batches(nodes: Iterable[Node], shapes: Shapes) -> Iterator[list[Node]]:
         if kind := _kind(node, shapes):
             alike[kind].append(node)
     for (name, _), members in alike.items():
-        stores = max(len(n.writes) or sum(a.reduces for a in n.anchors) for n in members)
-        buffers = max(len(_reads(node)) + len(node.anchors) for node in members)
-        most = max(min(_MOST_STORES[name] // stores, _MOST_BUFFERS // buffers), 1)
+        reductions = max(sum(anchor.reduces for anchor in node.anchors) for node in members)
+        buffers = max(len(_reads(node)) + len(node.anchors) - len(node.writes) for node in members)
+        most = max(
+            min(_MOST_MEMBERS[name] // max(reductions, 1), _MOST_BUFFERS // max(buffers, 1)), 1
+        )
         size = ceil_div(len(members), ceil_div(len(members), most))
         yield from (members[start : start + size] for start in range(0, len(members), size))
 
@@ -47,14 +47,17 @@ def _kind(node: Node, shapes: Shapes) -> tuple[str, Hashable] | None:
         is_last = not node.users and not node.writes and size <= _SMALL_REDUCTION
         return ("reduction", (placement.rows, placement.columns)) if is_last else None
     # Putting off a kernel that reads a large intermediate would keep that in memory.
-    if not node.writes or any(
-        not isinstance(value, ir.BlockArgument) and product(shapes.of(value)).high > _SMALL_UPDATE
-        for value in _reads(node)
+    if (
+        not node.writes
+        or (node.users and size > 1)
+        or any(
+            not isinstance(value, ir.BlockArgument)
+            and product(shapes.of(value)).high > _SMALL_OPERAND
+            for value in _reads(node)
+        )
     ):
         return None
-    if size <= _SMALL_UPDATE:
-        return "scalar" if size == 1 else "small", None
-    return "large", size
+    return "scalar" if size == 1 else "update", None
 
 
 def _reads(node: Node) -> set[ir.Value]:
