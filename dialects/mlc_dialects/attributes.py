@@ -97,7 +97,8 @@ class DotScheduleAttr(TypedAttr, name="dot_schedule"):
 class TensorMapAttr(TypedAttr, name="tensor_map"):
     """A strided tensor that starts `offset` elements into a buffer, and the `box` that is copied
     from it at once. Axes are innermost first, and the first stride is 1. The box's first axis is
-    32, 64 or 128 bytes long, which is also its swizzle.
+    32, 64 or 128 bytes long, which is also its swizzle. A size or a stride may be an affine map of
+    the symbolic sizes.
 
         #mlc.tensor_map<0, [4096, 1000], [1, 4096], [64, 128]>
     """

@@ -16,6 +16,7 @@ from mlc_dialects.dialect import (
     element_faults,
     map_faults,
     pending_faults,
+    stand_in,
 )
 
 Tile: TypeAlias = ir.RankedTensorType
@@ -44,9 +45,10 @@ def _box_faults(op: CheckedOp) -> Iterator[str]:
     yield from _operand_faults(op.buffer.type)
     if not 2 <= len(op.sizes) == len(op.strides) <= 5:
         yield "expects as many strides as sizes, from 2 to 5"
-    if not all(isinstance(n, ir.IntegerAttr) and n.value > 0 for n in (*op.sizes, *op.strides)):
-        yield "expects sizes and strides that are integers above zero"
-    strides, width = [n.value for n in op.strides], 128 // op.buffer.type.element_type.width
+    sizes, strides = ([stand_in(n) or 0 for n in axes] for axes in (op.sizes, op.strides))
+    if min(*sizes, *strides) < 1:
+        yield "expects sizes and strides that are integers above zero, or maps of symbolic sizes"
+    width = 128 // op.buffer.type.element_type.width
     if 1 not in strides[:2] or [n for n in (op.offset.value, *strides) if n % width] != [1]:
         yield "expects one of the first two strides to be 1, and the rest in units of 16 bytes"
     yield from map_faults(op, "origin", 0, len(op.sizes))
@@ -105,7 +107,8 @@ class SliceOp(CheckedOp, name="slice", traits=[Pure]):
 
 class LoadBoxOp(CheckedOp, name="load_box"):
     """Reads the tile at `origin` in a strided tensor that starts `offset` elements into `buffer`,
-    with zeros for what lies outside the tensor. The tile spans the tensor's first two axes."""
+    with zeros for what lies outside the tensor. The tile spans the tensor's first two axes.
+    A size or a stride is an integer, or an affine map of the function's symbolic sizes."""
 
     buffer: Operand[Buffer]
     symbols: Sequence[Operand[Index]]

@@ -51,8 +51,8 @@ def _indexing_faults(op: CheckedOp, space: Tensor, indexed: Tensor) -> Iterator[
 
 
 def _product_faults(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
-    if any(t.rank != 3 or not t.has_static_shape or 0 in t.shape for t in (lhs, rhs, product)):
-        yield "expects static shapes of rank 3 that are not empty"
+    if any(t.rank != 3 or 0 in t.shape for t in (lhs, rhs, product)):
+        yield "expects shapes of rank 3 that are not empty"
     if 1 in (*product.shape[1:], lhs.shape[2]):
         yield "expects more than one row, column and step of depth"
     (batch, rows, depth), columns = lhs.shape, rhs.shape[1]
@@ -223,8 +223,8 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
         yield from _product_faults(self.logits.type, self.values.type, self.output.type)
         if self.log_total.type != self.output.type or str(self.logits.type.element_type) != "f32":
             yield "expects logits of f32, and two results of one type"
-        if (self.visible.value.n_dims, self.visible.value.n_symbols) != (3, 0):
-            yield "expects 'visible' to have 3 dimensions and no symbols"
+        if self.visible.value.n_dims != 3:
+            yield "expects 'visible' to have 3 dimensions"
         if not 0 < self.scale.value < float("inf"):
             yield "expects a finite scale above zero"
 

@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Result
 
 from mlc_dialects.attributes import MatrixAttr, TensorMapAttr
-from mlc_dialects.dialect import CheckedOp, element_faults, pending_faults
+from mlc_dialects.dialect import CheckedOp, element_faults, pending_faults, stand_in
 
 Index: TypeAlias = ir.IndexType
 Buffer: TypeAlias = ir.MemRefType
@@ -35,8 +35,9 @@ def _barrier_faults(barriers: ir.Value) -> Iterator[str]:
 def _tensor_faults(tensor: TensorMapAttr, source: ir.Value) -> Iterator[str]:
     """The limits of the copy engine, which the driver would otherwise report only at a launch."""
     sizes, strides, box = (
-        [ir.IntegerAttr(n).value for n in axes]
-        for axes in (tensor.sizes, tensor.strides, tensor.box)
+        [stand_in(n) or 0 for n in tensor.sizes],
+        [-1 if (stride := stand_in(n)) is None else stride for n in tensor.strides],
+        [ir.IntegerAttr(n).value for n in tensor.box],
     )
     item, offset = source.type.element_type.width // 8, tensor.offset.value
     if not 1 <= len(sizes) == len(strides) == len(box) <= 5:

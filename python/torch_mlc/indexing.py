@@ -12,11 +12,14 @@ The first is how wide accesses are found, and the second is how a reshape and it
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from typing import Protocol
 
 # No tensor has more elements, so this bounds every size that is known only at run time.
 LARGEST_SIZE = 1 << 46
+# Of a size about which nothing is known: enough to fill a GPU, as rows or as columns.
+_TYPICAL_SIZE = 4096
 
 
 class Atom:
@@ -46,12 +49,15 @@ class Variable(Atom):
 
 
 class Symbol(Atom):
-    """The size that is the function's `position`th `index` argument."""
+    """The size that is the function's `position`th `index` argument. Code must be right for any
+    value from `low` to `high`, and should be fast for the `typical` one."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
-        self.key = f"s{position}"
-        self.low, self.high = 0, LARGEST_SIZE
+    def __init__(
+        self, position: int, low: int = 0, high: int = LARGEST_SIZE, typical: int = _TYPICAL_SIZE
+    ) -> None:
+        self.position, self.low, self.high, self.typical = position, low, high, typical
+        is_free = (low, high, typical) == (0, LARGEST_SIZE, _TYPICAL_SIZE)
+        self.key = f"s{position}" if is_free else f"s{position}[{low}:{typical}:{high}]"
 
 
 class FloorDiv(Atom):
@@ -121,6 +127,24 @@ class Expr:
     def high(self) -> int:
         return self._bounds[1]
 
+    @property
+    def greatest(self) -> Expr:
+        """Like `high`, but in terms of the symbols."""
+        return as_expr(self.high) if all(map(_is_fixed, self.leaves)) else _least(self * -1) * -1
+
+    @cached_property
+    def is_size(self) -> bool:
+        """Whether it depends on no variable."""
+        return all(isinstance(leaf, Symbol) for leaf in self.leaves)
+
+    @cached_property
+    def typical(self) -> int:
+        """What heuristics take a size to be. Of an index, this is its greatest value."""
+        if self.constant is not None or not self.is_size:
+            return self.high
+        # An axis of size one is treated apart, so what can be more is not taken for that.
+        return max(self._value(lambda leaf: leaf.typical), min(self.high, 2))
+
     @cached_property
     def leaves(self) -> frozenset[Atom]:
         """The variables and symbols that the value depends on."""
@@ -174,7 +198,10 @@ class Expr:
 
     def is_nonnegative(self) -> bool:
         """True only where it can be proved."""
-        return self.low >= 0 or (not all(map(_is_fixed, self.leaves)) and _least(self).low >= 0)
+        if self.low >= 0 or all(map(_is_fixed, self.leaves)):
+            return self.low >= 0
+        least = _least(self)
+        return least.low >= 0 or _grows_from_zero(least)
 
     def is_within(self, extent: Expr | int) -> bool:
         return self.is_nonnegative() and (as_expr(extent) - 1 - self).is_nonnegative()
@@ -208,10 +235,28 @@ class Expr:
 
     def evaluate(self, sizes: Sequence[int] = ()) -> int:
         """The value of an expression of symbols alone."""
-        value = self.substitute({Symbol(i): as_expr(size) for i, size in enumerate(sizes)}).constant
-        if value is None:
+        if self.constant is not None:
+            return self.constant
+        if not all(isinstance(s, Symbol) and s.position < len(sizes) for s in self.leaves):
             raise ValueError(f"{self} depends on more than {len(sizes)} sizes")
-        return value
+        return self._value(lambda leaf: sizes[leaf.position])
+
+    def _value(self, size: Callable[[Symbol], int]) -> int:
+        total = 0
+        for monomial, term in self.terms.items():
+            for atom in monomial:
+                if isinstance(atom, Symbol):
+                    term *= size(atom)
+                    continue
+                assert isinstance(atom, FloorDiv | Mod)
+                top, bottom = atom.dividend._value(size), atom.divisor._value(size)
+                term *= bottom and divmod(top, bottom)[isinstance(atom, Mod)]
+            total += term
+        return total
+
+
+class HasExpr(Protocol):
+    expr: Expr
 
 
 Index = tuple[Expr, ...]
@@ -223,10 +268,12 @@ def _constant(value: int) -> Expr:
     return Expr({(): value})
 
 
-def as_expr(value: Expr | Atom | int) -> Expr:
+def as_expr(value: Expr | Atom | int | HasExpr) -> Expr:
     if isinstance(value, Expr):
         return value
-    return Expr({(value,): 1}) if isinstance(value, Atom) else _constant(value)
+    if isinstance(value, int):
+        return _constant(value)
+    return Expr({(value,): 1}) if isinstance(value, Atom) else value.expr
 
 
 ZERO, ONE = as_expr(0), as_expr(1)
@@ -236,6 +283,11 @@ def variable(name: str, extent: Expr | int) -> Expr:
     """A variable below `extent`, or zero where that leaves no choice."""
     extent = as_expr(extent)
     return ZERO if extent.high <= 1 else as_expr(Variable(name, extent))
+
+
+def extent_of(axis: Expr) -> Expr:
+    """The inverse of `variable`."""
+    return next((leaf.extent for leaf in axis.leaves if isinstance(leaf, Variable)), ONE)
 
 
 def symbol(position: int) -> Expr:
@@ -263,12 +315,12 @@ def round_up(size: int, step: int) -> int:
 
 
 def product(sizes: Iterable[Expr | int]) -> Expr:
-    return _product(*sizes)
+    return _product(*map(as_expr, sizes))
 
 
 @lru_cache(maxsize=4096)
-def _product(*sizes: Expr | int) -> Expr:
-    return math.prod(sizes, start=ONE)  # type: ignore[return-value]
+def _product(*sizes: Expr) -> Expr:
+    return math.prod(sizes, start=ONE)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -312,6 +364,16 @@ def _least(expr: Expr) -> Expr:
     return total
 
 
+@lru_cache(maxsize=4096)
+def _grows_from_zero(size: Expr) -> bool:
+    """Whether no term is negative once each atom is counted from its least value. That proves
+    `a * b - a` not to be, if b is at least 1."""
+    total = ZERO
+    for monomial, factor in size.terms.items():
+        total += product(as_expr(atom) + atom.low for atom in monomial) * factor
+    return all(factor > 0 for factor in total.terms.values())
+
+
 def _greatest(atom: Atom) -> Expr:
     if _is_size(atom):
         return as_expr(atom)
@@ -324,7 +386,7 @@ def _greatest(atom: Atom) -> Expr:
 
 
 def _is_size(atom: Atom) -> bool:
-    return all(isinstance(leaf, Symbol) for leaf in as_expr(atom).leaves)
+    return as_expr(atom).is_size
 
 
 def _split(expr: Expr, divisor: Expr) -> tuple[Expr, Expr]:

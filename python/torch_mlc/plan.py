@@ -6,7 +6,7 @@ Every value lives in a numbered slot. The arguments fill the first slots, and st
 from dataclasses import dataclass
 from typing import Any
 
-from torch_mlc.indexing import ZERO, Expr, Shape, linearize, product
+from torch_mlc.indexing import ZERO, Expr, Shape, as_expr, linearize, product
 
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8"), 1),
@@ -54,9 +54,13 @@ class TensorMap:
     argument: int
     item_bytes: int
     offset: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
+    sizes: tuple[Expr | int, ...]
+    strides: tuple[Expr | int, ...]
     box: tuple[int, ...]
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(as_expr(size).leaves for size in (*self.sizes, *self.strides))
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from torch_mlc.ir.module import (
 from torch_mlc.ir.passes import Upstream
 from torch_mlc.ir.places import read_places
 from torch_mlc.ir.rewriting import body, integers, operations
+from torch_mlc.ir.symbols import entered, listed_symbols
 from torch_mlc.ir.tensor_maps import read_tensor_maps
 from torch_mlc.plan import (
     FULL_ALIGNMENT,
@@ -46,6 +47,11 @@ from torch_mlc.plan import (
 
 
 def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> Plan:
+    with entered(listed_symbols(module)):
+        return _read_plan(module, target, kernels)
+
+
+def _read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> Plan:
     entry, callees = entry_function(module), functions(module)
     specs, sizes = memory_specs(entry, callees), size_arguments(entry)
     arguments = [argument for argument in body(entry).arguments if argument not in sizes]
@@ -86,7 +92,8 @@ def read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) -> 
         else:
             raise error_at(op, f"the op '{op.name}' is in no kernel")
     signature = tuple(specs.get(argument) for argument in arguments)
-    _check_sizes_are_bound(entry, signature, len(sizes))
+    if not listed_symbols(module):  # Whoever lists the sizes also gives them at each call.
+        _check_sizes_are_bound(entry, signature, len(sizes))
     results = tuple(slots[operand] for operand in final.operands)
     plan = Plan(target, len(sizes), signature, tuple(sorted(written)), tuple(steps), results)
     return replace(plan, places=tuple(places), arena_bytes=_arena_bytes(entry, steps, places))

@@ -9,16 +9,16 @@ func.func @f(%a: tensor<1x4x8xf16>, %b: tensor<1x4x8xbf16>) {
 // -----
 
 func.func @f(%a: tensor<4x8xf16>, %b: tensor<4x8xf16>) {
-  // expected-error @below {{expects static shapes of rank 3 that are not empty}}
+  // expected-error @below {{expects shapes of rank 3 that are not empty}}
   %0 = "mlc.matmul"(%a, %b) : (tensor<4x8xf16>, tensor<4x8xf16>) -> tensor<4x4xf32>
   return
 }
 
 // -----
 
-func.func @f(%a: tensor<1x?x8xf16>, %b: tensor<1x4x8xf16>) {
-  // expected-error @below {{expects static shapes of rank 3 that are not empty}}
-  %0 = "mlc.matmul"(%a, %b) : (tensor<1x?x8xf16>, tensor<1x4x8xf16>) -> tensor<1x?x4xf32>
+func.func @f(%a: tensor<1x0x8xf16>, %b: tensor<1x4x8xf16>) {
+  // expected-error @below {{expects shapes of rank 3 that are not empty}}
+  %0 = "mlc.matmul"(%a, %b) : (tensor<1x0x8xf16>, tensor<1x4x8xf16>) -> tensor<1x0x4xf32>
   return
 }
 

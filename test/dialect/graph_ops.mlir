@@ -265,7 +265,7 @@ func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>) {
 // -----
 
 func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>) {
-  // expected-error @below {{expects 'visible' to have 3 dimensions and no symbols}}
+  // expected-error @below {{expects 'visible' to have 3 dimensions}}
   %0:2 = "mlc.attention"(%s, %v) {scale = 1.0, visible = affine_map<(i, j) -> (i - j)>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)
   return
 }

@@ -16,7 +16,7 @@ class Pattern(NamedTuple):
     streams: bool
     is_load: bool
 
-    def step(self, axis: Expr, distance: int = 1) -> Expr:
+    def step(self, axis: Expr, distance: Expr | int = 1) -> Expr:
         """How far the offset moves between the start of an axis and `distance`."""
         start, moved = (self.offset.substitute(bind([axis], [as_expr(n)])) for n in (0, distance))
         return moved - start
@@ -33,11 +33,11 @@ class Pattern(NamedTuple):
 def patterns_of(kernel: FusedKernel) -> list[Pattern]:
     """Stores first."""
     axes = [axis for axis in (kernel.row, kernel.column) if axis != 0]
-    whole = (kernel.rows * kernel.columns).high
+    whole = (kernel.rows * kernel.columns).typical
 
     def pattern(buffer: int, offset: Expr, is_load: bool) -> Pattern:
         spec = kernel.buffers[buffer]
-        streams = all(map(offset.depends_on, axes)) and 4 * product(spec.shape).high >= whole
+        streams = all(map(offset.depends_on, axes)) and 4 * product(spec.shape).typical >= whole
         return Pattern(offset, ITEM_BYTES[spec.dtype], spec.alignment, streams, is_load)
 
     stores = [store for store in kernel.stores if not store.anchor.scatters]
@@ -70,6 +70,7 @@ def row_shift(kernel: FusedKernel, width: int) -> Expr:
         return ZERO
     for pattern, start in zip(streams, starts, strict=True):
         first = pattern.offset - kernel.column
-        if start is not None and first.leaves <= kernel.row.leaves and first.low >= 0:
+        is_of_row = all(as_expr(leaf).is_size for leaf in first.leaves - kernel.row.leaves)
+        if start is not None and is_of_row and first.low >= 0:
             return first % width
     return ZERO

@@ -21,7 +21,17 @@ from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import indexing_maps, output_operand
 from torch_mlc.analysis.terms import Term, Terms
 from torch_mlc.analysis.visibility import Guards, without_masks
-from torch_mlc.indexing import ZERO, Expr, Index, bind, delinearize, product, variable
+from torch_mlc.indexing import (
+    ZERO,
+    Expr,
+    Index,
+    Shape,
+    bind,
+    delinearize,
+    extent_of,
+    product,
+    variable,
+)
 from torch_mlc.ir.builder import FLOAT_EQUAL
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.rewriting import producer, users
@@ -44,8 +54,8 @@ class Axes:
     column: Expr
 
     @cached_property
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(axis.high + 1 for axis in (self.batch, self.row, self.key, self.column))
+    def sizes(self) -> Shape:
+        return tuple(map(extent_of, (self.batch, self.row, self.key, self.column)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
         return None
     for side, (row_kind, column_kind) in enumerate(((ROWS, COLUMNS), (COLUMNS, ROWS))):
         sizes = [found.extent(kind) for kind in (BATCH, row_kind, DEPTH, column_kind)]
-        if not all(sizes) or min(sizes[2:]) < 2:
+        if product(sizes).low < 1 or sizes[2].high < 2 or (sizes[3].constant or 0) < 2:
             continue
         axes = Axes(*map(variable, ("batch", "row", "key", "column"), sizes))
         lines = (axes.row, axes.column)[:: -1 if side else 1]
@@ -150,7 +160,7 @@ def _reduced(term: Term, name: str, start: float, key: Expr, terms: Terms) -> Te
         return None
     (value, index), combiner = term.place, combiner_of(term.place[0])
     reduced = iteration_shape(value, terms.shapes)[len(index) :]
-    if combiner is None or combiner.name != name or product(reduced) != key.high + 1:
+    if combiner is None or combiner.name != name or product(reduced) != extent_of(key):
         return None
     initial = terms.at(op.operands[output_operand(ir.OpResult(value))], index)
     if initial.number != start or any(place.depends_on(key) for place in index):
@@ -175,9 +185,10 @@ def _scores(
         if op is None or term.place is None or not (first := contraction_of(op, terms.shapes)):
             continue
         is_plain = is_zero(op.operands[2]) and _serves_only(op, last)
-        if not is_plain or not _SMALLEST_HEAD <= first.extent(DEPTH) <= LARGEST_HEAD:
+        head = first.extent(DEPTH).constant or 0
+        if not is_plain or not _SMALLEST_HEAD <= head <= LARGEST_HEAD:
             continue
-        (value, index), feature = term.place, variable("feature", first.extent(DEPTH))
+        (value, index), feature = term.place, variable("feature", head)
         factors = _factors(
             op, loop_index(value, index + delinearize(feature, first.sizes(DEPTH))), terms
         )
@@ -219,7 +230,7 @@ def _masks(logit: Term, score: Term, axes: Axes) -> tuple[Term, Guards]:
 
 def _shows_a_key(guards: Guards, axes: Axes) -> bool:
     _, rows, keys, _ = axes.sizes
-    witnesses = (ZERO, ZERO + keys - 1, axes.row, axes.row + keys - rows)
+    witnesses = (ZERO, keys - 1, axes.row, axes.row + keys - rows)
     return any(
         all(guard.substitute(bind([axes.key], [key])).is_nonnegative() for guard in guards)
         for key in witnesses

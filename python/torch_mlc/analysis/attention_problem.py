@@ -47,7 +47,7 @@ def attention_parts(kernel: FusedKernel) -> AttentionParts:
     queries, keys = product.operands
     if keys.type.element_type != values.type.element_type:
         raise error_at(op, "the keys and the values must have one element type")
-    feature, key = variable("feature", queries.type.shape[2]), kernel.depth
+    feature, key = variable("feature", kernel.shapes.of(queries)[2]), kernel.depth
     return AttentionParts(
         op,
         scores,
@@ -121,7 +121,7 @@ class AttentionProblem:
 
 def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProblem:
     parts = attention_parts(kernel)
-    batch, rows, columns, keys = (size.high for size in kernel.matmuls[0].space)
+    batch, rows, columns, keys = (size.typical for size in kernel.matmuls[0].space)
     operands = (parts.queries, parts.keys, parts.values)
     offsets = (offset for _, offset in kernel.loads())
     return AttentionProblem(

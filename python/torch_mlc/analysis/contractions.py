@@ -8,6 +8,7 @@ from torch_mlc.analysis.accesses import output_axes
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, reduced_axes
 from torch_mlc.indexing import (
+    Expr,
     Index,
     Shape,
     delinearize,
@@ -33,8 +34,8 @@ class Contraction(NamedTuple):
     def sizes(self, kind: int) -> Shape:
         return tuple(n for n, own in zip(self.loops, self.kinds, strict=True) if own == kind)
 
-    def extent(self, kind: int) -> int:
-        return product(self.sizes(kind)).high
+    def extent(self, kind: int) -> Expr:
+        return product(self.sizes(kind))
 
     def loop_index(self, point: Index) -> Index:
         """The position in every loop, given the flat batch, row, column and depth."""
@@ -65,7 +66,7 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
     types = [operand.type for operand in op.operands]
     if scalars != set(list(body(op).arguments)[:2]):
         return None
-    if not all(isinstance(t, ir.RankedTensorType) and t.has_static_shape for t in types):
+    if not all(isinstance(t, ir.RankedTensorType) for t in types):
         return None
     left, right, total = (str(type_.element_type) for type_ in types)
     if left != right or left not in ("f16", "bf16", "f32") or total not in (left, "f32"):
@@ -83,7 +84,9 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
 
 
 def is_zero(value: ir.Value) -> bool:
-    """A splat, or what `linalg.fill` has become."""
+    """A splat, a view of one, or what `linalg.fill` has become."""
+    while (view := produced_by(value, "mlc.view")) is not None:
+        value = view.operands[0]
     if (fill := produced_by(value, "linalg.generic")) is not None:
         value = operations(body(fill))[-1].operands[ir.OpResult(value).result_number]
         if isinstance(value, ir.BlockArgument) and value.owner == body(fill):

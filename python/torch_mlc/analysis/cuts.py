@@ -23,7 +23,7 @@ class Problem:
     def __init__(self, kernel: FusedKernel, target: Target) -> None:
         self.kernel, self.target, self.patterns = kernel, target, patterns_of(kernel)
         self.streams = [pattern for pattern in self.patterns if pattern.streams] or self.patterns
-        self.rows, self.columns = kernel.rows.high, kernel.columns.high
+        self.rows, self.columns = kernel.rows.typical, kernel.columns.typical
         # With less work than this, latency counts for more than the bytes in flight.
         self.fills_gpu = self.rows * self.columns >= 16_384 * target.processors
 
@@ -37,7 +37,7 @@ class Problem:
         kernel = self.kernel
         index, extent = ((kernel.row, kernel.rows), (kernel.column, kernel.columns))[axis]
         # Where an access is strided, wide vectors would spread a warp over many cache lines.
-        if any(p.streams and (p.step(index).constant or 0) > 2 for p in patterns):
+        if any(p.streams and p.step(index).is_size and p.step(index).typical > 2 for p in patterns):
             return 1
         return min(aligned_width(patterns, index, extent), power_of_two(extent.high))
 

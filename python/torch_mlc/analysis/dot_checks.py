@@ -7,6 +7,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.attention_problem import AttentionProblem
 from torch_mlc.analysis.dot_problem import DotProblem, slice_shape
 from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Expr
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import dot_schedule_of
 from torch_mlc.ir.functions import find_operations
@@ -31,13 +32,13 @@ def target_of(program: ir.Operation) -> Target:
     raise error_at(program, f"a matrix product needs a module whose '{TARGET}' is a GPU")
 
 
-def block_count(program: ir.Operation) -> int:
+def block_count(program: ir.Operation) -> Expr:
     blocks = program.parent.attributes.get(BLOCKS)
     if isinstance(blocks, ir.AffineMapAttr) and not blocks.value.n_dims:
         match apply_map(blocks.value):
-            case [count] if count.low == count.high > 0:
-                return count.high
-    raise error_at(program, f"a matrix product needs one constant above zero in '{BLOCKS}'")
+            case [count] if count.low > 0:
+                return count
+    raise error_at(program, f"a matrix product needs one count above zero in '{BLOCKS}'")
 
 
 def check_schedule(program: ir.Operation, left: ir.Type, columns: int, products: int) -> None:
@@ -68,7 +69,7 @@ def _check(program: ir.Operation, problem: DotProblem | AttentionProblem, tile: 
         ),
         f"{target.name} has no copy engine to load boxes": boxes and not target.copies_boxes,
         f"a cluster needs an even number of blocks: {too_late}": (
-            block_count(program) % schedule.cluster
+            not block_count(program).is_multiple_of(schedule.cluster)
         ),
     }
     refuse(program, faults)

@@ -10,7 +10,7 @@ from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.operands import Box, box_of, is_copyable, through_views
 from torch_mlc.analysis.recomputation import instruction_count
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Expr, ceil_div, linearize, round_up
+from torch_mlc.indexing import Expr, ceil_div, extent_of, linearize, round_up
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MOST_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.schedule import WARP_ROWS
@@ -51,7 +51,8 @@ class Operand(NamedTuple):
 @dataclass(frozen=True)
 class DotProblem:
     """`boxes` and `copies` say, of the left and the right operands, whether the copy engine can
-    load them, and whether any copy can. `instructions` is the epilogue's cost for each result."""
+    load them, and whether any copy can. `instructions` is the epilogue's cost for each result.
+    Symbolic sizes have their typical values."""
 
     target: Target
     batch: int
@@ -71,12 +72,9 @@ class DotProblem:
     def warp_instruction(self) -> str:
         return "mma" if self.item == 2 or self.allows_tf32 else "fma"
 
-    def row_tiles(self, schedule: DotSchedule) -> int:
-        """The blocks of a cluster lie above each other, even where the last has no rows."""
-        return round_up(ceil_div(self.rows, schedule.tile[0]), schedule.cluster)
-
     def tiles(self, schedule: DotSchedule) -> int:
-        return self.batch * self.row_tiles(schedule) * ceil_div(self.columns, schedule.tile[1])
+        down = round_up(ceil_div(self.rows, schedule.tile[0]), schedule.cluster)
+        return self.batch * down * ceil_div(self.columns, schedule.tile[1])
 
     def stage_bytes(self, schedule: DotSchedule) -> int:
         rows, columns, depth = schedule.tile
@@ -132,7 +130,7 @@ def problem_of(kernel: FusedKernel, target: Target) -> DotProblem:
         )
         for side in sides
     )
-    batch, rows, columns, depth = (size.high for size in first.space)
+    batch, rows, columns, depth = (size.typical for size in first.space)
     after = {op for a in kernel.anchors.values() if not a.multiplies for op in a.folded}
     return DotProblem(
         target,
@@ -158,7 +156,7 @@ def _is_copied(kernel: FusedKernel, operand: Operand, target: Target) -> bool:
         return False
     (buffer, offset, guards), item = access, element_bytes(operand.value.type.element_type)
     return kernel.buffers[buffer].alignment == FULL_ALIGNMENT and any(
-        is_copyable(offset, (*guards, axis.high - axis), axis, item)
+        is_copyable(offset, (*guards, extent_of(axis) - 1 - axis), axis, item)
         for axis in ((operand.depth, operand.line) if item == 2 else (operand.depth,))
     )
 

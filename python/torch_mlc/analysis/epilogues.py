@@ -1,13 +1,11 @@
 """Where the work that a matrix product's kernel should certainly take on ends."""
 
-import math
-
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import PRODUCT_OPS, can_fail, is_reduction
+from torch_mlc.analysis.accesses import PRODUCT_OPS, can_fail, is_reduction, iteration_shape
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.analysis.vector_products import vector_of
-from torch_mlc.indexing import product
+from torch_mlc.indexing import Shape, product
 from torch_mlc.ir.rewriting import nested_operations, produced_by, producer, users
 
 # The launch of another kernel takes longer than so many.
@@ -25,10 +23,11 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     taken: set[ir.Operation] = set()
     for matmul in (op for op in reversed(ops) if op.name in PRODUCT_OPS or op in vectors):
         value = end = matmul.results[0]
+        is_large = matmul not in vectors and must_not_check(iteration_shape(value, shapes))
         while len(found := set(users(value))) == 1 and (user := found.pop()) not in taken:
             others = (operand for operand in user.operands if operand != value)
             if not _keeps_elements(user, value, shapes) or (
-                matmul not in vectors and must_not_check(matmul) and any(map(_is_checked, others))
+                is_large and any(map(_is_checked, others))
             ):
                 break
             taken.add(user)
@@ -39,10 +38,9 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     return ends
 
 
-def must_not_check(matmul: ir.Operation) -> bool:
+def must_not_check(space: Shape) -> bool:
     """A failed check is a call, and in a kernel that has one, ptxas lets no `wgmma` overlap."""
-    results, depth = math.prod(matmul.results[0].type.shape), matmul.operands[0].type.shape[2]
-    return results * depth > _FEW_PRODUCTS
+    return product(space).typical > _FEW_PRODUCTS
 
 
 def draws_numbers(op: ir.Operation) -> bool:

@@ -105,7 +105,7 @@ class FusionGroups:
         values = list(dict.fromkeys(value for value, _ in anchor.reads))
         node = self._node_of[anchor.value] = self._new_node(values)
         node.anchors, node.placement = [anchor], place([anchor], [], self._preferred)
-        values.sort(key=lambda value: -product(self.shapes.of(value)).high)
+        values.sort(key=lambda value: -product(self.shapes.of(value)).typical)
         # A product that is left on its own would have to be stored in f32.
         for value in sorted(
             values, key=lambda v: not (v in self.anchors and self.anchors[v].multiplies)
@@ -115,8 +115,8 @@ class FusionGroups:
         for value in values:
             readers = self._readers[memory_root(value)]
             # Sharing a small operand, such as a bias or a scalar, saves nothing.
-            size = product(self.shapes.of(value)).high
-            if 2 * size > max(product(anchor.space).high, 2) or anchor.multiplies:
+            size = product(self.shapes.of(value)).typical
+            if 2 * size > max(product(anchor.space).typical, 2) or anchor.multiplies:
                 for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
                     if isinstance(other, Anchor):
                         self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
@@ -252,9 +252,9 @@ def _is_small(nodes: list[Node], most: int) -> bool:
             return False
         sizes += [product(anchor.space) for anchor in node.anchors]
     ops = sum(len(anchor.folded) for node in nodes for anchor in node.anchors)
-    if ops > _MOST_SMALL_OPS or not all(size.constant for size in sizes):
+    if ops > _MOST_SMALL_OPS or not all(size.low > 0 for size in sizes):
         return False
-    return len(sizes) * max(size.high for size in sizes) <= most
+    return len(sizes) * max(size.typical for size in sizes) <= most
 
 
 def _runs_in_order(anchor: Anchor) -> bool:
@@ -269,7 +269,7 @@ def _check_limits(anchors: list[Anchor]) -> None:
         or sum(anchor.reduces for anchor in anchors) > _MOST_REDUCTIONS
     ):
         raise Refusal("the kernel would be too large")
-    if any(anchor.multiplies and must_not_check(anchor.op) for anchor in anchors):
+    if any(anchor.multiplies and must_not_check(anchor.space) for anchor in anchors):
         folded = [op for anchor in anchors for op in anchor.folded]
         if any(map(can_fail, folded)):
             raise Refusal("checking an index would slow a large matrix product down")

@@ -39,8 +39,8 @@ def storage_for(
     """Which link of the operand's chain of views to store. `readers` is the other's lines."""
     point = identity_index(shapes.of(operand))
     levels = list(through_views(operand, point, shapes))
-    base, size = levels[-1], product(shapes.of(levels[-1].value)).high
-    is_small = product(shapes.of(operand)).high <= _FEW_ELEMENTS
+    base, size = levels[-1], product(shapes.of(levels[-1].value)).typical
+    is_small = product(shapes.of(operand)).typical <= _FEW_ELEMENTS
     if base.value in specs:
         is_fine = is_small or any(
             _is_copyable(base, specs[base.value], axis) for axis in point[:0:-1]
@@ -50,14 +50,17 @@ def storage_for(
         is_fine &= _instructions(base.value, specs, _MOST_INSTRUCTIONS) <= _MOST_INSTRUCTIONS
     if is_fine:
         return None
-    static = [level for level in levels if level.value.type.has_static_shape]
-    for level in reversed(static):
+    # Of a tensor that may be of any size, only the part that is read is stored.
+    bounded = [each for each in levels if product(shapes.of(each.value)).low > 0]
+    for level in reversed(bounded):
         spec = _depth_innermost(level, point[2], shapes)
-        if product(spec.shape).high <= _MOST_GROWTH * size and _is_copyable(level, spec, point[2]):
+        if product(spec.shape).typical <= _MOST_GROWTH * size and _is_copyable(
+            level, spec, point[2]
+        ):
             return Storage(level.value, spec)
     if base.value in specs:
         return None
-    return Storage(static[-1].value, _depth_innermost(static[-1], point[2], shapes))
+    return Storage(bounded[-1].value, _depth_innermost(bounded[-1], point[2], shapes))
 
 
 def _is_copyable(level: Level, spec: TensorSpec, axis: Expr) -> bool:

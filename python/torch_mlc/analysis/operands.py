@@ -8,12 +8,12 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import view_index
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Expr, Index, as_expr, bind, variable
+from torch_mlc.indexing import ONE, ZERO, Expr, Index, Shape, as_expr, bind, extent_of, variable
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.plan import FULL_ALIGNMENT, ITEM_BYTES, TensorSpec
 
 _MOST_BOX_AXES = 5
-_LARGEST_COORDINATE = (1 << 31) - 1024
+_LARGEST_COORDINATE, _LARGEST_STRIDE = (1 << 31) - 1024, 1 << 38
 
 
 class Level(NamedTuple):
@@ -41,7 +41,7 @@ def is_copyable(offset: Expr, guards: tuple[Expr, ...], axis: Expr, item: int) -
     """Whether each 16 bytes along the axis are aligned neighbours, all inside or all outside."""
     width = FULL_ALIGNMENT // item
     lane = variable("lane", width)
-    split = bind([axis], [variable("chunk", axis.high // width + 1) * width + lane])
+    split = bind([axis], [variable("chunk", extent_of(axis).ceil_div(width)) * width + lane])
     start = offset.substitute(split) - lane
     if start.depends_on(lane) or not start.is_multiple_of(width):
         return False
@@ -53,9 +53,9 @@ class Box(NamedTuple):
     and then those into which the batch falls. `place` is the operand's element in it."""
 
     offset: int
-    strides: tuple[int, ...]
+    strides: Shape
     place: Index
-    sizes: tuple[int, ...]
+    sizes: Shape
 
 
 def box_of(
@@ -63,25 +63,35 @@ def box_of(
 ) -> Box | None:
     """None unless the offset is a sum of aligned strides, of which one of the first two is 1, and
     the guards only end the rows early."""
-    lasts = [(guard + row).constant for guard in guards]
-    if any(last is None or last < 0 for last in lasts):
+    ends = [extent_of(row), *(guard + row + 1 for guard in guards)]
+    rows = next((n for n in ends if all((other - n).is_nonnegative() for other in ends)), ZERO)
+    steps, width = _steps(offset), FULL_ALIGNMENT // ITEM_BYTES[spec.dtype]
+    start = steps.pop(ONE, ZERO).constant
+    if not all(end.is_size for end in ends) or rows.low < 1 or start is None:
         return None
-    rows = 1 + min(last for last in (row.high, *lasts) if last is not None)
-    steps = {Expr({monomial: 1}): step for monomial, step in offset.terms.items()}
-    start, width = steps.pop(as_expr(1), 0), FULL_ALIGNMENT // ITEM_BYTES[spec.dtype]
     if rows == 1:
-        steps[row] = width
+        steps[row] = as_expr(width)
     others = [term for term in steps if term not in (row, depth)]
     index = (row, depth, *others)
-    strides = tuple(steps.get(term, 0) for term in index)
+    strides = tuple(steps.get(term, ZERO) for term in index)
     fits = (
         spec.alignment == FULL_ALIGNMENT
         and len(index) <= _MOST_BOX_AXES
         and not any(term.depends_on(row + depth) for term in others)
         and all(term.low >= 0 and term.high < _LARGEST_COORDINATE for term in index)
-        and min(strides) > 0
-        and 1 in strides[:2]
-        and [n for n in (start, *strides) if n % width] == [1]
+        and all(stride.low > 0 and stride.high < _LARGEST_STRIDE for stride in strides)
+        and ONE in strides[:2]
+        and [n for n in (as_expr(start), *strides) if not n.is_multiple_of(width)] == [ONE]
     )
-    sizes = (rows, *(term.high + 1 for term in index[1:]))
+    sizes = (rows, *(term.greatest + 1 for term in index[1:]))
     return Box(start, strides, index, sizes) if fits else None
+
+
+def _steps(offset: Expr) -> dict[Expr, Expr]:
+    """For each index in a sum, the size that it is multiplied by."""
+    steps: dict[Expr, Expr] = {}
+    for monomial, factor in offset.terms.items():
+        sizes = tuple(atom for atom in monomial if as_expr(atom).is_size)
+        index = Expr({tuple(atom for atom in monomial if atom not in sizes): 1})
+        steps[index] = steps.get(index, ZERO) + Expr({sizes: factor})
+    return steps

@@ -1,5 +1,6 @@
 """What a matrix product's kernel may compute on the way to its operands."""
 
+import math
 from collections.abc import Sequence
 
 from torch_mlc.analysis.accesses import can_fail
@@ -23,7 +24,7 @@ def can_precede(rows: Placement, product: Sequence[Anchor]) -> bool:
     crossing = [link for link in links if link.source in before and link.reader not in before]
     return (
         rows.rows.high <= _MOST_ROWS
-        and rows.columns.high <= _MOST_COLUMNS
+        and (rows.columns.constant or math.inf) <= _MOST_COLUMNS
         and any(anchor.reduces for anchor in before)
         and not any(anchor.attends for anchor in product)
         and all(map(_is_plain, before))

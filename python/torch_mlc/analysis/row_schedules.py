@@ -21,6 +21,7 @@ _SPARE_ELEMENTS = 16
 # An H100 starts about one block a nanosecond, so smaller blocks cannot keep its memory busy.
 _BLOCK_BYTES = 4096
 _WIDE_BLOCK = 512
+_FEWEST_LOOPING = 16
 # By vector, the longest row whose weights are read faster by single elements than by sliding.
 _LONGEST_UNSLID = {8: 16_384, 4: 1024}
 
@@ -31,10 +32,7 @@ def row_cuts(problem: Problem) -> Iterator[Cut]:
             yield Cut((1, 1), (1, min(lanes, power_of_two(problem.columns))))
         return
     for vector in _vectors(problem):
-        if problem.kernel.columns.constant is None:
-            yield Cut((1, 2 * BLOCK_THREADS), (1, vector))
-        else:
-            yield from _Row(problem, vector).cuts()
+        yield from _Row(problem, vector).cuts()
 
 
 def stashed_tiles(
@@ -84,12 +82,20 @@ class _Row:
     def __init__(self, problem: Problem, vector: int) -> None:
         self.problem, self.target, self.vector = problem, problem.target, vector
         spare = vector - 1 if row_shift(problem.kernel, vector) != 0 else 0
-        self.chunks = ceil_div(problem.columns + spare, vector)
+        longest = problem.kernel.columns.high
+        # A row is held only if it fits at its longest, and otherwise takes a loop of tiles.
+        self.is_bounded = longest <= 2 * problem.columns
+        self.chunks = ceil_div((longest if self.is_bounded else problem.columns) + spare, vector)
         self.is_shifted, self.has_weights = spare > 0, bool(_weights(problem))
         self.is_reread = problem.kernel.rereads_rows()
         self.items = [p.item for p in problem.patterns if p.streams and p.is_load]
 
     def cuts(self) -> Iterator[Cut]:
+        if not self.is_bounded:
+            for repeats in (2, 1):
+                threads = power_of_two(ceil_div(self.chunks, repeats))
+                yield self._block_of(min(max(threads, _FEWEST_LOOPING), _WIDE_BLOCK), repeats)
+            return
         if not self.problem.fills_gpu:
             yield from map(self._held, (max(self.vector, 4), 2 * self.vector, ROW_ELEMENTS))
             return

@@ -2,13 +2,14 @@
 
 from torch_mlir import ir
 
-from torch_mlc.indexing import Expr, Shape, as_expr, symbol
-from torch_mlc.ir.buffers import argument_specs, read_buffer
+from torch_mlc.indexing import Expr, Shape, as_expr
+from torch_mlc.ir.buffers import argument_specs, read_buffer, result_specs
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map, results_of
 from torch_mlc.ir.memo import remembered
-from torch_mlc.ir.module import size_arguments
+from torch_mlc.ir.module import callee_name, size_arguments
 from torch_mlc.ir.rewriting import body, producer
+from torch_mlc.ir.symbols import size_symbols
 
 INDEX_ARITHMETIC = {
     "arith.addi": Expr.__add__,
@@ -54,7 +55,8 @@ class Shapes:
     def __init__(self, function: ir.Operation) -> None:
         arguments = zip(body(function).arguments, argument_specs(function), strict=True)
         self._shapes: dict[ir.Value, Shape] = {a: spec.shape for a, spec in arguments if spec}
-        self._symbols = {a: symbol(i) for i, a in enumerate(size_arguments(function))}
+        self.sizes, self._module = size_arguments(function), function.parent
+        self._symbols = dict(zip(self.sizes, size_symbols(len(self.sizes)), strict=True))
 
     def of(self, tensor: ir.Value) -> Shape:
         if (shape := _static_shape(tensor.type)) is not None:
@@ -127,6 +129,12 @@ class Shapes:
                 return self.of(operands[0])
             case "mlc.gather" | "mlc.scatter":
                 return self.of(operands[1])
+            case "mlc.matmul" | "mlc.scores" | "mlc.attention":
+                return (*self.of(operands[0])[:2], self.of(operands[1])[1])
+            case "func.call":
+                callee = ir.SymbolTable(self._module)[callee_name(op)].operation
+                if spec := result_specs(callee)[ir.OpResult(tensor).result_number]:
+                    return spec.shape
             case name if name.startswith("linalg."):
                 return self.of(operands[output_operand(ir.OpResult(tensor))])
         raise error_at(op, f"the symbolic sizes of the result of '{op.name}' cannot be told")

@@ -141,6 +141,5 @@ def _is_transparent(op: ir.Operation) -> bool:
     return (
         op.name == "linalg.generic"
         and not is_reduction(op)
-        and op.results[0].type.has_static_shape
         and all(inner.name != "tensor.extract" for inner in operations(body(op)))
     )

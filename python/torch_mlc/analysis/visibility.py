@@ -140,7 +140,7 @@ def _position(term: Term, depth: int = _DEEPEST) -> Expr | None:
     found = known[0] if term.name in _INTEGER_CASTS else INDEX_ARITHMETIC[term.name](*known)
     limit = 1 << min(term.type.width - 1, 40)
     # An affine map can hold no product of two indices.
-    is_affine = all(len(monomial) < 2 for monomial in found.terms)
+    is_affine = all(sum(not as_expr(a).is_size for a in monomial) < 2 for monomial in found.terms)
     return found if is_affine and -limit <= found.low <= found.high < limit else None
 
 

@@ -11,11 +11,12 @@ from torch_mlc.distribution.roles import RoleDistributor, roles_of
 from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import dot_schedule_of
-from torch_mlc.ir.maps import apply_map, map_attr, size_symbols
+from torch_mlc.ir.maps import apply_map, map_attr
 from torch_mlc.ir.module import BLOCKS, DOT_SCHEDULE, SCHEDULE, THREADS, tile_programs
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import attributes_of, body, erase, operations
 from torch_mlc.ir.schedule import RESIDENT_THREADS, schedule_of
+from torch_mlc.ir.symbols import size_symbols
 
 
 @dataclass(frozen=True)

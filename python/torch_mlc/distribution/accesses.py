@@ -15,7 +15,7 @@ from torch_mlir import ir
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.runs import Run, open_guards
 from torch_mlc.distribution.thread import Thread
-from torch_mlc.indexing import Expr, bind, variable
+from torch_mlc.indexing import LARGEST_SIZE, Expr, bind, extent_of, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes, stored_element
 from torch_mlc.ir.module import EARLY
@@ -122,7 +122,7 @@ class Access:
         return (
             0 < shift.high - shift.low < thread.layout.vector[1]
             and run.width * self.item >= _WORD_BYTES
-            and self.buffer.type.has_static_shape
+            and 0 <= self.buffer.type.shape[0] < LARGEST_SIZE
         )
 
     def _cover(self, run: Run) -> list[Run]:
@@ -228,7 +228,7 @@ class Access:
             "localityHint": ir.IntegerAttr.get(builder.integer_type(32), 2),
         }
         with (
-            builder.only_if(indices.holds([block.high - 1 - ahead.value - block])),
+            builder.only_if(indices.holds([extent_of(block) - 2 - ahead.value - block])),
             indices.scope(),
         ):
             for run in runs:

@@ -13,12 +13,13 @@ from torch_mlc.distribution.philox import random_words
 from torch_mlc.distribution.prefixes import running_totals
 from torch_mlc.distribution.scatters import store_at
 from torch_mlc.distribution.thread import Thread
-from torch_mlc.indexing import as_expr, symbol, variable
+from torch_mlc.indexing import as_expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import results_of
 from torch_mlc.ir.module import size_arguments
 from torch_mlc.ir.rewriting import attributes_of, body, operations, terminator
+from torch_mlc.ir.symbols import size_symbols
 
 Combine = Callable[[Sequence[ir.Value], Sequence[ir.Value]], list[ir.Value]]
 """Applies a reduction's body to two sets of vectors, lane by lane."""
@@ -63,9 +64,10 @@ class Distributor(ABC):
 
     def _bind_arguments(self, program: ir.Operation, arguments: Sequence[ir.Value]) -> None:
         self.values.update(zip(body(program).arguments, arguments, strict=True))
-        for position, size in enumerate(size_arguments(program)):
-            self.thread.exprs[size] = symbol(position)
-            self.thread.indices.define(symbol(position), self.values[size])
+        sizes = size_arguments(program)
+        for size, symbol in zip(sizes, size_symbols(len(sizes)), strict=True):
+            self.thread.exprs[size] = symbol
+            self.thread.indices.define(symbol, self.values[size])
 
     def _lower_block(self, block: ir.Block) -> None:
         for op in operations(block)[:-1]:

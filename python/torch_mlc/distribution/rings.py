@@ -22,7 +22,6 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.indexing import Expr, as_expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
-from torch_mlc.ir.rewriting import integers
 from torch_mlc.ir.schedule import Layout
 from torch_mlc.ir.shared_memory import shared_buffer
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -110,13 +109,13 @@ class Boxes:
             1 + ("multicast" in op.attributes),
         )
         self._shape = (op.attributes["rows"].value, ring.depth)
-        sizes, strides = (integers(op.attributes[name]) for name in ("sizes", "strides"))
+        sizes, strides = (list(op.attributes[name]) for name in ("sizes", "strides"))
         self._order = [*((0, 1) if ring.transposed else (1, 0)), *range(2, len(sizes))]
         lines = self._shape[self._order[1]] // self._sharers
         self._lines = lines if lines <= _LARGEST_BOX else math.gcd(lines, _LARGEST_BOX)
         box = [ring.line, self._lines, *[1] * (len(sizes) - 2)]
-        lists = [[sizes[a] for a in self._order], [strides[a] for a in self._order], box]
-        self.tensor = TensorMapAttr.get(op.attributes["offset"], *map(builder.integers_attr, lists))
+        lists = [ir.ArrayAttr.get([axes[a] for a in self._order]) for axes in (sizes, strides)]
+        self.tensor = TensorMapAttr.get(op.attributes["offset"], *lists, builder.integers_attr(box))
 
     def copy(self, rank: Expr) -> None:
         op, ring, thread, indices = self._op, self._ring, self._thread, self._thread.indices

@@ -20,8 +20,8 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import WARPGROUP, DotSchedule, dot_schedule_of
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import body, integers, nested_operations, users
+from torch_mlc.ir.maps import apply_map, read_size
+from torch_mlc.ir.rewriting import body, nested_operations, users
 from torch_mlc.ir.schedule import WARP, WARP_ROWS, Layout
 from torch_mlc.ir.tile_layouts import tiles_of
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -155,7 +155,7 @@ def _holds_queries(ring: ir.Value) -> bool:
 
 def _runs_along(fill: ir.Operation, ring: ir.Type, axis: int) -> bool:
     if fill.name == "mlc.fill_box":
-        return integers(fill.attributes["strides"])[axis] == 1
+        return read_size(fill.attributes["strides"][axis]) == 1
     dims = [variable("i", field(fill, "rows")), variable("j", ring.shape[2])]
     (offset,), guards = (apply_map(fill.attributes[n].value, dims) for n in ("offset", "guards"))
     return is_copyable(offset, guards, dims[axis], element_bytes(ring.element_type))

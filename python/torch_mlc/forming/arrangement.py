@@ -11,14 +11,15 @@ from torch_mlir import ir
 from torch_mlc.analysis.attention import Attention, Axes
 from torch_mlc.analysis.terms import Term
 from torch_mlc.indexing import (
-    ONE,
     ZERO,
     Atom,
     Expr,
     Index,
+    Shape,
     as_expr,
     bind,
     ceil_div,
+    extent_of,
     round_up,
     variable,
 )
@@ -39,13 +40,13 @@ class Arrangement:
     old: Axes
     group: int
     parts: int
-    keys: int
+    keys: Expr
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> Shape:
         """The batch, rows and keys. A lone row gets a second, since a tile needs two axes."""
-        batch, rows, _, _ = self.old.sizes
-        return batch // self.group * self.parts, max(rows * self.group, 2), self.keys
+        batch, lines = self.old.sizes[0], self.old.sizes[1] * self.group
+        return batch // self.group * self.parts, lines + 1 if lines == 1 else lines, self.keys
 
     def old_axes(self, batch: Expr, row: Expr, key: Expr) -> dict[Atom, Expr]:
         old, rows = self.old, self.old.sizes[1]
@@ -57,7 +58,7 @@ class Arrangement:
         rows = self.old.sizes[1]
         return batch // self.group * self.parts + part, batch % self.group * rows + row
 
-    def view(self, term: Term, lines: tuple[Expr, Expr]) -> ir.Value:
+    def view(self, term: Term, lines: tuple[Expr, Expr], sizes: list[ir.Value]) -> ir.Value:
         """A tensor's elements, by the new batch and by what has become of two of the old axes.
         Keys beyond the last read zero, and so does the query after a lone one."""
         assert term.place is not None
@@ -74,35 +75,39 @@ class Arrangement:
             place = [axis.substitute(bind(lines, point[1:]) | moved) for axis in axes]
             return (place[0], point[1], place[2]) if is_lone else tuple(place)
 
-        whole = graph_builder.view(source, tuple(ONE + a.high for a in axes), old_place, [])
-        sizes = (batch, *({old.row: rows, old.key: keys}.get(a, a.high + 1) for a in lines))
-        if list(sizes) == whole.type.shape:
+        old_shape = tuple(map(extent_of, axes))
+        whole = graph_builder.view(source, old_shape, old_place, sizes)
+        shape = (batch, *({old.row: rows, old.key: keys}.get(a, extent_of(a)) for a in lines))
+        if shape == old_shape:
             return whole
-        is_padded = is_lone or (self.parts * keys > old.sizes[2] and old.key in lines)
-        return graph_builder.view(
-            whole, tuple(map(as_expr, sizes)), new_place, [], padded=is_padded
-        )
+        is_padded = is_lone or (self.parts * keys != old.sizes[2] and old.key in lines)
+        return graph_builder.view(whole, shape, new_place, sizes, padded=is_padded)
 
 
 def arrangement_of(found: Attention, target: Target) -> Arrangement:
-    batch, rows, keys, _ = found.axes.sizes
-    sizes = range(_MOST_GROUPED_ROWS // rows, 1, -1)
-    group = next((n for n in sizes if batch % n == 0 and _shares_keys(found, n)), 1)
+    all_batch, all_rows, all_keys, _ = found.axes.sizes
+    batch, rows, keys = (size.typical for size in (all_batch, all_rows, all_keys))
+    sizes = range(_MOST_GROUPED_ROWS // all_rows.high, 1, -1)
+    group = next((n for n in sizes if all_batch.is_multiple_of(n) and _shares_keys(found, n)), 1)
     is_short = rows * group <= WARP_ROWS
     tiles = batch // group * ceil_div(rows * group, 64)
     # A block of one warp only waits for memory, so an SM takes two.
     parts = min(target.processors * (1 + is_short) // tiles, _MOST_PARTS)
     if parts < 2 or keys <= _MOST_UNSPLIT_KEYS:
-        return Arrangement(found.axes, group, 1, keys)
+        return Arrangement(found.axes, group, 1, all_keys)
     least = _KEY_MULTIPLE if is_short else _MOST_UNSPLIT_KEYS
     length = max(round_up(ceil_div(keys, parts), _KEY_MULTIPLE), least)
+    if all_keys.constant is None:
+        parts = ceil_div(keys, length)
+        each = all_keys.ceil_div(parts * _KEY_MULTIPLE) * _KEY_MULTIPLE
+        return Arrangement(found.axes, group, parts, each)
     # The copy engine cannot take a last part that is shorter.
     length = next((n for n in range(length, 2 * length, 8) if keys % n == 0), length)
-    return Arrangement(found.axes, group, ceil_div(keys, length), length)
+    return Arrangement(found.axes, group, ceil_div(keys, length), as_expr(length))
 
 
 def _shares_keys(found: Attention, group: int) -> bool:
     batch, member = found.axes.batch, variable("member", group)
-    grouped = bind([batch], [variable("group", (batch.high + 1) // group) * group + member])
+    grouped = bind([batch], [variable("group", extent_of(batch) // group) * group + member])
     indices = (index for term in (found.key, found.value) if term.place for index in term.place[1])
     return not any(index.substitute(grouped).depends_on(member) for index in indices)

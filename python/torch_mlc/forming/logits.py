@@ -6,13 +6,14 @@ from functools import cache
 from torch_mlir import ir
 
 from torch_mlc.analysis.attention import Attention
-from torch_mlc.analysis.memory import dense_spec, static_shape
+from torch_mlc.analysis.memory import dense_spec
+from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.analysis.terms import Term
 from torch_mlc.forming.arrangement import Arrangement
-from torch_mlc.indexing import as_expr, identity_index
+from torch_mlc.indexing import identity_index
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.casts import implicit_cast
-from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.maps import map_attr, symbols_of
 from torch_mlc.ir.rewriting import body, operations, producer, users
 
 # These have a faster form, which is good enough where eager rounds the result to half precision.
@@ -20,7 +21,7 @@ _APPROXIMATED = ("math.tanh", "math.exp", "arith.divf")
 
 
 def build_logits(
-    found: Attention, arrangement: Arrangement, scores: ir.Value
+    found: Attention, arrangement: Arrangement, scores: ir.Value, shapes: Shapes
 ) -> tuple[ir.Value, float]:
     """The logits but for a positive factor, which the softmax applies at no cost, and that."""
     top, scale = _scaled(found.logit)
@@ -30,18 +31,18 @@ def build_logits(
         return scores, scale
     inputs = _inputs(top, found.score)
     for term in inputs:
-        _store_gathers(term)
+        _store_gathers(term, shapes)
     lines = (found.axes.row, found.axes.key)
-    tensors = [scores, *(arrangement.view(term, lines) for term in inputs)]
-    shape = tuple(map(as_expr, arrangement.shape))
+    tensors = [scores, *(arrangement.view(term, lines, shapes.sizes) for term in inputs)]
 
     def compute(*elements: ir.Value) -> ir.Value:
         known = dict(zip([found.score, *inputs], elements, strict=True))
-        result = _Emitter(arrangement, known).emit(top)
+        result = _Emitter(arrangement, known, shapes.sizes).emit(top)
         wide = scores.type.element_type
         return result if result.type == wide else _converted(result, wide)
 
-    return graph_builder.pointwise(tensors, scores.type, shape, [], compute), scale
+    logits = graph_builder.pointwise(tensors, scores.type, arrangement.shape, shapes.sizes, compute)
+    return logits, scale
 
 
 def _converted(scalar: ir.Value, wide: ir.Type) -> ir.Value:
@@ -87,7 +88,7 @@ def _inputs(top: Term, score: Term) -> list[Term]:
     return list(found)
 
 
-def _store_gathers(term: Term) -> None:
+def _store_gathers(term: Term, shapes: Shapes) -> None:
     """In a kernel that checks an index, ptxas lets no `wgmma` overlap."""
     for leaf in term.walk():
         op = producer(leaf.place[0]) if leaf.place is not None and leaf.op is None else None
@@ -95,8 +96,8 @@ def _store_gathers(term: Term) -> None:
             continue
         value = leaf.place[0]
         is_gather = any(inner.name == "tensor.extract" for inner in operations(body(op)))
-        if is_gather and value.type.has_static_shape:
-            spec = dense_spec(static_shape(value.type), value.type.element_type)
+        if is_gather:
+            spec = dense_spec(shapes.of(value), value.type.element_type)
             with ir.InsertionPoint.after(op), op.location:
                 stored = graph_builder.materialize(value, spec)
             value.replace_all_uses_except(stored, stored.owner.operation)
@@ -104,8 +105,10 @@ def _store_gathers(term: Term) -> None:
 
 
 class _Emitter:
-    def __init__(self, arrangement: Arrangement, known: dict[Term, ir.Value]) -> None:
-        self._arrangement, self._known = arrangement, known
+    def __init__(
+        self, arrangement: Arrangement, known: dict[Term, ir.Value], sizes: list[ir.Value]
+    ) -> None:
+        self._arrangement, self._known, self._sizes = arrangement, known, sizes
 
     def emit(self, term: Term) -> ir.Value:
         if term not in self._known:
@@ -116,10 +119,12 @@ class _Emitter:
         if term.number is not None:
             return builder.constant(term.type, term.number)
         if term.index is not None:
-            point = identity_index(tuple(map(as_expr, self._arrangement.shape)))
+            point = identity_index(self._arrangement.shape)
             index = term.index.substitute(self._arrangement.old_axes(*point))
             loops = [graph_builder.loop_position(axis) for axis in range(len(point))]
-            return builder.value("affine.apply", loops, map=map_attr([index], point))
+            symbols = symbols_of(index)
+            operands = [*loops, *self._sizes[: len(symbols)]]
+            return builder.value("affine.apply", operands, map=map_attr([index], point, symbols))
         inner, factor = _scaled(term)
         if inner is not term:
             rest, number = self.emit(inner), builder.constant(term.type, factor)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.memory import static_shape
+from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.ir import builder, graph_builder
 
 
-def join_parts(outputs: ir.Value, log_totals: ir.Value, is_safe: bool) -> ir.Value:
+def join_parts(outputs: ir.Value, log_totals: ir.Value, is_safe: bool, shapes: Shapes) -> ir.Value:
     """The parts lie along the last axis of both."""
-    f32, shape = outputs.type.element_type, static_shape(outputs.type)
+    f32, shape = outputs.type.element_type, shapes.of(outputs)
 
     def spread(row: ir.Value) -> ir.Value:
-        return graph_builder.view(row, shape, lambda point: point[:-1], [])
+        return graph_builder.view(row, shape, lambda point: point[:-1], shapes.sizes)
 
     def unless_hidden(peak: ir.Value, value: ir.Value) -> ir.Value:
         if not is_safe:
@@ -32,20 +32,22 @@ def join_parts(outputs: ir.Value, log_totals: ir.Value, is_safe: bool) -> ir.Val
         return builder.value("arith.mulf", [output, weight])
 
     def each(compute: Callable[..., ir.Value], inputs: Sequence[ir.Value]) -> ir.Value:
-        return graph_builder.pointwise(inputs, outputs.type, shape, [], compute)
+        return graph_builder.pointwise(inputs, outputs.type, shape, shapes.sizes, compute)
 
-    peaks = spread(_reduce("arith.maximumf", -math.inf, log_totals))
+    peaks = spread(_reduce("arith.maximumf", -math.inf, log_totals, shapes))
     powers = each(power, [log_totals, peaks])
-    totals = spread(_reduce("arith.addf", 0, powers))
-    return _reduce("arith.addf", 0, each(share, [outputs, powers, totals, peaks]))
+    totals = spread(_reduce("arith.addf", 0, powers, shapes))
+    return _reduce("arith.addf", 0, each(share, [outputs, powers, totals, peaks]), shapes)
 
 
-def _reduce(name: str, start: float, terms: ir.Value) -> ir.Value:
+def _reduce(name: str, start: float, terms: ir.Value, shapes: Shapes) -> ir.Value:
     last = terms.type.rank - 1
-    type_ = ir.RankedTensorType.get(terms.type.shape[:last], terms.type.element_type)
+    initial = graph_builder.splat(
+        start, terms.type.element_type, shapes.of(terms)[:last], shapes.sizes
+    )
     whole = ir.AffineMap.get_identity(last + 1)
     maps = [whole, whole.get_major_submap(last)]
-    op, block = builder.generic([terms], [builder.constant(type_, start)], maps, [last])
+    op, block = builder.generic([terms], [initial], maps, [last])
     with ir.InsertionPoint(block):
         builder.create("linalg.yield", [builder.value(name, list(block.arguments))])
     return op.result

@@ -7,9 +7,9 @@ from torch_mlir import ir
 
 from mlc_dialects import BufferAttr
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Shape, Symbol
+from torch_mlc.indexing import Shape
 from torch_mlc.ir.builder import integer_attr, integer_type
-from torch_mlc.ir.maps import apply_map, map_attr, size_symbols
+from torch_mlc.ir.maps import apply_map, map_attr, symbols_of
 from torch_mlc.plan import ITEM_BYTES, TensorSpec
 
 # MLIR's integers have no sign, so uint8 is known only from the buffer attribute.
@@ -47,9 +47,8 @@ def tensor_type(shape: Shape, element: ir.Type) -> ir.RankedTensorType:
 
 
 def buffer_attr(spec: TensorSpec) -> BufferAttr:
-    leaves = [leaf for size in (*spec.shape, *spec.strides) for leaf in size.leaves]
-    count = max((leaf.position + 1 for leaf in leaves if isinstance(leaf, Symbol)), default=0)
-    shape, strides = (map_attr(e, (), size_symbols(count)) for e in (spec.shape, spec.strides))
+    symbols = symbols_of(*spec.shape, *spec.strides)
+    shape, strides = (map_attr(e, (), symbols) for e in (spec.shape, spec.strides))
     return BufferAttr.get(
         ir.StringAttr.get(spec.dtype), shape, strides, integer_attr(spec.alignment)
     )

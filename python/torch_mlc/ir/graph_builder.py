@@ -10,7 +10,8 @@ from torch_mlir import ir
 from torch_mlc.indexing import Expr, Index, Shape, Symbol, identity_index
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import buffer_attr, tensor_type
-from torch_mlc.ir.maps import map_attr, size_symbols
+from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.plan import TensorSpec
 
 
@@ -45,6 +46,13 @@ def view(
         attributes["padded"] = ir.UnitAttr.get()
     result = tensor_type(shape, source.type.element_type) if type_ is None else type_
     return builder.segmented("mlc.view", [[source], sizes], [result], attributes).result
+
+
+def splat(number: float, element: ir.Type, shape: Shape, sizes: Sequence[ir.Value]) -> ir.Value:
+    """A constant must have a static type, so one of symbolic sizes is a view."""
+    if (type_ := tensor_type(shape, element)).has_static_shape:
+        return builder.constant(type_, number)
+    return view(builder.constant(tensor_type((), element), number), shape, lambda _: (), sizes)
 
 
 def pointwise(

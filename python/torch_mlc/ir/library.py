@@ -6,7 +6,8 @@
                     mlc.keywords = {alpha = 0.5}}
 
 `unit` is `None`. A dictionary of one entry is an operand, or a value that MLIR has no attribute
-for, such as `{dtype = "float32"}`. `{device = "plan"}` is the device that the plan runs on.
+for, such as `{dtype = "float32"}`. `{device = "plan"}` is the device that the plan runs on. An
+affine map is an integer that follows from the symbolic sizes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,11 @@ from typing import Any
 
 from torch_mlir import ir
 
+from torch_mlc.indexing import Expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import set_result_specs
 from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import is_size_attr, read_size, size_attr
 from torch_mlc.ir.module import LIBRARY
 from torch_mlc.plan import LibraryCall, TensorSpec
 
@@ -69,6 +72,8 @@ def _encode(item: Any) -> ir.Attribute:
         return ir.BoolAttr.get(item)
     if isinstance(item, int):
         return builder.integer_attr(item)
+    if isinstance(item, Expr):
+        return size_attr(item)
     if isinstance(item, float):
         return ir.FloatAttr.get(ir.F64Type.get(), item)
     if isinstance(item, str):
@@ -97,6 +102,8 @@ def read_library_call(
             return None
         if isinstance(item, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
             return item.value
+        if isinstance(item, ir.AffineMapAttr) and is_size_attr(item):
+            return read_size(item)
         if isinstance(item, ir.ArrayAttr):
             return [decode(part) for part in item]
         if isinstance(item, ir.DictAttr) and len(item) == 1:

@@ -6,15 +6,17 @@ from functools import reduce
 from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Atom, Expr, FloorDiv, Index, Mod, as_expr, symbol
+from torch_mlc.indexing import Atom, Expr, FloorDiv, Index, Mod, Symbol, as_expr
+from torch_mlc.ir.builder import integer_attr
 from torch_mlc.ir.memo import remembered
+from torch_mlc.ir.symbols import size_symbols as size_symbols
 
 
 def apply_map(
     affine_map: ir.AffineMap, dims: Sequence[Expr] = (), symbols: Sequence[Expr] | None = None
 ) -> Index:
     """The map's results. Without `symbols`, `sN` is the function's Nth symbolic size."""
-    return _apply(affine_map, tuple(dims), None if symbols is None else tuple(symbols))
+    return _apply(affine_map, tuple(dims), size_symbols() if symbols is None else tuple(symbols))
 
 
 def results_of(op: ir.Operation, operands: Sequence[Expr]) -> Index:
@@ -24,8 +26,8 @@ def results_of(op: ir.Operation, operands: Sequence[Expr]) -> Index:
 
 
 @remembered
-def _apply(affine_map: ir.AffineMap, dims: Index, symbols: Index | None) -> Index:
-    sizes = size_symbols(affine_map.n_symbols) if symbols is None else symbols
+def _apply(affine_map: ir.AffineMap, dims: Index, symbols: Index) -> Index:
+    sizes = symbols + size_symbols(affine_map.n_symbols)[len(symbols) :]
 
     def convert(expr: ir.AffineExpr) -> Expr:
         if isinstance(expr, ir.AffineDimExpr):
@@ -75,5 +77,33 @@ def map_attr(
     return ir.AffineMapAttr.get(ir.AffineMap.get(len(dims), len(symbols), converted))
 
 
-def size_symbols(count: int) -> list[Expr]:
-    return [symbol(position) for position in range(count)]
+def symbols_of(*exprs: Expr) -> Index:
+    """The function's sizes, up to the last that the expressions depend on."""
+    leaves = (leaf for expr in exprs for leaf in expr.leaves if isinstance(leaf, Symbol))
+    return size_symbols(max((leaf.position + 1 for leaf in leaves), default=0))
+
+
+def sizes_attr(sizes: Sequence[Expr], dims: Sequence[Expr] = ()) -> ir.AffineMapAttr:
+    """A map whose symbols are the function's sizes, and not its op's operands."""
+    return map_attr(sizes, dims, symbols_of(*sizes))
+
+
+def size_attr(size: Expr) -> ir.Attribute:
+    """An integer where that will do."""
+    return sizes_attr([size]) if size.constant is None else integer_attr(size.constant)
+
+
+def size_list_attr(sizes: Sequence[Expr]) -> ir.ArrayAttr:
+    return ir.ArrayAttr.get([*map(size_attr, sizes)])
+
+
+def is_size_attr(attribute: ir.Attribute) -> bool:
+    if isinstance(attribute, ir.AffineMapAttr):
+        return attribute.value.n_dims == 0 and len(attribute.value.results) == 1
+    return isinstance(attribute, ir.IntegerAttr)
+
+
+def read_size(attribute: ir.Attribute) -> Expr:
+    if isinstance(attribute, ir.AffineMapAttr):
+        return apply_map(attribute.value)[0]
+    return as_expr(attribute.value)

@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from torch_mlc.ir.locations import error_from_mlir
+from torch_mlc.ir.symbols import entered, listed_symbols
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def run_passes(
     for step in passes:
         with instrument(step, module) if instrument else nullcontext():
             try:
-                step.run(module)
+                with entered(listed_symbols(module)):
+                    step.run(module)
             except ir.MLIRError as error:
                 raise error_from_mlir(error) from None
             if verify_each:

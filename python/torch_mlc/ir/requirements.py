@@ -13,8 +13,9 @@ from torch_mlir import ir
 
 from torch_mlc.indexing import Expr
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map, map_attr, size_symbols
+from torch_mlc.ir.maps import apply_map, map_attr
 from torch_mlc.ir.module import size_arguments
+from torch_mlc.ir.symbols import size_symbols
 
 REQUIRES = "mlc.requires"
 ASSERTIONS = "mlc.assertions"

@@ -7,6 +7,7 @@ from torch_mlir import ir
 
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.maps import read_size
 from torch_mlc.ir.rewriting import integers
 from torch_mlc.plan import TensorMap
 
@@ -29,5 +30,6 @@ def read_tensor_maps(code: ir.Operation) -> tuple[TensorMap, ...]:
 
 def _read(entry: ir.DictAttr) -> TensorMap:
     tensor = entry["tensor"]
-    axes = map(integers, (tensor.sizes, tensor.strides, tensor.box))
-    return TensorMap(entry["argument"].value, entry["item_bytes"].value, tensor.offset.value, *axes)
+    sizes, strides = (tuple(map(read_size, axes)) for axes in (tensor.sizes, tensor.strides))
+    argument, item, offset = entry["argument"].value, entry["item_bytes"].value, tensor.offset.value
+    return TensorMap(argument, item, offset, sizes, strides, integers(tensor.box))

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.index_ranges import range_of
+from torch_mlc.analysis.index_ranges import range_of, size_of
 from torch_mlc.indexing import ONE, ZERO, Expr, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import WARPGROUP, dot_schedule_of
@@ -50,7 +50,7 @@ class AttentionPipeline:
         self.rings = [feed.ring for feed in feeds]
         bounds = [*map(range_of, list(self.loop.operands)[:2])] if self.loop else [(0, 0), (1, 1)]
         self.bounds, most = bounds, bounds[1][1] - bounds[0][0]
-        varies = any(low != high for low, high in bounds)
+        varies = self.loop is not None and None in map(size_of, list(self.loop.operands)[:2])
         self.scaffold = Scaffold(program, feeds, target, run=1 + varies)
         self.queries, self.keys, self.values = (
             Channel(self.scaffold, [feed], steps)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from torch_mlc.analysis.dot_checks import check_attention_schedule, check_schedule, target_of
+from torch_mlc.analysis.index_ranges import size_of
+from torch_mlc.indexing import ONE, ZERO, Expr
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body, operations, produced_by, producer, terminator, users
@@ -36,17 +38,18 @@ def check_program(program: ir.Operation, dots: Sequence[ir.Operation], target: T
             raise error_at(op, "a product's loads start early, and cannot read what it has stored")
 
 
-def trips_of(loop: ir.Operation | None, dot: ir.Operation, program: ir.Operation) -> int:
+def trips_of(loop: ir.Operation | None, dot: ir.Operation, program: ir.Operation) -> Expr:
     """Checks that the dot sums from zero, in a loop that counts up from zero, or in none."""
     given: Sequence[ir.Value] = list(dot.operands)[-1:] if loop is None else loop.operands
     is_outermost = (loop or dot).parent == program
     match [_number(value) for value in given]:
         case [0] if loop is None and is_outermost:
-            return 1
-        case [0, int(trips), 1, 0] if trips > 0 and loop is not None and is_outermost:
+            return ONE
+        case [0, _, 1, 0] if loop is not None and is_outermost:
+            trips = size_of(loop.operands[1]) or ZERO
             carried, final = body(loop).arguments[1], operations(body(loop))[-1]
             is_summed = carried in list(dot.operands)[-1:] and len(users(carried)) == 1
-            if is_summed and list(final.operands) == [dot.result]:
+            if trips.low > 0 and is_summed and list(final.operands) == [dot.result]:
                 return trips
     raise error_at(dot, "a dot must sum from zero, in a loop of its own that counts up from zero")
 

@@ -16,8 +16,8 @@ from torch_mlc.indexing import Expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import attributes_of, clone, integers, producer, used_values
+from torch_mlc.ir.maps import apply_map, read_size
+from torch_mlc.ir.rewriting import attributes_of, clone, producer, used_values
 from torch_mlc.ir.shared_memory import shared_type
 from torch_mlc.plan import FULL_ALIGNMENT
 
@@ -87,7 +87,7 @@ def _way_of(tile: ir.Value) -> tuple[str, bool]:
     """The way, and whether it runs along the rows. Only 2-byte elements can be read back so."""
     op, item = tile.owner.operation, element_bytes(tile.type.element_type)
     if op.name == "mlc.load_box":
-        return BOX, integers(op.attributes["strides"])[0] == 1
+        return BOX, read_size(op.attributes["strides"][0]) == 1
     is_gather = any(isinstance(operand.type, ir.RankedTensorType) for operand in op.operands)
     if (
         op.name == "mlc.load"

@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from torch_mlc.indexing import Expr, as_expr
+from torch_mlc.indexing import Expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import dot_schedule_of
 from torch_mlc.ir.rewriting import body
@@ -27,7 +27,7 @@ class ProductPipeline:
         feeds = feeds_of([left], schedule.stages) + feeds_of(right, schedule.stages)
         self.rings = [feeds[0].ring, feeds[-1].ring]
         self.scaffold = Scaffold(program, feeds, target)
-        self.channel = Channel(self.scaffold, feeds, self.steps)
+        self.channel = Channel(self.scaffold, feeds, self.steps.high)
         self.turns = new_barriers(2, schedule.warps) if self.scaffold.teams > 1 else None
 
     def build(self) -> None:
@@ -38,7 +38,7 @@ class ProductPipeline:
 
     def _produce(self, number: Expr) -> None:
         indices = self.scaffold.tile(number)
-        with self.scaffold.loop("step", as_expr(self.steps), []) as step:
+        with self.scaffold.loop("step", self.steps, []) as step:
             if self.loop is not None:
                 indices[body(self.loop).arguments[0]] = self.scaffold.index(step)
             self.channel.fill(number * self.steps + step, indices)
@@ -50,7 +50,7 @@ class ProductPipeline:
         if self.turns is not None:
             scaffold.wait(self.turns, number % 2, (number + 1) // 2 + 1)
         sums = [builder.constant(self.total.type, 0)]
-        with scaffold.loop("step", as_expr(self.steps), sums) as step:
+        with scaffold.loop("step", self.steps, sums) as step:
             count = number * self.steps + step
             operands = [*self.rings, channel.acquire(count), sums[0]]
             sums[0] = builder.value(
@@ -58,8 +58,10 @@ class ProductPipeline:
             )
             if not is_asynchronous:
                 channel.release(count % stages)
-            elif self.steps > 1:  # Only the step before is over, and the first has none.
-                is_first = (self.steps - step) // self.steps
+            elif (
+                most := self.steps.high
+            ) > 1:  # Only the step before is over, and the first has none.
+                is_first = (most - step) // most
                 channel.release((count + stages - 1) % stages - is_first * stages)
         if self.turns is not None:
             scaffold.signal(self.turns, (number + 1) % 2, "reads")

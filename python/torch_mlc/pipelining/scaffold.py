@@ -11,9 +11,10 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import WARPGROUP, dot_schedule_of
 from torch_mlc.ir.maps import map_attr
-from torch_mlc.ir.module import BLOCKS
+from torch_mlc.ir.module import BLOCKS, size_arguments
 from torch_mlc.ir.rewriting import body, operations
 from torch_mlc.ir.shared_memory import shared_type
+from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.pipelining.feeds import BOX, Feed
 from torch_mlc.targets.description import Target
 
@@ -32,14 +33,16 @@ class Scaffold:
         self._old_blocks = [o.result for o in operations(body(program)) if o.name == "mlc.block_id"]
         self.only_boxes = all(feed.way == BOX for feed in feeds)
         most = target.processors - target.processors % self.schedule.cluster
-        self.is_persistent = self.tiles > most and self._fills_sm(feeds, target)
+        self.is_persistent = self.tiles.typical > most and self._fills_sm(feeds, target)
         self._run = run if self.is_persistent else 1
-        self.blocks = min(ceil_div(self.tiles, run), most) if self.is_persistent else self.tiles
+        resident = as_expr(min(ceil_div(self.tiles.high, run), most))
+        self.blocks = resident if self.is_persistent else self.tiles
         self.teams = self.schedule.teams if self.is_persistent else 1
-        count = program.parent.attributes[BLOCKS] = map_attr([as_expr(self.blocks)])
-        op = builder.segmented("mlc.block_id", [[]], [ir.IndexType.get()], {"count": count})
-        self._block = variable("block", self.blocks)
-        self._symbols = {self._block: op.result}
+        sizes = size_arguments(program)
+        self._symbols = dict(zip(size_symbols(len(sizes)), sizes, strict=True))
+        count = program.parent.attributes[BLOCKS] = map_attr([self.blocks], (), [*self._symbols])
+        op = builder.segmented("mlc.block_id", [sizes], [ir.IndexType.get()], {"count": count})
+        self._block = self.named("block", self.blocks, op.result)
 
     def _fills_sm(self, feeds: Sequence[Feed], target: Target) -> bool:
         """Smaller blocks overlap by sharing an SM, and the hardware deals them out better."""
@@ -66,8 +69,8 @@ class Scaffold:
         role = builder.create("mlc.role", attributes=attributes, regions=1)
         block = builder.entry_block(role, [ir.IndexType.get()])
         team = self.named("team", teams, block.arguments[0])
-        runs = (ceil_div(self.tiles - n, self._run) - self._block for n in range(self._run))
-        rounds = sum((count.ceil_div(self.blocks) for count in runs), ZERO)
+        runs = ((self.tiles - n).ceil_div(self._run) - self._block for n in range(self._run))
+        rounds = sum((n.ceil_div(self.blocks) for n in runs), ZERO) if self.is_persistent else ONE
         with ir.InsertionPoint(block):
             carried = [self.index(ZERO)] if period > 1 and self.is_persistent else []
             with self.loop("round", (rounds - team).ceil_div(teams), carried) as turn:
@@ -94,7 +97,7 @@ class Scaffold:
             builder.create("scf.yield", carried)
         carried[:] = loop.results
 
-    def named(self, name: str, extent: int, value: ir.Value) -> Expr:
+    def named(self, name: str, extent: Expr | int, value: ir.Value) -> Expr:
         symbol = variable(name, extent)
         self._symbols[symbol] = value
         return symbol

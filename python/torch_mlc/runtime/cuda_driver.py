@@ -1,6 +1,7 @@
 """Loads and launches kernels through the CUDA driver API, in the contexts that torch uses."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import struct
@@ -33,13 +34,15 @@ class CudaKernel:
     The code is unloaded when this object dies, so it must outlive any CUDA graph that captured it.
     """
 
+    _owner: "CudaKernel"
+
     def __init__(self, kernel: Kernel, device_index: int) -> None:
         self._kernel, symbol = kernel, kernel.name
         self._configure = _remember(functools.partial(_configure, kernel))
         self._context = primary_context(device_index)
-        self.encoders = _encoders(kernel, self._context)
-        # Nothing changes these once they are made, so threads can share them.
-        self._with_maps = _remember(functools.partial(Parameters, encoders=self.encoders))
+        self._is_symbolic = any(tensor.is_symbolic for tensor in kernel.tensor_maps)
+        if not self._is_symbolic:
+            self._prepare_maps(())
         with _managing_modules(self._context):
             module = check(driver.cuModuleLoadData(kernel.binary), f"loading the kernel {symbol}")
             # At exit the driver may be gone already, and it frees everything itself.
@@ -51,6 +54,20 @@ class CudaKernel:
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 result = driver.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes)
                 check(result, f"reserving shared memory for {symbol}")
+
+    def for_sizes(self, sizes: Sequence[int]) -> "CudaKernel":
+        """The one to launch, whose tensor maps are those of these symbolic sizes."""
+        if not self._is_symbolic:
+            return self
+        bound = copy.copy(self)
+        bound._owner = self  # Which unloads the code.
+        bound._prepare_maps(sizes)
+        return bound
+
+    def _prepare_maps(self, sizes: Sequence[int]) -> None:
+        self.encoders = _encoders(self._kernel, self._context, sizes)
+        # Nothing changes these once they are made, so threads can share them.
+        self._with_maps = _remember(functools.partial(Parameters, encoders=self.encoders))
 
     def launch(self, blocks: int, stream: int, arguments: Sequence[int]) -> None:
         """Queue the kernel on `stream`. Each argument is one 64-bit pointer or signed integer."""
@@ -92,7 +109,7 @@ def _configure(kernel: Kernel, blocks: int, stream: int) -> Any:
     return config
 
 
-def _encoders(kernel: Kernel, context: Any) -> Encoders:
+def _encoders(kernel: Kernel, context: Any, sizes: Sequence[int]) -> Encoders:
     def encode(encoder: TensorMapEncoder, address: int) -> bytes:
         if not address:  # A graph's node is given this buffer later.
             return bytes(ENCODED_BYTES)
@@ -105,7 +122,7 @@ def _encoders(kernel: Kernel, context: Any) -> Encoders:
         return encoded
 
     return [
-        (tensor.argument, _remember(functools.partial(encode, TensorMapEncoder(tensor))))
+        (tensor.argument, _remember(functools.partial(encode, TensorMapEncoder(tensor, sizes))))
         for tensor in kernel.tensor_maps
     ]
 

@@ -1,5 +1,6 @@
 """Loads a kernel for a device, as a function of its grid, its tensors and the symbolic sizes."""
 
+import copy
 import ctypes
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,11 @@ class GpuLauncher:
         from torch_mlc.runtime.cuda_driver import CudaKernel  # A CPU user need not load this.
 
         self.kernel, self._index = CudaKernel(kernel, device.index), device.index
+
+    def for_sizes(self, sizes: Sequence[int]) -> "GpuLauncher":
+        bound = copy.copy(self)
+        bound.kernel = self.kernel.for_sizes(sizes)
+        return bound
 
     def __call__(self, blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._index)

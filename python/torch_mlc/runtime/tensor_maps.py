@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 
+from torch_mlc.indexing import as_expr
 from torch_mlc.plan import TensorMap
 
 ENCODED_BYTES = 128
@@ -20,15 +22,19 @@ _LARGE_BIT, _LARGE_BYTES, _LAST_FAULTY_DRIVER = 85, 128 * 1024, 13010
 class TensorMapEncoder:
     """Holds all that the driver needs but the buffer's address. Any thread may use it."""
 
-    def __init__(self, tensor: TensorMap) -> None:
+    def __init__(self, tensor: TensorMap, symbolic_sizes: Sequence[int] = ()) -> None:
         rank, item = len(tensor.sizes), tensor.item_bytes
+        sizes, strides = (
+            [as_expr(size).evaluate(symbolic_sizes) for size in axes]
+            for axes in (tensor.sizes, tensor.strides)
+        )
         self._offset = tensor.offset * item
-        last = sum((n - 1) * step for n, step in zip(tensor.sizes, tensor.strides, strict=True))
+        last = sum((n - 1) * step for n, step in zip(sizes, strides, strict=True))
         self._is_small = (last + 1) * item < _LARGE_BYTES
         self._before_address = (_UNSIGNED_TYPES[item], rank)
         self._after_address = (
-            (ctypes.c_uint64 * rank)(*tensor.sizes),
-            (ctypes.c_uint64 * rank)(*(stride * item for stride in tensor.strides[1:])),
+            (ctypes.c_uint64 * rank)(*sizes),
+            (ctypes.c_uint64 * rank)(*(stride * item for stride in strides[1:])),
             (ctypes.c_uint32 * rank)(*tensor.box),
             (ctypes.c_uint32 * rank)(*[1] * rank),
             _NOT_INTERLEAVED,

@@ -10,7 +10,10 @@ import numpy as np
 from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Expr
 from torch_mlc.ir.locations import error_from_mlir
+from torch_mlc.ir.maps import read_size
+from torch_mlc.ir.memo import forget_all
 from torch_mlc.ir.module import OUTPUTS, symbol_name
 from torch_mlc.ir.rewriting import body, operations
 from torch_mlc.simulator.numbers import BFLOAT16, Array, rounded, unsigned
@@ -96,6 +99,8 @@ def read_program(text: str | bytes) -> Program:
             return _read_module(ir.Module.parse(text))
         except ir.MLIRError as error:
             raise error_from_mlir(error) from None
+        finally:
+            forget_all()
 
 
 def _read_module(module: ir.Module) -> Program:
@@ -184,9 +189,14 @@ def _plain(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.ArrayAttr):
         return [_plain(item) for item in attribute]
     if ours := re.fullmatch(r"#mlc\.\w+<(.*)>", str(attribute)):
-        return json.loads("[" + re.sub(r" : \w+", "", ours[1]) + "]")
+        fields = re.sub(r"affine_map<.*?\)>", r'{"size": "\g<0>"}', ours[1])
+        return json.loads("[" + re.sub(r" : \w+", "", fields) + "]", object_hook=_size)
     # Of an enumeration such as #gpu<dim x> or #vector.kind<add>, the last word is enough.
     return re.split("[< ]", str(attribute).removesuffix(">"))[-1]
+
+
+def _size(field: dict[str, str]) -> Expr:
+    return read_size(ir.Attribute.parse(field["size"]))
 
 
 def _constant(attribute: ir.Attribute, type_: ValueType) -> Array:

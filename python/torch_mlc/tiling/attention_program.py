@@ -11,7 +11,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.attention_problem import AttentionProblem, attention_parts
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.indexing import ZERO, Expr, Index, as_expr, bind, ceil_div, variable
+from torch_mlc.indexing import ZERO, Expr, Index, bind, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.tiling.elements import Elements
@@ -29,10 +29,12 @@ class AttentionProgram:
         arguments: Sequence[ir.Value],
     ) -> None:
         self.kernel, self.problem, self.schedule = kernel, problem, schedule
-        self.tiles = TileBuilder(kernel, arguments, as_expr(problem.tiles(schedule)))
+        batches, rows, columns, self._keys = kernel.matmuls[0].space
+        down, across = rows.ceil_div(schedule.tile[0]), columns.ceil_div(schedule.tile[1])
+        self.tiles = TileBuilder(kernel, arguments, batches * down * across)
         self._parts, self._f32 = attention_parts(kernel), ir.F32Type.get()
         self._scale = self._parts.op.attributes["scale"].value
-        batch, row, column = self._tile()
+        batch, row, column = self._tile(down, across)
         self._batch = bind([kernel.batch], [batch])
         self._origin = (row * schedule.tile[0], column * schedule.tile[1])
         axes, limits = (kernel.row, kernel.column), (kernel.rows, kernel.columns)
@@ -67,16 +69,15 @@ class AttentionProgram:
             results = {a: (self._result(a.value, *state), 0) for a in self.kernel.matmuls}
         build_epilogue(tiles, self.schedule, self._origin, self._batch, results)
 
-    def _tile(self) -> tuple[Expr, Expr, Expr]:
+    def _tile(self, rows: Expr, columns: Expr) -> tuple[Expr, Expr, Expr]:
         """A block's batch, row of tiles and column of tiles. Where rows differ in their work, they
         come from both ends in turn, so that each two neighbours have about the same:
 
             7 0 6 1 5 2 4 3
         """
-        rows = ceil_div(self.problem.rows, self.schedule.tile[0])
-        columns, block = ceil_div(self.problem.columns, self.schedule.tile[1]), self.tiles.block
+        block = self.tiles.block
         batch, column, row = block // (rows * columns), block // rows % columns, block % rows
-        if self.problem.skips and rows > 2:
+        if self.problem.skips and rows.high > 2:
             mirrored = row // 2 - (1 - row % 2) * rows
             row = self.tiles.greatest(mirrored, -1 - mirrored)
         return batch, row, column
@@ -84,10 +85,10 @@ class AttentionProgram:
     def _steps(self) -> tuple[Expr, Expr]:
         """The first step in which any of the block's rows sees a key, and one past the last."""
         key, keys = self.kernel.depth, self.schedule.tile[2]
-        steps, line = ceil_div(self.problem.keys, keys), variable("line", self.schedule.tile[0])
+        steps, line = self._keys.ceil_div(keys), variable("line", self.schedule.tile[0])
         here = self._batch | bind([self.kernel.row], [self._origin[0] + line])
         starts: list[Expr] = []
-        stops = [as_expr(steps)]
+        stops = [steps]
         for guard in self._parts.guards:
             slope = guard.terms.get(next(iter(key.terms)), 0)
             rest = (guard - key * slope).substitute(here)
@@ -102,12 +103,12 @@ class AttentionProgram:
                     stops.append(most // -slope // keys + 1)
         # A block takes at least one step, even if all its keys are hidden.
         tiles = self.tiles
-        first = tiles.least(tiles.greatest(*starts), as_expr(steps - 1))
+        first = tiles.least(tiles.greatest(*starts), steps - 1)
         return first, tiles.greatest(first + 1, tiles.least(*map(tiles.greatest, stops)))
 
     def _logits(self, scores: ir.Value, start: Expr) -> ir.Value:
         kernel, (rows, _, keys) = self.kernel, self.schedule.tile
-        axes, limits = (kernel.row, kernel.depth), (kernel.rows, as_expr(self.problem.keys))
+        axes, limits = (kernel.row, kernel.depth), (kernel.rows, self._keys)
         window = Window(axes, limits, (rows, keys), (self._origin[0], start), self._batch)
         tiles = self.tiles.over(window)
         elements = _Logits(kernel, tiles, self._parts.scores, scores)

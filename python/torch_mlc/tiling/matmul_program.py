@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.dot_problem import DotProblem, Operand
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.indexing import Expr, as_expr, bind, ceil_div
+from torch_mlc.indexing import Expr, as_expr, bind
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.tiling.epilogue import build_epilogue
@@ -28,15 +28,20 @@ class MatmulProgram:
         arguments: Sequence[ir.Value],
     ) -> None:
         self.kernel, self.problem, self.schedule = kernel, problem, schedule
-        self.tiles = TileBuilder(kernel, arguments, as_expr(problem.tiles(schedule)))
-        batch, row, column = _tile_of(self.tiles.block, problem, schedule)
+        batches, rows, columns, self._depth = kernel.matmuls[0].space
+        # The blocks of a cluster lie above each other, even where the last has no rows.
+        down = rows.ceil_div(schedule.tile[0] * schedule.cluster) * schedule.cluster
+        across = columns.ceil_div(schedule.tile[1])
+        self.tiles = TileBuilder(kernel, arguments, batches * down * across)
+        group = _grouped_rows(down, problem, schedule)
+        batch, row, column = _tile_of(self.tiles.block, down, across, group)
         self._batch = bind([kernel.batch], [batch])
         self._origin = (row * schedule.tile[0], column * schedule.tile[1])
 
     def build(self) -> None:
         kernel, (rows, columns, depth) = self.kernel, self.schedule.tile
         type_ = ir.RankedTensorType.get([rows, columns * len(kernel.matmuls)], ir.F32Type.get())
-        steps = as_expr(ceil_div(self.problem.depth, depth))
+        steps = self._depth.ceil_div(depth)
         sums = [builder.constant(type_, 0)]
         with self.tiles.loop(sums, steps) as step:
             left = self._operand(kernel.matmuls[0].op.operands[0], 0, step * depth)
@@ -56,7 +61,16 @@ class MatmulProgram:
         )
 
 
-def _tile_of(block: Expr, problem: DotProblem, schedule: DotSchedule) -> tuple[Expr, Expr, Expr]:
+def _grouped_rows(rows: Expr, problem: DotProblem, schedule: DotSchedule) -> Expr:
+    """A divisor of the rows of tiles. A symbolic number has few, so the smaller operand is the one
+    that is read again."""
+    if rows.constant is None and problem.rows < problem.columns * problem.products:
+        return rows
+    sizes = range(schedule.cluster, _MOST_GROUPED_ROWS + 1, schedule.cluster)
+    return as_expr(max(size for size in sizes if rows.is_multiple_of(size)))
+
+
+def _tile_of(block: Expr, rows: Expr, columns: Expr, group: Expr) -> tuple[Expr, Expr, Expr]:
     """A block's batch, row of tiles and column of tiles. Blocks run down a group of rows before
     they move across, so those that run together share both operands in the L2 cache:
 
@@ -64,8 +78,7 @@ def _tile_of(block: Expr, problem: DotProblem, schedule: DotSchedule) -> tuple[E
         1 4 7 10
         2 5 8 11
     """
-    rows, columns = problem.row_tiles(schedule), ceil_div(problem.columns, schedule.tile[1])
-    sizes = range(schedule.cluster, _MOST_GROUPED_ROWS + 1, schedule.cluster)
-    group = max(size for size in sizes if rows % size == 0)
     batch, rest = block // (rows * columns), block % (rows * columns)
+    if group == rows and rows.constant is None:
+        return batch, rest % rows, rest // rows
     return batch, rest // (group * columns) * group + rest % group, rest // group % columns

@@ -6,7 +6,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.dot_problem import Operand
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.indexing import Atom, Expr, as_expr
+from torch_mlc.indexing import Atom, Expr
 from torch_mlc.ir.schedule import Sizes
 from torch_mlc.targets.description import Target
 from torch_mlc.tiling.program import TileProgram
@@ -28,7 +28,7 @@ class OperandTiles:
     ) -> ir.Value:
         """It is zero beyond the depth. Beyond the lines, it may be anything."""
         kernel, axes = self._tiles.kernel, (operand.line, operand.depth)
-        lines, depth = map(as_expr, operand.value.type.shape[1:])
+        lines, depth = kernel.shapes.of(operand.value)[1:]
         tiles = self._tiles.over(Window(axes, (lines, depth), shape, origin, self._fixed))
         if (access := operand.access(kernel)) is not None:
             box = operand.box(kernel) if self._target.copies_boxes else None

@@ -24,6 +24,8 @@ from torch_mlc.tiling.multiply_adds import chain_sums, mask_product
 from torch_mlc.tiling.tile_builder import TileBuilder
 
 _LONGEST_CHAIN = 16
+# Each loop takes registers, so those of a row of unknown length cover only this many columns.
+_MOST_CASCADED = 1 << 16
 
 
 class TileProgram:
@@ -153,7 +155,9 @@ class TileProgram:
 
         # A cascade may run past the end of the row, and only a wider tile is masked.
         cascades = "arith.addf" in names and tiles.tile[1] > 1
-        partial = accumulate(_cascade(tiles.steps) if cascades else [(tiles.steps, 1)])
+        partial = accumulate(
+            _cascade(tiles.steps, tiles.tile[1]) if cascades else [(tiles.steps, 1)]
+        )
         with next(iter(combiners)).op.location:
             totals = tiles.reduce(names, partial)
         if products:
@@ -177,12 +181,12 @@ class TileProgram:
         self.elements.anchors[anchor] = running[0]
 
 
-def _cascade(steps: Expr) -> list[tuple[Expr, int]]:
+def _cascade(steps: Expr, width: int) -> list[tuple[Expr, int]]:
     """The trips and strides of nested loops that cover `steps`, outermost first. The error of a
     sum grows with the number of terms that are added in a chain, so each loop is short."""
     nest: list[tuple[Expr, int]] = []
-    stride = 1
-    while steps.high > _LONGEST_CHAIN and (steps.constant is not None or not nest):
+    stride, most = 1, _MOST_CASCADED // width
+    while steps.high > _LONGEST_CHAIN and (steps.constant is not None or stride < max(most, 2)):
         # Steps past the end are masked off, so the length that leaves the fewest is best.
         lengths = range(_LONGEST_CHAIN, _LONGEST_CHAIN // 2 - 1, -1)
         length = min(lengths, key=lambda n: -(steps.constant or 0) % n)

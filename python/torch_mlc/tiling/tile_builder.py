@@ -26,7 +26,6 @@ from torch_mlc.indexing import (
     Expr,
     FloorDiv,
     Mod,
-    Symbol,
     as_expr,
     bind,
     variable,
@@ -34,9 +33,10 @@ from torch_mlc.indexing import (
 from torch_mlc.ir import builder
 from torch_mlc.ir.graph_builder import size_value
 from torch_mlc.ir.index_arithmetic import divide
-from torch_mlc.ir.maps import map_attr, size_symbols
+from torch_mlc.ir.maps import map_attr, size_list_attr
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.ir.schedule import Schedule, Sizes
+from torch_mlc.ir.symbols import size_symbols
 
 Guards = tuple[Expr, ...]
 """Conditions, each of which holds where its expression is not negative."""
@@ -108,7 +108,7 @@ class TileBuilder:
         in the body, and the final ones after."""
         bounds = [self._index_value(bound) for bound in (start, stop, ONE)]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
-        step = variable(f"step{len(self._symbols)}", stop if self._is_size(stop) else stop.high)
+        step = variable(f"step{len(self._symbols)}", stop if stop.is_size else stop.high)
         position, *carried[:] = block.arguments
         self._symbols.append((step, position))
         with ir.InsertionPoint(block):
@@ -133,8 +133,11 @@ class TileBuilder:
         if not self.loops:
             yield carried
             return
-        outside = self._origin
-        with self.loop(carried, self.steps if trips is None else trips) as step:
+        outside, trips = self._origin, self.steps if trips is None else trips
+        if self.steps.constant is None and trips.constant is not None:
+            left = self.steps - outside[1] // self.tile[1]
+            trips = self.least(trips, self.greatest(left.ceil_div(stride)))
+        with self.loop(carried, trips) as step:
             self._origin = (outside[0], outside[1] + step * stride * self.tile[1])
             yield carried
         self._origin = outside
@@ -243,8 +246,8 @@ class TileBuilder:
         origin = [self._local(index).substitute(corner) for index in box.place]
         attributes = {
             "offset": builder.integer_attr(box.offset),
-            "sizes": builder.integers_attr(box.sizes),
-            "strides": builder.integers_attr(box.strides),
+            "sizes": size_list_attr(box.sizes),
+            "strides": size_list_attr(box.strides),
             "origin": map_attr(origin, (), [name for name, _ in self._symbols]),
         }
         type_ = ir.RankedTensorType.get(list(self.tile), self.kernel.elements[buffer])
@@ -283,11 +286,8 @@ class TileBuilder:
         self._symbols.append((extreme, value))
         return extreme
 
-    def _is_size(self, expr: Expr) -> bool:
-        return all(isinstance(leaf, Symbol) for leaf in expr.leaves)
-
     def _index_value(self, expr: Expr) -> ir.Value:
-        if self._is_size(expr):
+        if expr.is_size:
             return size_value(expr, self._sizes)
         affine_map = map_attr([expr], (), [symbol for symbol, _ in self._symbols])
         return builder.value("affine.apply", self._symbol_values(), map=affine_map)

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.index_ranges import size_of
 from torch_mlc.indexing import ONE, ZERO
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.module import size_arguments, tile_programs
+from torch_mlc.ir.module import tile_programs
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, nested_operations, operations
 from torch_mlc.ir.schedule import Schedule, schedule_of
@@ -41,8 +42,7 @@ class AssignLayouts(Pass):
                     if type_.rank > 2 or any(size not in (1, whole) for size, whole in pairs):
                         raise error_at(op, f"{type_} does not fit the tile {list(schedule.tile)}")
                 set_layout(op, layout)
-            if not size_arguments(program):
-                _transpose_loads(program, schedule)
+            _transpose_loads(program, schedule)
 
 
 def _transpose_loads(program: ir.Operation, schedule: Schedule) -> None:
@@ -69,8 +69,8 @@ def _runs_down(load: ir.Operation, schedule: Schedule) -> bool:
     if is_gather or tuple(load.result.type.shape) != schedule.tile:
         return False
     offset = load.attributes["offset"].value
+    symbols = [size_of(symbol) or ZERO for symbol in list(load.operands)[1:]]
     start, below, beside = (
-        apply_map(offset, point, [ZERO] * offset.n_symbols)[0]
-        for point in ((ZERO, ZERO), (ONE, ZERO), (ZERO, ONE))
+        apply_map(offset, point, symbols)[0] for point in ((ZERO, ZERO), (ONE, ZERO), (ZERO, ONE))
     )
     return below - start == 1 and (beside - start).high > 1

@@ -9,8 +9,8 @@ from torch_mlc.analysis.access_patterns import patterns_of
 from torch_mlc.analysis.dot_schedules import default_dot_schedule
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.schedules import default_schedule
-from torch_mlc.indexing import as_expr, dense_strides, product
-from torch_mlc.ir.maps import map_attr
+from torch_mlc.indexing import Expr, dense_strides, product
+from torch_mlc.ir.maps import sizes_attr
 from torch_mlc.ir.module import DOT_SCHEDULE, KERNEL, SCHEDULE, TARGET, fused_kernels
 from torch_mlc.ir.passes import Pass
 from torch_mlc.targets.description import find_target
@@ -41,25 +41,26 @@ class ChooseSchedule(Pass):
                 function.attributes[DOT_SCHEDULE] = default_dot_schedule(kernel, target).attribute()
                 continue
             if target.is_gpu and (columns := _transposed_width(kernel)):
-                sizes = map_attr([kernel.rows // columns, as_expr(columns)])
+                sizes = sizes_attr([kernel.rows // columns, columns])
                 function.attributes[KERNEL] = DomainAttr.get(sizes)
                 kernel = FusedKernel(function)
             function.attributes[SCHEDULE] = default_schedule(kernel, target).attribute()
 
 
-def _transposed_width(kernel: FusedKernel) -> int | None:
+def _transposed_width(kernel: FusedKernel) -> Expr | None:
     """The number of columns at which a far-strided access becomes contiguous from row to row."""
-    size, anchors = kernel.rows.constant, kernel.anchors.values()
+    size, anchors = kernel.rows, kernel.anchors.values()
     is_plain = all(
         product(a.space) == size and not (a.reduces or a.scans or a.scatters) for a in anchors
     )
-    if size is None or kernel.columns != 1 or not kernel.stores or not is_plain:
+    if size.low < 1 or kernel.columns != 1 or not kernel.stores or not is_plain:
         return None
     anchor = kernel.stores[0].anchor
-    widths = sorted(s.high for s in dense_strides(anchor.shape, kernel.placement.orders[anchor]))
+    strides = dense_strides(anchor.shape, kernel.placement.orders[anchor])
     for pattern in patterns_of(kernel):
-        if pattern.streams and pattern.step(kernel.row).high >= _NEAR:
-            for columns in widths:
-                if 8 <= columns <= size // 8 and pattern.step(kernel.row, columns) == 1:
+        if pattern.streams and pattern.step(kernel.row).typical >= _NEAR:
+            for columns in sorted(strides, key=lambda stride: stride.typical):
+                fits = 8 <= columns.typical <= size.typical // 8 and size % columns == 0
+                if fits and pattern.step(kernel.row, columns) == 1:
                     return columns
     return None

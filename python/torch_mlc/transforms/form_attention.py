@@ -6,7 +6,6 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.attention import Attention, attention_of
 from torch_mlc.analysis.contractions import ROWS
-from torch_mlc.analysis.memory import static_shape
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.analysis.terms import Term, Terms
 from torch_mlc.forming.arrangement import Arrangement, arrangement_of
@@ -15,7 +14,8 @@ from torch_mlc.forming.operands import StoredOperands
 from torch_mlc.forming.parts import join_parts
 from torch_mlc.indexing import ZERO, Index, as_expr, identity_index
 from torch_mlc.ir import builder, graph_builder, rewriting
-from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.buffers import tensor_type
+from torch_mlc.ir.maps import sizes_attr
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, erase, is_unused, operations
@@ -47,7 +47,8 @@ class FormAttention(Pass):
             if (found := attention_of(op, Terms(shapes))) is not None:
                 stored = stored or StoredOperands(module, shapes)
                 with ir.InsertionPoint(op), op.location:
-                    result = _build(op, found, arrangement_of(found, target), stored)
+                    result = _build(op, found, arrangement_of(found, target), stored, shapes)
+                shapes.forget(op)
                 rewriting.replace(op, [result])
         # The old contractions must not become products, and have their operands stored.
         for op in reversed(operations(body(entry))) if stored else ():
@@ -56,28 +57,34 @@ class FormAttention(Pass):
 
 
 def _build(
-    op: ir.Operation, found: Attention, arrangement: Arrangement, stored: StoredOperands
+    op: ir.Operation,
+    found: Attention,
+    arrangement: Arrangement,
+    stored: StoredOperands,
+    shapes: Shapes,
 ) -> ir.Value:
-    (batch, rows, keys), axes, f32 = arrangement.shape, found.axes, ir.F32Type.get()
-    queries, all_keys, values = _operands(found, arrangement, stored)
-    type_ = ir.RankedTensorType.get([batch, rows, keys], f32)
+    (batch, rows, _), axes, f32 = arrangement.shape, found.axes, ir.F32Type.get()
+    queries, all_keys, values = _operands(found, arrangement, stored, shapes)
+    type_ = tensor_type(arrangement.shape, f32)
     scores = builder.value("mlc.scores", [queries, all_keys], type_)
-    logits, scale = build_logits(found, arrangement, scores)
-    point = identity_index(static_shape(type_))
-    guards = (*found.guards, axes.key.high - axes.key)
+    logits, scale = build_logits(found, arrangement, scores, shapes)
+    point = identity_index(arrangement.shape)
+    guards = (*found.guards, axes.sizes[2] - 1 - axes.key)
     moved = (guard.substitute(arrangement.old_axes(*point)) for guard in guards)
     attributes = {
         "scale": ir.FloatAttr.get_f64(scale),
-        "visible": map_attr([g for g in dict.fromkeys(moved) if not g.is_nonnegative()], point),
+        "visible": sizes_attr([g for g in dict.fromkeys(moved) if not g.is_nonnegative()], point),
     }
     if found.is_safe or arrangement.parts > 1:
         attributes["safe"] = ir.UnitAttr.get()
-    types = [ir.RankedTensorType.get([batch, rows, axes.sizes[3]], f32)] * 2
+    types = [tensor_type((batch, rows, axes.sizes[3]), f32)] * 2
     attention = builder.create("mlc.attention", [logits, values], types, attributes)
-    return _result(op, found, arrangement, attention)
+    return _result(op, found, arrangement, attention, shapes)
 
 
-def _operands(found: Attention, arrangement: Arrangement, stored: StoredOperands) -> list[ir.Value]:
+def _operands(
+    found: Attention, arrangement: Arrangement, stored: StoredOperands, shapes: Shapes
+) -> list[ir.Value]:
     """The queries, the keys, and the values by column and key, all of one element type."""
     axes, (_, rows, keys) = found.axes, arrangement.shape
     factors = [found.query, found.key]
@@ -85,13 +92,14 @@ def _operands(found: Attention, arrangement: Arrangement, stored: StoredOperands
     if all(_is_widened(factor, found.value.type) for factor in factors):
         factors = [factor.operands[0] for factor in factors]
     lines = (axes.row, found.feature), (axes.key, found.feature), (axes.key, axes.column)
-    views = list(map(arrangement.view, (*factors, found.value), lines))
+    pairs = zip((*factors, found.value), lines, strict=True)
+    views = [arrangement.view(term, own, shapes.sizes) for term, own in pairs]
     if len({view.type.element_type for view in views}) > 1:
-        views = list(map(_in_f32, views))
-    *others, values = map(stored.prepared, views, (keys, rows, rows))
-    batch, length, columns = static_shape(values.type)
+        views = [_cast(view, "arith.extf", ir.F32Type.get(), shapes) for view in views]
+    *others, values = map(stored.prepared, views, (keys.typical, rows.typical, rows.typical))
+    batch, length, columns = shapes.of(values)
     transposed = graph_builder.view(
-        values, (batch, columns, length), lambda i: (i[0], i[2], i[1]), []
+        values, (batch, columns, length), lambda i: (i[0], i[2], i[1]), shapes.sizes
     )
     return [*others, transposed]
 
@@ -101,24 +109,24 @@ def _is_widened(term: Term, narrow: ir.Type) -> bool:
     return source is not None and source.type == narrow and source.place is not None
 
 
-def _in_f32(tensor: ir.Value) -> ir.Value:
-    return _cast(tensor, "arith.extf", ir.F32Type.get())
-
-
-def _cast(tensor: ir.Value, name: str, element: ir.Type) -> ir.Value:
+def _cast(tensor: ir.Value, name: str, element: ir.Type, shapes: Shapes) -> ir.Value:
     if tensor.type.element_type == element:
         return tensor
-    type_, shape = builder.with_element(tensor.type, element), static_shape(tensor.type)
+    type_, shape = builder.with_element(tensor.type, element), shapes.of(tensor)
     return graph_builder.pointwise(
-        [tensor], type_, shape, [], lambda x: builder.cast(name, x, element)
+        [tensor], type_, shape, shapes.sizes, lambda x: builder.cast(name, x, element)
     )
 
 
 def _result(
-    op: ir.Operation, found: Attention, arrangement: Arrangement, attention: ir.Operation
+    op: ir.Operation,
+    found: Attention,
+    arrangement: Arrangement,
+    attention: ir.Operation,
+    shapes: Shapes,
 ) -> ir.Value:
     """In the shape and the element type of the contraction's."""
-    shape, parts = static_shape(op.result.type), arrangement.parts
+    shape, parts = shapes.of(op.result), arrangement.parts
 
     def place(point: Index) -> Index:
         batch, *lines = found.contraction.product_index(op.result, point[: len(shape)])
@@ -126,11 +134,11 @@ def _result(
         return *arrangement.new_place(batch, row, point[-1] if parts > 1 else ZERO), column
 
     if parts == 1:
-        total = graph_builder.view(attention.results[0], shape, place, [])
+        total = graph_builder.view(attention.results[0], shape, place, shapes.sizes)
     else:
         outputs, log_totals = (
-            graph_builder.view(result, (*shape, as_expr(parts)), place, [])
+            graph_builder.view(result, (*shape, as_expr(parts)), place, shapes.sizes)
             for result in attention.results
         )
-        total = join_parts(outputs, log_totals, found.is_safe)
-    return _cast(total, "arith.truncf", op.result.type.element_type)
+        total = join_parts(outputs, log_totals, found.is_safe, shapes)
+    return _cast(total, "arith.truncf", op.result.type.element_type, shapes)

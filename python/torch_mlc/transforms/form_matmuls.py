@@ -18,7 +18,7 @@ from torch_mlc.analysis.contractions import (
 from torch_mlc.analysis.dot_schedules import depth_parts
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
 from torch_mlc.forming.operands import StoredOperands
-from torch_mlc.indexing import ZERO, Index, Shape, as_expr, identity_index
+from torch_mlc.indexing import ZERO, Index, Shape, identity_index, product
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
 from torch_mlc.ir.maps import apply_map
@@ -67,20 +67,25 @@ class _Former:
         if found is None:
             return
         batch, rows, columns, depth = map(found.extent, range(4))
-        if not batch or min(rows, columns) < 2 or depth < _LEAST_DEPTH:
+        may_be_empty = product(found.loops).low < 1
+        if may_be_empty or min(rows.high, columns.high) < 2 or depth.high < _LEAST_DEPTH:
             return
-        item = element_bytes(op.operands[0].type.element_type)
-        parts = depth_parts(batch, rows, columns, depth, item, self.target)
+        item, sizes = element_bytes(op.operands[0].type.element_type), self.shapes.sizes
+        parts = depth_parts(
+            batch.typical, rows.typical, columns.typical, depth.constant or 0, item, self.target
+        )
         with ir.InsertionPoint(op), op.location:
             operands = [self._operand(op, found, side, parts) for side in (ROWS, COLUMNS)]
-            type_ = ir.RankedTensorType.get([batch * parts, rows, columns], ir.F32Type.get())
+            type_ = tensor_type((batch * parts, rows, columns), ir.F32Type.get())
             marks = {"tf32": ir.UnitAttr.get()} if found.allows_tf32 else {}
-            total = _total(op, found, builder.value("mlc.matmul", operands, type_, **marks), parts)
+            matmul = builder.value("mlc.matmul", operands, type_, **marks)
+            total = _total(op, found, matmul, parts, sizes)
+        self.shapes.forget(op)
         replace(op, [total])
 
     def _operand(self, op: ir.Operation, found: Contraction, side: int, parts: int) -> ir.Value:
         number, depth = int(side == COLUMNS), found.extent(DEPTH) // parts
-        shape = tuple(map(as_expr, (found.extent(BATCH) * parts, found.extent(side), depth)))
+        shape = (found.extent(BATCH) * parts, found.extent(side), depth)
 
         def index(point: Index) -> Index:
             batch, line, step = point
@@ -90,13 +95,15 @@ class _Former:
 
         key = (op.operands[number], index(identity_index(shape)), shape)
         if key not in self._operands:
-            view = graph_builder.view(op.operands[number], shape, index, [])
-            readers = found.extent(ROWS + COLUMNS - side)
+            view = graph_builder.view(op.operands[number], shape, index, self.shapes.sizes)
+            readers = found.extent(ROWS + COLUMNS - side).typical
             self._operands[key] = self._stored.prepared(view, readers)
         return self._operands[key]
 
 
-def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) -> ir.Value:
+def _total(
+    op: ir.Operation, found: Contraction, matmul: ir.Value, parts: int, sizes: list[ir.Value]
+) -> ir.Value:
     """The generic's result: its initial value and the parts, added up in its own shape."""
     axes, initial = output_axes(op.result), op.operands[2]
     shape = tuple(found.loops[axis] for axis in axes)
@@ -105,9 +112,9 @@ def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) 
         batch, row, column = found.product_index(op.result, point)
         return batch * parts + part, row, column
 
-    terms = [graph_builder.view(product, shape, partial(index, n), []) for n in range(parts)]
+    terms = [graph_builder.view(matmul, shape, partial(index, n), sizes) for n in range(parts)]
     terms += [] if is_zero(initial) else [initial]
-    element, f32 = initial.type.element_type, product.type.element_type
+    element, f32 = initial.type.element_type, matmul.type.element_type
     if len(terms) == 1 and element == f32:
         return terms[0]
 
@@ -116,4 +123,4 @@ def _total(op: ir.Operation, found: Contraction, product: ir.Value, parts: int) 
         total = reduce(lambda left, right: builder.value("arith.addf", [left, right]), wide)
         return total if element == f32 else builder.cast("arith.truncf", total, element)
 
-    return graph_builder.pointwise(terms, tensor_type(shape, element), shape, [], add)
+    return graph_builder.pointwise(terms, tensor_type(shape, element), shape, sizes, add)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -74,7 +75,8 @@ class SplitReductions(Pass):
             if parts := _part_count(anchor, target, lies_down):
                 with ir.InsertionPoint(anchor.op), anchor.op.location:
                     terms = _terms(anchor, combiner, shapes)
-                    total = _split(anchor, terms, combiner.name, orders[anchor], parts, lies_down)
+                    cut = _Cut(orders[anchor], parts, lies_down)
+                    total = _split(anchor, terms, combiner.name, cut, shapes.sizes)
                 anchor.value.replace_all_uses_with(total)
         for op in filter(is_unused, large):
             erase(op)
@@ -82,8 +84,9 @@ class SplitReductions(Pass):
 
 def _is_long(op: ir.Operation, shapes: Shapes) -> bool:
     loops = shapes.loops(op)
-    columns = product(loops[axis] for axis in reduced_axes(op)).high
-    return columns >= _FEWEST_COLUMNS and (product(loops).constant or 0) >= _FEWEST_ELEMENTS
+    columns = product(loops[axis] for axis in reduced_axes(op)).typical
+    is_large = product(loops).low > 0 and product(loops).typical >= _FEWEST_ELEMENTS
+    return columns >= _FEWEST_COLUMNS and is_large
 
 
 def _is_plain_row(
@@ -93,7 +96,7 @@ def _is_plain_row(
     loops, reduced = shapes.loops(op), reduced_axes(op)
     point = identity_index(loops)
     if (
-        product(loops[axis] for axis in reduced).high
+        product(loops[axis] for axis in reduced).typical
         > ROW_ELEMENTS * target.max_threads_per_cluster
     ):
         return False
@@ -108,8 +111,8 @@ def _is_plain_row(
 
 
 def _part_count(anchor: Anchor, target: Target, lies_down: bool) -> int | None:
-    rows = product(anchor.shape).high
-    columns = product(anchor.space).high // rows
+    rows, length = product(anchor.shape).typical, product(anchor.space[len(anchor.shape) :])
+    columns = length.typical
     if lies_down:
         # A block takes 256 rows, and each SM should have two. A small problem is better served by
         # narrower blocks than by a second kernel.
@@ -123,7 +126,7 @@ def _part_count(anchor: Anchor, target: Target, lies_down: bool) -> int | None:
             return None
         wanted = ceil_div(columns, _CHUNK)
     # Parts that divide the row need no mask, and multiples of 8 keep vectors aligned.
-    exact = [n for n in range(wanted, 2 * wanted + 1) if columns % n == 0]
+    exact = [n for n in range(wanted, 2 * wanted + 1) if length.is_multiple_of(n)]
     aligned = [n for n in exact if (n * rows if lies_down else columns // n) % 8 == 0]
     return (aligned or [round_up(wanted, 8)])[0]
 
@@ -136,7 +139,7 @@ def _terms(anchor: Anchor, combiner: Combiner, shapes: Shapes) -> ir.Value:
         tensor_type(loops, combiner.contribution.type),
     )
     maps = [*indexing_maps(op)[:count], ir.AffineMap.get_identity(len(loops))]
-    empty = graph_builder.empty_tensor(type_, loops, [])
+    empty = graph_builder.empty_tensor(type_, loops, shapes.sizes)
     terms, block = builder.generic(list(op.operands)[:count], [empty], maps)
     mapping = dict(zip(list(body(op).arguments)[:count], block.arguments, strict=False))
     with ir.InsertionPoint(block):
@@ -146,17 +149,24 @@ def _terms(anchor: Anchor, combiner: Combiner, shapes: Shapes) -> ir.Value:
     return terms.result
 
 
+class _Cut(NamedTuple):
+    order: Order
+    parts: int
+    lies_down: bool
+
+
 def _split(
-    anchor: Anchor, terms: ir.Value, name: str, order: Order, parts: int, lies_down: bool
+    anchor: Anchor, terms: ir.Value, name: str, how: _Cut, sizes: list[ir.Value]
 ) -> ir.Value:
+    order, parts, lies_down = how
     op, rank, element = anchor.op, len(anchor.shape), terms.type.element_type
     reduced = anchor.space[rank:]
-    columns = product(reduced).high
-    length = ceil_div(columns, parts)
+    columns = product(reduced)
+    length = columns.ceil_div(parts)
     is_ragged = parts * length != columns
     if is_ragged and not lies_down:
-        length = round_up(length, 8)
-    shape = (*anchor.shape, as_expr(parts), as_expr(length))
+        length = length.ceil_div(8) * 8
+    shape = (*anchor.shape, as_expr(parts), length)
     axes = output_axes(anchor.value) + reduced_axes(op)
 
     def column(index: Index) -> Expr:
@@ -168,19 +178,19 @@ def _split(
         return [point[axes.index(axis)] for axis in range(len(axes))]
 
     neutral = builder.constant(element, identity_of(name, element))
-    cut = graph_builder.view(terms, shape, source, [], padded=is_ragged)
+    cut = graph_builder.view(terms, shape, source, sizes, padded=is_ragged)
     if is_ragged:
-        true = builder.constant(tensor_type((as_expr(columns),), builder.integer_type(1)), 1)
-        inside = graph_builder.view(true, shape, lambda index: [column(index)], [], padded=True)
+        true = graph_builder.splat(1, builder.integer_type(1), (columns,), sizes)
+        inside = graph_builder.view(true, shape, lambda index: [column(index)], sizes, padded=True)
         cut = graph_builder.pointwise(
             [inside, cut],
             cut.type,
             shape,
-            [],
+            sizes,
             lambda flag, term: builder.select(flag, term, neutral),
         )
     start = graph_builder.pointwise(
-        [], tensor_type(shape[:-1], element), shape[:-1], [], lambda: neutral
+        [], tensor_type(shape[:-1], element), shape[:-1], sizes, lambda: neutral
     )
     initial = op.operands[output_operand(ir.OpResult(anchor.value))]
     return _reduce_last(name, _reduce_last(name, cut, start), initial)

@@ -117,5 +117,6 @@ def _multiply(kernel: FusedKernel, arguments: list[ir.Value], module: ir.Module)
 
 
 def _buffer_type(spec: TensorSpec, element: ir.Type) -> ir.MemRefType:
-    """Only a static memref is passed as a bare pointer, so a symbolic size gets its bound."""
-    return ir.MemRefType.get([min(spec.span.high, LARGEST_SIZE)], stored_element(element))
+    """Only a static memref is passed as a bare pointer, so a symbolic size gets the largest."""
+    span = spec.span.constant
+    return ir.MemRefType.get([LARGEST_SIZE if span is None else span], stored_element(element))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_mlc.indexing import as_expr
 from torch_mlc.simulator.memory import CHUNK, Memory
 from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.program import Instruction
@@ -33,6 +34,7 @@ class Copies:
     def __init__(self, threads: Threads, clocks: Clocks, barriers: Barriers) -> None:
         self._threads, self._clocks, self._barriers = threads, clocks, barriers
         self._last_chunk = np.zeros(threads.count, np.int32)
+        self.sizes: list[int] = []
 
     def copy_chunk(
         self,
@@ -93,7 +95,13 @@ class Copies:
         self, op: Instruction, source: Memory, *origin: Array
     ) -> tuple[_TensorMap, Array]:
         """Also gives the origin of each active thread, as a column."""
-        threads, tensor = self._threads, _TensorMap(*op.attributes["tensor"])
+        threads, (offset, *axes) = self._threads, op.attributes["tensor"]
+        tensor = _TensorMap(offset, *([as_expr(n).evaluate(self.sizes) for n in a] for a in axes))
+        if min(tensor.sizes) < 1 or any(
+            n * source.data.itemsize % CHUNK for n in tensor.strides[1:]
+        ):
+            what = f"the tensor map of {source.name} is empty, or its strides are not of 16 bytes"
+            raise threads.fault(threads.who()[0], what)
         if (source.address + tensor.offset * source.data.itemsize) % CHUNK:
             what = f"misaligned tensor map of {source.name}: it must start at 16 bytes"
             raise threads.fault(threads.who()[0], what)

@@ -117,6 +117,7 @@ class RoleInterpreter(Interpreter):
 
     def run_kernel(self, arguments: Sequence[Any]) -> None:
         self.define(self.program.body.arguments, arguments)
+        self.copies.sizes = [int(size[0]) for size in arguments if isinstance(size, np.ndarray)]
         together = partial(Gate, self._is_together, self._explain_absence)
         # A block's barrier is more often held up by a deadlock than the cause of one.
         gates = {name: together(0 if "warp" in group else 3) for name, group in _GROUP_OF.items()}
