@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from torch_mlc.errors import CompileError
 
 if TYPE_CHECKING:
-    from torch_mlc.api import compile, counters, explain
+    from torch_mlc.api import compile, counters, explain, recompiles
 
-__all__ = ["CompileError", "compile", "counters", "explain"]
+__all__ = ["CompileError", "compile", "counters", "explain", "recompiles"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,14 +1,16 @@
 """The functions that `torch_mlc` exports."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch_mlc.driver.build import COUNTERS, start_early
-from torch_mlc.frontend.compiled_graph import Specialization
 from torch_mlc.frontend.compiled_model import CompiledModel
 from torch_mlc.frontend.control_flow import Subgraph
+from torch_mlc.frontend.recompiles import RECOMPILES
+from torch_mlc.frontend.specialization import Specialization
 from torch_mlc.options import parse_options
-from torch_mlc.report import Report, report_of
+from torch_mlc.report import RecompileReport, Report, report_of
 
 
 def compile(
@@ -26,15 +28,17 @@ def compile(
       would still be left to PyTorch raises `CompileError`.
     - `autotune`: time several schedules for each kernel, and products against the library.
     - `verify`: run eager beside every call, and raise `CompileError` if a kernel differs from it.
+    - `dynamic_shapes`: as for `torch.export`, the dimensions and integers that may change.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
     if not isinstance(example_args, tuple | list):
         kind = type(example_args).__name__
         raise TypeError(f"example_args must be a tuple of arguments, such as (x,), not a {kind}")
+    dynamic_shapes = options.pop("dynamic_shapes", None)
     chosen = parse_options(options)
     start_early()
-    return CompiledModel(model, example_args, example_kwargs or {}, chosen)
+    return CompiledModel(model, example_args, example_kwargs or {}, chosen, dynamic_shapes)
 
 
 def explain(
@@ -45,7 +49,9 @@ def explain(
 ) -> Report:
     """Compiles for inference as `compile` does, runs nothing, and reports each kernel with the
     ops fused into it, and each library call with its reason."""
-    return _report(compile(model, example_args, example_kwargs, **options).inference)
+    compiled = compile(model, example_args, example_kwargs, **options)
+    own = tuple(entry for entry in RECOMPILES if entry.function == compiled.function)
+    return replace(_report(compiled.inference), recompiles=own)
 
 
 def _report(compiled: Specialization) -> Report:
@@ -57,6 +63,11 @@ def _report(compiled: Specialization) -> Report:
         if isinstance(extra, Subgraph)
     }
     return report_of(plan, graphs)
+
+
+def recompiles() -> list[RecompileReport]:
+    """Each time that this process compiled a function again, with its `function` and `cause`."""
+    return list(RECOMPILES)
 
 
 def counters() -> dict[str, int]:

@@ -307,7 +307,7 @@ def bind(variables: Iterable[Expr], values: Iterable[Expr]) -> dict[Atom, Expr]:
 
 
 def ceil_div(size: int, part: int) -> int:
-    return -(-size // part)
+    return (size + part - 1) // part
 
 
 def round_up(size: int, step: int) -> int:

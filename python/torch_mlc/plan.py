@@ -6,7 +6,8 @@ Every value lives in a numbered slot. The arguments fill the first slots, and st
 from dataclasses import dataclass
 from typing import Any
 
-from torch_mlc.indexing import ZERO, Expr, Shape, as_expr, linearize, product
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import ZERO, Expr, Shape, Symbol, as_expr, linearize, product
 
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8"), 1),
@@ -17,6 +18,9 @@ ITEM_BYTES = {
 
 # The widest access that a kernel makes. Torch's allocators align to more than this.
 FULL_ALIGNMENT = 16
+
+# cuBLAS picks its fastest kernels only for operands that are aligned to this.
+ARENA_ALIGNMENT = 256
 
 # The bits that a CPU kernel sets in its status.
 FAULT_BITS = {"index": 1, "division": 2}
@@ -97,7 +101,8 @@ class Launch:
 @dataclass(frozen=True)
 class LibraryCall:
     """Calls a function that we did not generate. In `arguments` and `keywords`, a dictionary of
-    one entry stands for an operand or a torch constant. An output with no spec is opaque.
+    one entry stands for an operand or a torch constant. An expression is a size.
+    An output with no spec is opaque.
     A call that `borrows` keeps no operand, and gives new memory or, if it `mutates`, its first."""
 
     function: str
@@ -134,11 +139,13 @@ class Constant:
 @dataclass(frozen=True)
 class Place:
     """Where a step's output lives: `offset` bytes into the arena, `over` the dead value in
-    another slot, or else in memory of its own that nothing outside the plan sees."""
+    another slot, in a `region` of the arena that is as large as its largest tensor, or else in
+    memory of its own that nothing outside the plan sees."""
 
     slot: int
     offset: int | None = None
     over: int | None = None
+    region: int | None = None
 
 
 Step = Launch | LibraryCall | Alias | Constant
@@ -146,7 +153,7 @@ Step = Launch | LibraryCall | Alias | Constant
 
 @dataclass(frozen=True)
 class Plan:
-    """`arguments` has no entry for the symbolic sizes, which are read from the tensors' shapes.
+    """`arguments` has no entry for the symbolic sizes, which are given apart or read from shapes.
     `written` lists the arguments that kernels overwrite."""
 
     target: str
@@ -161,3 +168,12 @@ class Plan:
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
     may_replay: bool = True
     """Whether a GPU may record the steps as CUDA graphs."""
+
+    def dimension_of(self, size: int) -> tuple[int, int]:
+        """The first argument that has this symbolic size for a dimension, and which that is."""
+        for position, spec in enumerate(self.arguments):
+            for axis, extent in enumerate(spec.shape if spec else ()):
+                symbols = [s for s in extent.leaves if isinstance(s, Symbol) and s.position == size]
+                if symbols and extent == as_expr(symbols[0]):
+                    return position, axis
+        raise CompileError(f"the size s{size} is no dimension of any argument")

@@ -34,10 +34,23 @@ class LibraryCallReport:
 
 
 @dataclass(frozen=True)
+class RecompileReport:
+    """One time that a function was compiled again."""
+
+    function: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.function} was compiled again, because {self.cause}"
+
+
+@dataclass(frozen=True)
 class Report:
     target: str
     steps: tuple[KernelReport | LibraryCallReport, ...]
     """In the order in which they run."""
+    recompiles: tuple[RecompileReport, ...] = ()
+    """Those of the same function, so far in this process."""
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -48,7 +61,7 @@ class Report:
         return [step for step in self.steps if isinstance(step, LibraryCallReport)]
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        return "\n".join([*self._lines(), *map(str, self.recompiles)])
 
     def _lines(self) -> Iterator[str]:
         kernels = _counted(len(self.kernels), "kernel")

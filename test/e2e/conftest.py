@@ -83,18 +83,28 @@ def library_attention(monkeypatch):
     monkeypatch.setattr(name, lambda *_: "the test wants the library")
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """Collects the plan of each graph that is compiled, whether forward, backward or neither."""
-    found, compile_ = [], CompiledGraph._compile
+def _collected(monkeypatch, pick):
+    found, compile_variant = [], CompiledGraph._compile
 
     def noted(*arguments):
-        specialization = compile_(*arguments)
-        found.append(specialization.plan)
-        return specialization
+        variant = compile_variant(*arguments)
+        found.append(pick(variant))
+        return variant
 
     monkeypatch.setattr(CompiledGraph, "_compile", torch.compiler.disable(noted))
     return found
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Collects what each compile gives, whether the cache had it or not."""
+    return _collected(monkeypatch, lambda variant: variant)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Collects the plan of each graph that is compiled, whether forward, backward or neither."""
+    return _collected(monkeypatch, lambda variant: variant.specializations[0].plan)
 
 
 @pytest.fixture

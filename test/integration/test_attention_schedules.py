@@ -70,7 +70,7 @@ def compiled_under(schedule, function, arguments, written_for, machine, monkeypa
         gpu = ir_at(ir_at(fused, written_for, "tiled"), written_for, "gpu")
         return compile_plan(gpu.replace(written_for.name, machine.name), machine)
 
-    monkeypatch.setattr(compiled_graph, "plan_for", plan_for)
+    monkeypatch.setattr(compiled_graph, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
     return torch_mlc.compile(function, arguments, target=machine.name, library_calls=False)
 
 

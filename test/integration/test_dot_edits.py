@@ -184,7 +184,7 @@ WAIT, SIGNAL = r'"mlc.wait".*', r'"mlc.signal".*'
         ("trade", "tiled", DOT, r"\1 = arith.negf %cst : tensor<128x32xf32>", "needs an 'mlc.dot'"),
         ("trade", "tiled", DOT, NEGATED_BOX, "only 'mlc.dot' can use a box"),
         ("trade", "tiled", STORE, READ_BACK, "cannot read what it has stored"),
-        ("trade", "tiled", "mlc.blocks", "mlc.tiles", "one constant above zero in 'mlc.blocks'"),
+        ("trade", "tiled", "mlc.blocks", "mlc.tiles", "one count above zero in 'mlc.blocks'"),
         ("trade", "pipelined", "registers = 232", "registers = 240", "ask for 66560 registers"),
         ("trade", "pipelined", "registers = 40", "registers = 0", "must trade registers, or"),
         ("trade", "pipelined", "registers = 40", "registers = 176", "cannot gain any"),

@@ -217,7 +217,7 @@ def check(case, written_for, machine, monkeypatch):
         levels["gpu"] = ir_at(levels["tiled"], written_for, "gpu")
         return compile_plan(levels["gpu"].replace(written_for.name, machine.name), machine)
 
-    monkeypatch.setattr(compiled_graph, "plan_for", plan_for)
+    monkeypatch.setattr(compiled_graph, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
     torch.backends.cuda.matmul.allow_tf32 = case.tf32
     torch.manual_seed(0)
     # TF32 holds small integers exactly, so it does not matter whether eager uses it too.

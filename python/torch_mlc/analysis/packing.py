@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlc.indexing import round_up
-
-# cuBLAS picks its fastest kernels only for operands that are aligned to this.
-_ALIGNMENT = 256
+from torch_mlc.plan import ARENA_ALIGNMENT
 
 
 @dataclass(eq=False)
@@ -36,6 +34,21 @@ def pack(buffers: Sequence[Lifetime]) -> dict[Lifetime, int]:
         for start, size in taken:
             if offset + buffer.size <= start:
                 break
-            offset = max(offset, round_up(start + size, _ALIGNMENT))
+            offset = max(offset, round_up(start + size, ARENA_ALIGNMENT))
         offsets[buffer] = offset
     return offsets
+
+
+def share_regions(buffers: Sequence[Lifetime]) -> dict[Lifetime, int]:
+    """For buffers whose sizes are only typical, the numbers of regions, each of which will be as
+    large as its largest buffer. A buffer takes the free region that is nearest to it in size."""
+    regions: list[Lifetime] = []
+    numbers: dict[Lifetime, int] = {}
+    for buffer in sorted(buffers, key=lambda buffer: buffer.first):
+        free = [region for region in regions if region.last < buffer.first]
+        region = min(free, key=lambda region: abs(region.size - buffer.size), default=None)
+        if region is None:
+            regions.append(region := Lifetime(0, buffer.first, buffer.last))
+        region.size, region.last = max(region.size, buffer.size), buffer.last
+        numbers[buffer] = regions.index(region)
+    return numbers

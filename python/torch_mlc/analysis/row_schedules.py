@@ -85,14 +85,14 @@ class _Row:
         longest = problem.kernel.columns.high
         # A row is held only if it fits at its longest, and otherwise takes a loop of tiles.
         self.is_bounded = longest <= 2 * problem.columns
-        self.chunks = ceil_div((longest if self.is_bounded else problem.columns) + spare, vector)
+        self.chunks = ceil_div(longest + spare if self.is_bounded else problem.columns, vector)
         self.is_shifted, self.has_weights = spare > 0, bool(_weights(problem))
         self.is_reread = problem.kernel.rereads_rows()
         self.items = [p.item for p in problem.patterns if p.streams and p.is_load]
 
     def cuts(self) -> Iterator[Cut]:
         if not self.is_bounded:
-            for repeats in (2, 1):
+            for repeats in (max(8 // self.vector, 2), 1):
                 threads = power_of_two(ceil_div(self.chunks, repeats))
                 yield self._block_of(min(max(threads, _FEWEST_LOOPING), _WIDE_BLOCK), repeats)
             return

@@ -38,14 +38,22 @@ def start_early() -> None:
 
 def plan_for(source: bytes, target: Target) -> Plan:
     """Compiles a module at the `torch` or `linalg` level."""
+    return plans_for([source], target)[0]
+
+
+def plans_for(sources: Sequence[bytes], target: Target) -> list[Plan]:
+    """Compiles one graph for several classes of sizes, side by side."""
     with Progress() as progress:
-        build = Build(source, target, progress)
-        build.dump_levels({})
-        key = build.key(jobs.SplitGraph(source, target))
-        if (plan := build.load(key)) is None:
-            plan = build.link(build.split())
-            build.store(key, plan)
-        return plan
+        for source in sources:
+            build = Build(source, target, progress)
+            build.dump_levels({})
+        keys = {source: build.key(jobs.SplitGraph(source, target)) for source in sources}
+        plans = {source: build.load(key) for source, key in keys.items()}
+        if missing := [source for source, plan in plans.items() if plan is None]:
+            for source, plan in zip(missing, build.link(*build.split(*missing)), strict=True):
+                plans[source] = plan
+                build.store(keys[source], plan)
+        return [plans[source] for source in sources]
 
 
 def text_at(
@@ -64,23 +72,31 @@ class Build:
         self._cache = configured_cache()
         self._is_cacheable = True
 
-    def split(self) -> jobs.Parts:
-        POOL.prepare(count := 1 + len(self._source) // _SOURCE_BYTES_PER_WORKER)
-        batch: list[jobs.Job] = [jobs.SplitGraph(self._source, self.target)]
+    def split(self, *sources: bytes) -> list[jobs.Parts]:
+        POOL.prepare(count := len(sources) + sum(map(len, sources)) // _SOURCE_BYTES_PER_WORKER)
+        batch: list[jobs.Job] = [jobs.SplitGraph(source, self.target) for source in sources]
         if self.target.is_gpu and not self.target.simulated:
-            batch += [jobs.WarmUp(b"", self.target)] * (min(count, len(POOL.workers)) - 1)
+            batch += [jobs.WarmUp(b"", self.target)] * (min(count, len(POOL.workers)) - len(batch))
         results: dict[int, jobs.Parts] = {}
         self.progress.activity = "fusing"
         self.run(batch, results.__setitem__)
-        return results[0]
+        return [results[number] for number in range(len(sources))]
 
-    def link(self, parts: jobs.Parts) -> Plan:
-        kernels = self._kernels(parts.kernels)
-        plan = self.run_one(jobs.LinkPlan(parts.entry, self.target, kernels), "planning")
+    def link(self, *classes: jobs.Parts) -> list[Plan]:
+        built = self._kernels([part for parts in classes for part in parts.kernels])
+        batch = [
+            jobs.LinkPlan(parts.entry, self.target, sum(map(built.__getitem__, parts.kernels), ()))
+            for parts in classes
+        ]
+        plans: dict[int, Plan] = {}
+        self.progress.activity = "planning"
+        self.run(batch, plans.__setitem__)
         COUNTERS["graphs_compiled"] += 1
-        return plan
+        return [plans[number] for number in range(len(classes))]
 
-    def _kernels(self, parts: Sequence[jobs.KernelPart]) -> tuple[Kernel, ...]:
+    def _kernels(
+        self, parts: Sequence[jobs.KernelPart]
+    ) -> dict[jobs.KernelPart, tuple[Kernel, ...]]:
         keys = {p: self.key(jobs.BuildKernel(p.digest.encode(), self.target)) for p in parts}
         built = {part: found for part in parts if (found := self.load(keys[part])) is not None}
         # The largest go first, so that no worker starts a long job as the others finish.
@@ -97,7 +113,7 @@ class Build:
 
         show_count()
         self.run([jobs.BuildKernel(part.source, self.target) for part in missing], keep)
-        return tuple(kernel for part in parts for kernel in built[part])
+        return built
 
     def dump_levels(self, schedules: jobs.Schedules) -> None:
         if not (setting := os.environ.get("MLC_DUMP_DIR")):

@@ -19,18 +19,25 @@ from torch_mlc.ir.module import (
 )
 from torch_mlc.ir.rewriting import erase, nested_operations
 from torch_mlc.ir.schedule import Schedule, schedule_of
+from torch_mlc.ir.symbols import entered, listed_symbols
 from torch_mlc.targets.description import Target
 
 
 def list_candidates(module: ir.Module, target: Target) -> Candidates:
     """For the module of one kernel."""
+    with entered(listed_symbols(module)):
+        return _candidates(module, target)
+
+
+def _candidates(module: ir.Module, target: Target) -> Candidates:
     (function,) = fused_kernels(module)
     kernel = FusedKernel(function)
     default = dot_schedule_of(function) if kernel.matmuls else schedule_of(function)
     schedules = [default]
     # Made-up indices collide, which makes a scatter's time and its result meaningless.
     scatters = tied_operands(function) or any(anchor.scatters for anchor in kernel.anchors.values())
-    if not scatters and not size_arguments(function) and kernel.rows != 0:
+    has_typical_sizes = len(size_arguments(function)) == len(listed_symbols(module))
+    if not scatters and has_typical_sizes and kernel.rows != 0:
         others = candidate_dot_schedules if kernel.matmuls else candidate_schedules
         schedules = list(dict.fromkeys([default, *others(kernel, target)]))
     parts = []

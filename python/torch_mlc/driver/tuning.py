@@ -52,9 +52,9 @@ def tuned_plan_for(source: bytes, target: Target, tuner: Tuner) -> tuple[Plan, j
         build = Build(source, target, progress)
         key = build.key(jobs.SplitGraph(source, target), "tuned", tuner.referee.card)
         if (found := build.load(key)) is None:
-            parts, search = build.split(), Search(build, tuner)
+            (parts,), search = build.split(source), Search(build, tuner)
             is_complete = search.tune(parts.kernels, until=1.0)
-            found = build.link(search.tuned(parts)), search.schedules
+            found = build.link(search.tuned(parts))[0], search.schedules
             if is_complete:
                 build.store(key, found)
         build.dump_levels(found[1])
@@ -141,4 +141,4 @@ class Search:
 
 def _rank(field: jobs.Candidates) -> tuple[bool, int]:
     """Matrix products come first, since they have the most to gain."""
-    return not field.multiplies, -sum(buffer.bytes.high for buffer in field.buffers)
+    return not field.multiplies, -sum(buffer.bytes.typical for buffer in field.buffers)

@@ -9,6 +9,7 @@ from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.problems import Problem, allows_tf32, is_product
+from torch_mlc.frontend.sizes import example_of, fixed
 from torch_mlc.targets.description import Target
 
 _PRODUCTS = ("aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm")
@@ -30,13 +31,16 @@ def reason_to_call_attention(problem: Problem, target: Target) -> str | None:
 
 def written_out_products(graph: fx.Graph, metadata: Metadata) -> set[fx.Node]:
     """The pairs of products that look like attention. As library calls, they would have to store
-    all its scores. Whether they are attention is for `mlc-form-attention` to say."""
+    all its scores. Whether they are attention is for `mlc-form-attention` to say, which needs the
+    size of their heads."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if op_name(node) in _PRODUCTS and (second := _after_softmax(node)) is not None:
             scores, keys = (metadata.layout(traced_value(n)) for n in (node, node.args[-1]))
-            if scores and keys and _gains(scores, keys.shape[-2], allows_tf32(node)):
+            if scores and keys and _gains(scores, example_of(keys.shape[-2]), allows_tf32(node)):
                 found |= {node, second}
+                values = metadata.layout(traced_value(second))
+                fixed(keys.shape[-2] * (values.shape[-1] if values else 1))
     return found
 
 
@@ -45,8 +49,9 @@ def _gains(scores: Layout, head: int, tf32: bool) -> bool:
     passes over the scores make up for that, and with many scores it is their memory that counts."""
     if scores.dtype != torch.float32:
         return scores.dtype in HALVES and head <= LARGEST_HEAD
-    is_quick = scores.numel * head <= _FEW_PRODUCTS or (head <= _NARROW_HEAD and not tf32)
-    return head <= LARGEST_HEAD and (is_quick or scores.numel >= _MANY_SCORES)
+    count = example_of(scores.numel)
+    is_quick = count * head <= _FEW_PRODUCTS or (head <= _NARROW_HEAD and not tf32)
+    return head <= LARGEST_HEAD and (is_quick or count >= _MANY_SCORES)
 
 
 def _after_softmax(first: fx.Node) -> fx.Node | None:

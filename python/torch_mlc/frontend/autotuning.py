@@ -12,6 +12,7 @@ from torch_mlc.driver.plan_tuning import Choice, Variants, measured_choice
 from torch_mlc.driver.tuning import Tuner, tuned_plan_for
 from torch_mlc.frontend.importer import Imported
 from torch_mlc.frontend.products import Products
+from torch_mlc.frontend.size_classes import SizeClasses
 from torch_mlc.plan import Plan
 from torch_mlc.runtime.plan_trials import PlanTrials
 from torch_mlc.runtime.trials import Trials
@@ -22,13 +23,16 @@ def autotune(
     products: Products,
     device: torch.device,
     arguments: Sequence[Any],
-) -> tuple[Imported, Plan, Schedules]:
-    """The `arguments` are only copied. Any that are missing are made up."""
-    tuner, target = Tuner(Trials(device)), products.target
+    classes: SizeClasses,
+) -> tuple[Imported, list[tuple[Plan, Schedules]]]:
+    """The `arguments` are only copied. Any that are missing are made up. With symbolic sizes, only
+    schedules are measured, at the typical sizes of each class."""
+    target = products.target
+    tuners = [Tuner(Trials(device, [s.typical for s in each])) for each in classes.symbols()]
     imported = import_with(products)
     counts = Counter(problem for problem in products.met if problem.products)
     problems = sorted(counts, key=lambda problem: -counts[problem] * problem.products)
-    if problems and products.library_calls and target.is_gpu:
+    if problems and products.library_calls and target.is_gpu and not classes.example:
         default = frozenset(
             n for n, problem in enumerate(problems) if not products.reason_to_call_library(problem)
         )
@@ -41,6 +45,7 @@ def autotune(
         variants = Variants(list(map(str, problems)), default, lambda c: variant(c).source)
         is_rough = any(p.tf32 or p.dtype in ("float16", "bfloat16") for p in problems)
         referee = PlanTrials(device, [*arguments, *imported.extras] if arguments else [], is_rough)
-        imported = variant(measured_choice(variants, target, tuner, referee))
+        imported = variant(measured_choice(variants, target, tuners[0], referee))
         del referee  # It holds a copy of the weights.
-    return imported, *tuned_plan_for(imported.source, target, tuner)
+    pairs = zip(imported.sources, tuners, strict=True)
+    return imported, [tuned_plan_for(source, target, tuner) for source, tuner in pairs]

@@ -1,5 +1,6 @@
 """What `torch_mlc.compile` returns: a model as one graph, called without Dynamo in between."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,24 @@ from torch._C._dynamo.guards import TensorGuards
 
 from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.arguments import Arguments
-from torch_mlc.frontend.compiled_graph import Specialization
+from torch_mlc.frontend.dynamic_shapes import Dims
 from torch_mlc.frontend.export import Exported, export
+from torch_mlc.frontend.recompiles import name_of, note
+from torch_mlc.frontend.specialization import Specialization
 from torch_mlc.frontend.weights import Weights
 from torch_mlc.options import Options
 
 # How many kinds of call are recognised by the fast check. Others take the slow one.
 _RECENT_CALLS = 8
+_KEY_PARTS = (
+    "an argument that is no tensor",
+    "the training mode of a module",
+    "autocast",
+    "the use of deterministic algorithms",
+    "which arguments are the same tensor",
+    "the strides, dtype or device of a tensor",
+    "which tensors need gradients",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class _Trace:
 
     def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
         storage = self.storage
+        if self.exported.guards.objection(tensors):
+            return False
         return storage is None or storage.is_as_traced([*self.exported.constants, *tensors])
 
     def run(self, tensors: list[torch.Tensor]) -> Any:
@@ -57,7 +71,7 @@ class _Shortcut:
 
 
 class CompiledModel:
-    """Called like the model, with tensors of the examples' shapes, dtypes and devices.
+    """Called like the model, with tensors of the examples' dtypes, devices and fixed sizes.
 
     It is compiled for inference at once. A call that differs otherwise, such as in its strides, a
     Python number or its need for gradients, compiles a variant.
@@ -69,9 +83,13 @@ class CompiledModel:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         options: Options,
+        dynamic_shapes: Any = None,
     ) -> None:
         self._model, self._options = model, options
-        self._arguments = Arguments(model, args, kwargs)
+        self._arguments = Arguments(model, args, kwargs, dynamic_shapes)
+        self._is_dynamic = any(self._arguments.dims)
+        self.function = name_of(model)
+        self._last_traced: tuple[Any, ...] | None = None
         self._start_afresh()
         inputs, values = self._arguments.split(args, kwargs)
         with torch.no_grad():
@@ -91,6 +109,8 @@ class CompiledModel:
         inputs, values = self._arguments.split(args, kwargs)
         tensors = [*inputs, *self._weights.read()]
         state = self._state(values)
+        if self._is_dynamic:
+            self._arguments.check(inputs)
         for shortcut in self._shortcuts:
             if shortcut.state == state and (distinct := shortcut.match(tensors)) is not None:
                 return shortcut.trace.run(distinct)
@@ -118,20 +138,37 @@ class CompiledModel:
         origins = [firsts.setdefault(id(t), position) for position, t in enumerate(tensors)]
         distinct = [tensors[position] for position in firsts.values()]
         state = self._state(values)
-        kinds = tuple(map(_kind, distinct))
+        dims: dict[int, Dims] = {}
+        for origin, own in zip(origins, self._arguments.dims, strict=False):
+            if own:
+                dims.setdefault(list(firsts.values()).index(origin), {}).update(own)
+        # A trace's guards check the sizes and strides that may change.
+        kinds = tuple(_kind(t, is_sized=n not in dims) for n, t in enumerate(distinct))
         # With nothing to differentiate, grad mode changes nothing, and one trace serves both.
         wants_gradients = torch.is_grad_enabled() and (
             any(t.requires_grad for t in distinct) or self._captures_parameters()
         )
         needs = tuple(t.requires_grad for t in distinct) if wants_gradients else None
-        traces = self._traces.setdefault((state[1:], tuple(origins), kinds, needs), [])
+        key = *state[1:], tuple(origins), kinds, needs
+        traces = self._traces.setdefault(key, [])
         trace = next((trace for trace in traces if trace.accepts(distinct)), None)
         if trace is None:
-            trace = self._trace(distinct, origins, len(inputs), values)
+            if self._last_traced is not None:
+                names = [*self._arguments.input_names, *["a weight"] * len(tensors)]
+                names = [names[position] for position in firsts.values()]
+                note(self.function, _cause(self._last_traced, key, traces, distinct, names))
+            trace = self._trace(distinct, origins, len(inputs), values, dims)
+            self._last_traced, trace.exported.program.forward.function = key, self.function
             traces.append(trace)
 
         if all(type(t) in (torch.Tensor, torch.nn.Parameter) and _is_strided(t) for t in distinct):
-            guards = TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            sizes: Any
+            strides: Any
+            sizes, strides = (
+                [[None] * t.ndim if n in dims else [*read(t)] for n, t in enumerate(distinct)]
+                for read in (torch.Tensor.size, torch.Tensor.stride)
+            )
+            guards = TensorGuards(*distinct, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
             repeats = [(i, first) for i, first in enumerate(origins) if i != first][::-1]
             shortcut = _Shortcut(state, repeats, guards, trace)
             self._shortcuts = [shortcut, *self._shortcuts][:_RECENT_CALLS]
@@ -142,7 +179,12 @@ class CompiledModel:
         return any(trace.exported.constants for traces in self._traces.values() for trace in traces)
 
     def _trace(
-        self, distinct: list[torch.Tensor], origins: list[int], count: int, values: Sequence[Any]
+        self,
+        distinct: list[torch.Tensor],
+        origins: list[int],
+        count: int,
+        values: Sequence[Any],
+        dims: Mapping[int, Dims],
     ) -> _Trace:
         def function(*traced: torch.Tensor) -> Any:
             by_origin = dict(zip(dict.fromkeys(origins), traced, strict=True))
@@ -151,7 +193,7 @@ class CompiledModel:
             with self._weights.replaced(tensors[count:]):
                 return self._model(*args, **kwargs)
 
-        exported = export(function, distinct, self._options)
+        exported = export(function, distinct, self._options, dims)
         arguments, mutated = exported.constants + distinct, exported.program.mutated
         return _Trace(exported, SharedStorage(arguments, mutated) if mutated else None)
 
@@ -160,6 +202,38 @@ def _is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided
 
 
-def _kind(tensor: torch.Tensor) -> Hashable:
+def _cause(
+    old: Sequence[Any], new: Sequence[Any], traces: list[_Trace], tensors: Any, names: list[str]
+) -> str:
+    """`traces` are those of the `new` key."""
+    if traces:
+        test = traces[-1].exported.guards.objection(tensors)
+        if test is None:
+            return "a mutated argument overlaps the others differently"
+        test = re.sub(r"L\['(\d+)'\]", lambda found: names[int(found[1])], test)
+        return f"tracing had assumed that {test}"
+    parts = zip(_KEY_PARTS, old, new, strict=True)
+    what = next((what for what, was, now in parts if was != now), "the model's modules or weights")
+    return f"{what} changed"
+
+
+def _kind(tensor: torch.Tensor, is_sized: bool = True) -> Hashable:
     strides = tensor.stride() if _is_strided(tensor) else tensor.layout
-    return tensor.dtype, tensor.device, tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
+    flags = tensor.is_conj(), tensor.is_neg()
+    return (
+        tensor.dtype,
+        tensor.device,
+        is_sized and (tensor.shape, strides),
+        flags,
+        _subclass(tensor),
+    )
+
+
+def _subclass(tensor: Any) -> Any:
+    """A wrapper, such as a DTensor, has no memory of its own, and is traced by its parts."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    parts = [getattr(tensor, name) for name in names]
+    kinds = tuple(_kind(part) if isinstance(part, torch.Tensor) else part for part in parts)
+    return type(tensor), kinds, context if isinstance(context, Hashable) else repr(context)

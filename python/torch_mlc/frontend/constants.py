@@ -8,6 +8,7 @@ from torch import fx
 
 from torch_mlc.frontend.library_ops import is_repeatable, is_view
 from torch_mlc.frontend.metadata import SYMBOLIC, Metadata, traced_value
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.runtime.library import flatten
 
 _MOST_ELEMENTS = 1 << 24
@@ -21,6 +22,8 @@ def constant_value(node: fx.Node, metadata: Metadata) -> Any:
     for step in steps:
         traced = traced_value(step)
         if isinstance(traced, SYMBOLIC) and (number := metadata.number(traced)) is not None:
+            if not is_fixed(number):
+                return None
             values[step] = number
         elif len(steps) > _MOST_OPS or not _can_evaluate(step, metadata):
             return None
@@ -39,7 +42,10 @@ def _can_evaluate(node: fx.Node, metadata: Metadata) -> bool:
     if not is_repeatable(node):
         return False
     layouts = [metadata.layout(item) for item in flatten(traced_value(node))]
-    return all(layout and (is_view(node) or layout.numel <= _MOST_ELEMENTS) for layout in layouts)
+    return all(
+        layout and is_fixed(*layout.shape) and (is_view(node) or layout.numel <= _MOST_ELEMENTS)
+        for layout in layouts
+    )
 
 
 def _evaluate(nodes: Iterable[fx.Node], values: dict[fx.Node, Any]) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch_mlir import ir
 
 from torch_mlc.frontend.dtypes import compute_dtype
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Tensor, as_shape
 from torch_mlc.indexing import Expr, Index, identity_index
 from torch_mlc.ir import builder
@@ -24,7 +25,9 @@ def contract(
     """`result[k] += left[i] * right[j]` at each point of the loops, where `i, j, k` are its
     `indices`. Halves give f32, and narrow integers i32."""
     # The variable of a loop of one trip would simplify to zero, and linalg needs it in some map.
-    point = identity_index(as_shape([max(size, 2) for size in loops]))
+    point = identity_index(
+        as_shape([size if not is_fixed(size) else max(size, 2) for size in loops])
+    )
     *_, kept = places = indices(point)
     shape = [loops[point.index(index)] for index in kept]
     if not left.is_float and left.dtype.itemsize < 4:

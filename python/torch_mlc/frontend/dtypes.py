@@ -48,6 +48,10 @@ def promote(
 ) -> torch.dtype:
     """Torch's type promotion: a later group counts only if it is of a higher kind."""
     defaults = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
-    groups = [list(tensors), list(zero_dimensional), [defaults[type(n)] for n in numbers]]
+    groups = [
+        list(tensors),
+        list(zero_dimensional),
+        [defaults.get(type(n), torch.int64) for n in numbers],
+    ]
     candidates = [reduce(torch.promote_types, group) for group in groups if group]
     return max(candidates, key=lambda dtype: (dtype.is_floating_point, dtype != torch.bool))

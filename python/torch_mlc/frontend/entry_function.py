@@ -7,13 +7,15 @@ import torch
 from torch_mlir import ir
 
 from mlc_dialects import OpaqueType
-from torch_mlc.frontend.host_scalars import HostScalar
+from torch_mlc.frontend.host_scalars import HostScalar, SizeFormula
 from torch_mlc.frontend.metadata import Layout, Metadata
+from torch_mlc.frontend.sizes import Size
 from torch_mlc.frontend.tensor import builtin_type
 from torch_mlc.frontend.values import Value
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import set_argument_specs
 from torch_mlc.ir.library import declare_library_function
+from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.plan import FULL_ALIGNMENT, TensorSpec
 
 
@@ -33,7 +35,9 @@ class EntryFunction:
         self.block = builder.entry_block(self._function)
         self.extras: list[Any] = []
         self._metadata = metadata
-        self._specs: list[TensorSpec | None] = []
+        self._specs: list[TensorSpec | None] = [None] * len(size_symbols())
+        for _ in self._specs:
+            self.block.add_argument(ir.IndexType.get(), ir.Location.unknown())
         self._declared: dict[str, str] = {}
 
     def add_argument(self, traced: Any, aligned: bool = True) -> Value:
@@ -51,6 +55,10 @@ class EntryFunction:
     def add_host_scalar(self, scalar: HostScalar) -> Value:
         self.extras.append(scalar)
         return self.add_argument(Layout(scalar.dtype, (), ()))
+
+    def add_formula(self, formula: SizeFormula) -> Value:
+        self.extras.append(formula)
+        return self.add_argument(formula.dtype and Layout(formula.dtype, (), ()))
 
     def call_library(
         self,
@@ -101,6 +109,8 @@ class EntryFunction:
         if isinstance(item, Value):
             operands.append(item.in_memory())
             return {"operand": len(operands) - 1}
+        if isinstance(item, Size):
+            return item.expr
         if item is None or type(item) in (bool, float, str):
             return item
         if type(item) is int and -(2**63) <= item < 2**63:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from torch_mlc.errors import CompileError
-from torch_mlc.frontend.distributed_export import exporting_collectives
+from torch_mlc.frontend.distributed_export import exporting_collectives, refuse_process_groups
+from torch_mlc.frontend.dynamic_shapes import Dims, ShapeGuards, for_export
 from torch_mlc.frontend.functionalize import Functionalized, functionalize
 from torch_mlc.frontend.merged_arguments import OverlapError
 from torch_mlc.frontend.metadata import SYMBOLIC
@@ -37,20 +38,29 @@ class Exported:
     constants: list[Any]
     rebuild: Callable[[Sequence[Any]], Any]
     """Makes the function's result of the program's."""
+    guards: ShapeGuards
 
 
 def export(
-    function: Callable[..., Any], tensors: Sequence[torch.Tensor], options: Options
+    function: Callable[..., Any],
+    tensors: Sequence[torch.Tensor],
+    options: Options,
+    dims: Mapping[int, Dims],
 ) -> Exported:
-    """Traces a function whose arguments are distinct tensors."""
+    """Traces a function whose arguments are distinct tensors. Some have `dims` that change."""
     flat = _Flattened(function)
+    changing = tuple(for_export(dims.get(n, {}), tensor) for n, tensor in enumerate(tensors))
+    shapes = (changing,) if any(changing) else None
     try:
         with exporting_collectives():
-            exported = torch.export.export(flat, tuple(tensors), strict=False)
+            exported = torch.export.export(
+                flat, tuple(tensors), dynamic_shapes=shapes, strict=False
+            )
     except GuardOnDataDependentSymNode as error:
         message = f"the model branches on a tensor's value, so it is not one graph; {_USE_DYNAMO}"
         raise CompileError(message) from error
     module = exported.graph_module
+    refuse_process_groups(module.graph)
     # These restate the dtypes and devices that were traced, which are checked at each call.
     check = torch.ops.aten._assert_tensor_metadata.default
     for node in module.graph.find_nodes(op="call_function", target=check):
@@ -63,11 +73,20 @@ def export(
 
     lifted = [spec.target for spec in exported.graph_signature.input_specs if spec.target]
     constants = [flat.original(exported.constants[name]) for name in lifted]
-    mode = FakeTensorMode(shape_env=ShapeEnv())
-    inputs = [mode.from_tensor(tensor, static_shapes=True) for tensor in (*constants, *tensors)]
+    # Export's own fake tensors have the symbols, and their mode knows what was assumed of those.
+    traced = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    symbolic = {n: traced[len(constants) + n] for n, own in enumerate(changing) if own}
+    mode = next((t.fake_mode for t in symbolic.values()), FakeTensorMode(shape_env=ShapeEnv()))
+    inputs = [
+        symbolic[n].detach().requires_grad_(tensor.requires_grad)
+        if n in symbolic
+        else mode.from_tensor(tensor, static_shapes=True)
+        for n, tensor in enumerate((*constants, *tensors), -len(constants))
+    ]
+    guards = ShapeGuards(mode, {n: inputs[len(constants) + n] for n in dims}, tensors)
     try:
         with tracing(TracingContext(mode)):
-            return Exported(functionalize(module, inputs, options), constants, flat.rebuild)
+            return Exported(functionalize(module, inputs, options), constants, flat.rebuild, guards)
     except OverlapError as error:
         raise CompileError(f"{error}; pass a copy, or {_USE_DYNAMO}") from None
 

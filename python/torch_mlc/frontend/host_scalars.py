@@ -4,7 +4,7 @@ Dynamo passes a Python int as it is, and a Python float as a tensor on the CPU. 
 number from a tensor of one element on their own device, which is filled anew before each call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 from torch import fx
 
 from torch_mlc.frontend.library_ops import effect_marks
-from torch_mlc.frontend.metadata import is_plain_tensor, traced_value
+from torch_mlc.frontend.metadata import Metadata, is_plain_tensor, traced_value
+from torch_mlc.frontend.size_formulas import computed
 from torch_mlc.ir.library import PURE
 
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
@@ -38,6 +39,47 @@ class HostScalar:
         # A fill carries its value with the launch, where a copy would wait for the GPU.
         number = value.item() if isinstance(value, torch.Tensor) else value
         return torch.full((), number, dtype=self.dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class SizeFormula:
+    """A number that follows from the symbolic sizes, and is no size itself, such as a root of one.
+    With a `dtype`, it is given as a tensor."""
+
+    expr: Any
+    kind: type
+    device: torch.device
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def of(cls, traced: Any, metadata: Metadata, as_tensor: bool = False) -> "SizeFormula | None":
+        if (
+            type(traced) not in _DTYPES
+            or not traced.node.expr.free_symbols <= metadata.sizes.keys()
+        ):
+            return None
+        dtype = _DTYPES[type(traced)] if as_tensor else None
+        return cls(traced.node.expr, traced.node.pytype, metadata.device, dtype)
+
+
+@dataclass(frozen=True)
+class KnownScalar:
+    """A `SizeFormula` for the sizes of one call."""
+
+    number: bool | int | float
+    dtype: torch.dtype
+    device: torch.device
+
+    def fill(self, arguments: Sequence[Any]) -> torch.Tensor:
+        return torch.full((), self.number, dtype=self.dtype, device=self.device)
+
+
+def for_sizes(extra: Any, values: Mapping[Any, int]) -> Any:
+    """What a plan's extra argument is, where sympy's symbols have these values."""
+    if not isinstance(extra, SizeFormula):
+        return extra
+    number = extra.kind(computed(extra.expr, values))
+    return KnownScalar(number, extra.dtype, extra.device) if extra.dtype else number
 
 
 def host_scalar(node: fx.Node, device: torch.device) -> HostScalar | None:

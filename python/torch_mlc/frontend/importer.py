@@ -5,7 +5,7 @@ Each node becomes the IR of its decomposition, or else a library call, so any gr
 
 import io
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from torch_mlc.frontend.decompositions.attention import attend
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
-from torch_mlc.frontend.host_scalars import host_scalar
+from torch_mlc.frontend.host_scalars import SizeFormula, host_scalar
 from torch_mlc.frontend.masks import Masks
 from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_two
 from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
@@ -37,11 +37,14 @@ from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations, op_name
 from torch_mlc.frontend.problems import attention_problem, is_product
 from torch_mlc.frontend.products import Products
+from torch_mlc.frontend.sizes import NotFixed, Size, fixed
 from torch_mlc.frontend.strided import overwritten
 from torch_mlc.frontend.tensor import Tensor
 from torch_mlc.frontend.values import Value
+from torch_mlc.indexing import Symbol
 from torch_mlc.ir.context import mlir_context
 from torch_mlc.ir.library import BORROWS, MUTATES
+from torch_mlc.ir.symbols import entered, list_symbols
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
@@ -52,18 +55,37 @@ _BY_MEMORY = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 @dataclass(frozen=True)
 class Imported:
-    source: bytes
-    """The module, as bytecode."""
+    sources: list[bytes]
+    """The module, as bytecode, for each class of sizes."""
     extras: list[Any]
     """The arguments of `@main` that follow the graph's own."""
 
+    @property
+    def source(self) -> bytes:
+        return self.sources[0]
+
 
 def import_graph(
-    graph: fx.GraphModule, metadata: Metadata, misaligned: Collection[int], products: Products
+    graph: fx.GraphModule,
+    metadata: Metadata,
+    misaligned: Collection[int],
+    products: Products,
+    symbols: Sequence[Symbol] = (),
+    classes: Sequence[Sequence[Symbol]] = ((),),
 ) -> Imported:
-    """`misaligned` has the positions of the arguments that are aligned only to their elements."""
-    with mlir_context():
-        return _Importer(graph, metadata, products).run(misaligned)
+    """`misaligned` has the positions of the arguments that are aligned only to their elements.
+    The metadata's sizes are made of `symbols`, and `classes` has other typical values for them.
+    Raises `NotFixed`."""
+    with mlir_context(), entered(symbols):
+        main = _Importer(graph, metadata, products).run(misaligned)
+        return Imported([_bytecode(main.module, each) for each in classes], main.extras)
+
+
+def _bytecode(module: ir.Module, symbols: Sequence[Symbol]) -> bytes:
+    list_symbols(module, symbols)
+    source = io.BytesIO()
+    module.operation.write_bytecode(source)
+    return source.getvalue()
 
 
 class _Importer:
@@ -77,9 +99,10 @@ class _Importer:
         self.reads_memory = any("as_strided" in op_name(node) for node in module.graph.nodes)
         self.scalars: dict[fx.Node, Value] = {}
         self.masks = Masks(metadata, self.values)
-        self.attending = written_out_products(module.graph, metadata)
+        is_gpu = products.target.is_gpu
+        self.attending = written_out_products(module.graph, metadata) if is_gpu else set()
 
-    def run(self, misaligned: Collection[int]) -> Imported:
+    def run(self, misaligned: Collection[int]) -> EntryFunction:
         graph = self.module.graph
         for position, node in enumerate(graph.find_nodes(op="placeholder")):
             argument = self.main.add_argument(traced_value(node), position not in misaligned)
@@ -88,14 +111,14 @@ class _Importer:
             for node, location in self.locations.items():
                 with location:
                     self._visit(node)
-        source = io.BytesIO()
-        self.main.module.operation.write_bytecode(source)
-        return Imported(source.getvalue(), self.main.extras)
+        return self.main
 
     def _visit(self, node: fx.Node) -> None:
         traced = traced_value(node)
         if isinstance(traced, SYMBOLIC) and (number := self.metadata.number(traced)) is not None:
             self.values[node] = number
+        elif node.op != "placeholder" and (formula := SizeFormula.of(traced, self.metadata)):
+            self.values[node] = self.main.add_formula(formula)
         elif node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.module)
             self.values[node] = self.main.add_extra(constant)
@@ -104,20 +127,27 @@ class _Importer:
         elif node.op == "call_function":
             self.values[node] = self._call(node)
         elif node.op == "output":
-            results = [self._result(item) for item in flatten(self._look_up(node.args[0]))]
+            results = [*map(self._result, flatten(node.args[0]))]
             self.mutations.write_back(self.main, self.values, self.locations)
             self.main.finish(results)
 
     def _look_up(self, arguments: Any) -> Any:
         return fx.node.map_arg(arguments, self.values.__getitem__)
 
-    def _result(self, item: Any) -> ir.Value:
+    def _result(self, given: Any) -> ir.Value:
+        item = self._look_up(given)
+        if isinstance(item, Size) and (
+            formula := SizeFormula.of(traced_value(given), self.metadata)
+        ):
+            item = self.main.add_formula(formula)
         return (item if isinstance(item, Value) else self.main.add_extra(item)).in_memory()
 
     def _call(self, node: fx.Node) -> Any:
         arguments, keywords = self._look_up(node.args), self._look_up(node.kwargs)
         if node.target is operator.getitem and isinstance(arguments[0], list):
             return arguments[0][arguments[1]]
+        if node.target is aten._assert_scalar.default and arguments[0] is True:
+            return None
         if node.target is KEPT_ATTENTION:
             arguments, keywords = self.masks.simplify(node, arguments, keywords)
         try:
@@ -126,6 +156,10 @@ class _Importer:
             return self._generate(node, arguments)
         except Declined as refusal:
             result = self._call_library(node, arguments, keywords, str(refusal))
+        except NotFixed as need:
+            if need.is_worth_it or not self.products.library_calls:
+                raise
+            result = self._call_library(node, arguments, keywords, str(need))
         if (known := self._known_scalar(node, arguments)) is not None:
             result.tensor = known  # Such as `torch.tensor(0.5)` on the CPU, in a graph on the GPU.
         return result
@@ -169,6 +203,8 @@ class _Importer:
         if not (layout.numel and key.numel):
             raise Declined("an operand is empty")
         self._place(node, traced, layout)
+        if self.products.target.is_gpu:
+            fixed(query.shape[-1] * value.shape[-1])
         self.products.meet(attention_problem(layout, arguments[1].layout))
         settings = is_causal, keywords.get("scale"), keywords.get("enable_gqa", False)
         result = attend(layout, query, key, value, mask, *settings, self.products.target.is_gpu)
@@ -266,6 +302,10 @@ class _Importer:
                 return value
             if not takes_numbers and not isinstance(value.traced, torch.Tensor):
                 return value
+            if operand not in self.scalars and (
+                formula := SizeFormula.of(traced_value(operand), self.metadata, as_tensor=True)
+            ):
+                self.scalars[operand] = self.main.add_formula(formula)
             if operand not in self.scalars:
                 scalar = host_scalar(operand, self.metadata.device)
                 self.scalars[operand] = self.main.add_host_scalar(scalar) if scalar else value

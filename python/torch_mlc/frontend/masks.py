@@ -17,6 +17,7 @@ from torch_mlc.frontend.attention import with_defaults
 from torch_mlc.frontend.constants import constant_value
 from torch_mlc.frontend.library_ops import is_repeatable
 from torch_mlc.frontend.metadata import Layout, Metadata
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Tensor, where
 from torch_mlc.frontend.values import Value
 from torch_mlc.indexing import round_up
@@ -58,7 +59,7 @@ class Masks:
         visible = _visible(constant_value(node, self._metadata))
         if visible is not None and visible.all():
             return None, False
-        if visible is not None and scores[0] == scores[1]:
+        if visible is not None and is_fixed(*scores) and scores[0] == scores[1]:
             causal = torch.ones(scores, dtype=torch.bool, device="cpu").tril()
             if visible.eq(causal).all():
                 return None, True

@@ -16,11 +16,13 @@ from torch_mlc.frontend.decompositions.concatenation import concatenate
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
+from torch_mlc.frontend.sizes import example_of, is_fixed
 from torch_mlc.frontend.values import Value
 
 _ALIGNED = 8
 # With less work, or so few rows that reading the weight is all of it, a second call costs more.
 _FEWEST_PRODUCTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 1 << 30, 32, 512
+_TYPICAL_ROWS = 256
 
 
 def gains_by_splitting(node: fx.Node, arguments: Any, metadata: Metadata) -> bool:
@@ -31,8 +33,10 @@ def gains_by_splitting(node: fx.Node, arguments: Any, metadata: Metadata) -> boo
         return False
     (rows, columns), (*biases, _, weight) = result.shape, (a.layout for a in arguments)
     depth = weight.shape[0]
+    rows = rows if is_fixed(rows) else max(example_of(rows), _TYPICAL_ROWS)
     return (
-        columns % _ALIGNED != 0
+        is_fixed(columns, depth)
+        and columns % _ALIGNED != 0
         and depth % _ALIGNED == 0
         and weight.strides == (1, depth)
         and all(bias.shape == (columns,) for bias in biases)

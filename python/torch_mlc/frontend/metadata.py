@@ -1,23 +1,22 @@
-"""What tracing recorded about each FX value, evaluated for the sizes of one call."""
+"""What tracing recorded about each FX value, in terms of our sizes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_mlc.frontend.dtypes import NAMES, Number
+from torch_mlc.frontend.size_formulas import computed
+from torch_mlc.frontend.sizes import example_of, is_fixed, same
 from torch_mlc.frontend.tensor import Sizes, as_shape
 from torch_mlc.plan import FULL_ALIGNMENT, TensorSpec
 from torch_mlc.runtime.library import flatten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-SizeReader = Callable[[Sequence[Any]], int]
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Layout:
     def is_like(self, other: "Layout") -> bool:
         """Whether each element lies at the same place in both. The shapes must be equal."""
         axes = zip(self.shape, self.strides, other.strides, strict=True)
-        return all(size == 1 or ours == theirs for size, ours, theirs in axes)
+        return all(size == 1 or same([ours], [theirs]) for size, ours, theirs in axes)
 
     @property
     def numel(self) -> int:
@@ -48,8 +47,8 @@ class Layout:
     @property
     def is_dense(self) -> bool:
         step = 1
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride != step:
+        for stride, size in self._finest_first():
+            if not same([size], [1]) and not same([stride], [step]):
                 return self.numel == 0
             step *= size
         return True
@@ -64,11 +63,15 @@ class Layout:
     def is_nested(self) -> bool:
         """Whether each axis steps over all the finer ones, as in any slice of a dense tensor."""
         extent = 1
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+        for stride, size in self._finest_first():
             if size > 1 and stride < extent:
                 return False
             extent += (size - 1) * stride
         return True
+
+    def _finest_first(self) -> list[tuple[int, int]]:
+        axes = zip(self.strides, self.shape, strict=True)
+        return sorted(axes, key=lambda axis: [*map(example_of, axis)])
 
     def spec(self, alignment: int = FULL_ALIGNMENT) -> TensorSpec:
         return TensorSpec(
@@ -77,18 +80,18 @@ class Layout:
 
 
 class Metadata:
-    """Evaluates traced values, given the device of the kernels and the symbolic sizes' values."""
+    """Evaluates traced values, given the device of the kernels and what stands for each symbol."""
 
-    def __init__(self, device: torch.device, sizes: dict[Any, int]) -> None:
-        self.device = device
-        self._sizes = sizes
+    def __init__(self, device: torch.device, sizes: Mapping[Any, int]) -> None:
+        self.device, self.sizes = device, sizes
+        self._known: dict[Any, Any] = {}
 
     def number(self, traced: Any) -> Number | None:
         """The value, unless it is known only at run time."""
         if not isinstance(traced, SYMBOLIC):
             return traced if isinstance(traced, bool | int | float) else None
-        value = self._evaluate(traced.node.expr)
-        return None if value is None else traced.node.pytype(value)
+        value = self.evaluate(traced.node.expr)
+        return value if value is None or not is_fixed(value) else traced.node.pytype(value)
 
     def layout(self, traced: Any) -> Layout | None:
         """None for a value that kernels cannot read."""
@@ -97,22 +100,19 @@ class Metadata:
         if not is_plain_tensor(traced) or traced.device != self.device:
             return None
         numbers: list[Any] = [self.number(n) for n in (*traced.shape, *traced.stride())]
-        if None in numbers:
+        if any(number is None for number in numbers):
             return None
         return Layout(traced.dtype, tuple(numbers[: traced.ndim]), tuple(numbers[traced.ndim :]))
 
     def offset(self, view: torch.Tensor, base: torch.Tensor) -> int | None:
         """How many elements after the start of `base` its `view` starts."""
         distance = _expression(view.storage_offset()) - _expression(base.storage_offset())
-        value = distance if isinstance(distance, int) else self._evaluate(distance)
-        return None if value is None else int(value)
+        return distance if isinstance(distance, int) else self.evaluate(distance)
 
-    def _evaluate(self, expression: Any) -> Any:
-        import sympy
-
-        known = {size: sympy.Integer(value) for size, value in self._sizes.items()}
-        value = expression.xreplace(known)
-        return None if value.free_symbols else value
+    def evaluate(self, expression: Any) -> Any:
+        if expression not in self._known:
+            self._known[expression] = computed(expression, self.sizes)
+        return self._known[expression]
 
 
 def _expression(size: Any) -> Any:
@@ -135,45 +135,12 @@ def traced_value(node: fx.Node) -> Any:
     return None if is_token else node.meta.get("val")
 
 
-def _traced_tensors(graph: fx.Graph) -> Iterator[torch.Tensor]:
+def traced_tensors(graph: fx.Graph) -> Iterator[torch.Tensor]:
     for node in graph.nodes:
         yield from filter(is_plain_tensor, flatten(traced_value(node)))
 
 
 def graph_device(graph: fx.Graph) -> torch.device:
     """Where the kernels run. Tensors anywhere else are left to library calls."""
-    devices = (tensor.device for tensor in _traced_tensors(graph))
+    devices = (tensor.device for tensor in traced_tensors(graph))
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-
-
-def size_readers(graph: fx.Graph) -> dict[Any, SizeReader]:
-    """For each symbolic size that shapes a tensor, how to read it from the graph's arguments.
-
-    Other symbols, such as a step count, stay run-time values, so that they cause no recompiling.
-    """
-    shaping = {
-        symbol
-        for tensor in _traced_tensors(graph)
-        for size in (*tensor.shape, *tensor.stride())
-        if isinstance(size, torch.SymInt) and not free_unbacked_symbols(size)
-        for symbol in size.node.expr.free_symbols
-    }
-    readers: dict[Any, SizeReader] = {}
-    for position, node in enumerate(graph.find_nodes(op="placeholder")):
-        for size, read in _argument_sizes(position, traced_value(node)):
-            symbols = size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
-            if symbols <= shaping and not symbols <= readers.keys():
-                readers.setdefault(size.node.expr, read)
-    return readers
-
-
-def _argument_sizes(position: int, traced: Any) -> Iterator[tuple[Any, SizeReader]]:
-    def from_tensor(method: Callable[..., Any], axis: int) -> SizeReader:
-        return lambda arguments: method(arguments[position], axis)
-
-    if isinstance(traced, torch.SymInt):
-        yield traced, lambda arguments: arguments[position]
-    elif is_plain_tensor(traced):
-        for axis in range(traced.ndim):
-            yield traced.size(axis), from_tensor(torch.Tensor.size, axis)
-            yield traced.stride(axis), from_tensor(torch.Tensor.stride, axis)

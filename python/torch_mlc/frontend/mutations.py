@@ -15,6 +15,8 @@ from torch_mlir import ir
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.library_ops import is_view, viewed_node
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import example_of, position_in, same, slice_of
+from torch_mlc.frontend.tensor import Sizes
 from torch_mlc.frontend.values import Value
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.library import BORROWS, MUTATES
@@ -38,6 +40,23 @@ class _Region:
 
     layout: Layout
     offset: int = 0
+
+    def sliced(
+        self, shape: Sizes, dim: int = 0, start: int | None = None, end: Any = None, step: int = 1
+    ) -> "_Region":
+        strides = list(self.layout.strides)
+        first, _ = slice_of(self.layout.shape[dim], start, None, step)
+        offset, strides[dim] = self.offset + first * strides[dim], strides[dim] * step
+        return _Region(Layout(self.layout.dtype, shape, tuple(strides)), offset)
+
+    def selected(self, shape: Sizes, dim: int, index: int) -> "_Region":
+        strides = list(self.layout.strides)
+        offset = self.offset + position_in(self.layout.shape[dim], index) * strides.pop(dim)
+        return _Region(Layout(self.layout.dtype, shape, tuple(strides)), offset)
+
+    def is_same(self, other: "_Region") -> bool:
+        ours, theirs = ((*r.layout.shape, *r.layout.strides, r.offset) for r in (self, other))
+        return self.layout.dtype == other.layout.dtype and same(ours, theirs)
 
 
 class Mutations:
@@ -95,7 +114,7 @@ class Mutations:
                     continue
                 region, source = _changed_region(target, new, values)
                 stored = _fresh_copy(source, region.layout)
-                if region.layout != target.layout or region.offset:
+                if not region.is_same(_Region(target.layout)):
                     alias = target.alias(region.layout, region.offset)
                     target = Value.of_stored(None, region.layout, alias)
                 copies.append((node, target, stored))
@@ -127,7 +146,7 @@ def _is_library_view(value: Value | list[Value | None]) -> bool:
 def _fresh_copy(source: Value, layout: Layout) -> Value:
     """The source in a dense buffer of its own, with its axes in the order that `layout` has."""
     assert source.tensor is not None
-    order = sorted(range(len(layout.shape)), key=lambda axis: -layout.strides[axis])
+    order = sorted(range(len(layout.shape)), key=lambda axis: -example_of(layout.strides[axis]))
     dense = Layout.dense(layout.dtype, layout.shape, order)
     tensor = source.tensor.to(layout.dtype).expand(layout.shape)
     return Value.of_stored(None, dense, graph_builder.materialize(tensor.builtin, dense.spec()))
@@ -142,15 +161,12 @@ def _changed_region(
     while new.target in (aten.slice_scatter.default, aten.select_scatter.default):
         operands: Any = fx.node.map_arg(new.args, values.__getitem__)
         old, part, *position = operands
-        is_region = old.root is argument and _Region(old.layout, old.offset) == region
-        is_static = not new.kwargs and all(n is None or isinstance(n, int) for n in position)
-        if not is_region or not is_static or part.tensor is None:
+        is_region = old.root is argument and region.is_same(_Region(old.layout, old.offset))
+        is_known = not new.kwargs and not any(isinstance(n, Value) for n in position)
+        if not is_region or not is_known or part.tensor is None:
             break
-        whole = torch.empty_strided(region.layout.shape, region.layout.strides, device="meta")
-        select = aten.slice.Tensor if new.target is aten.slice_scatter.default else aten.select.int
-        view = select(whole, *position)
-        layout = Layout(region.layout.dtype, tuple(view.shape), view.stride())
-        region = _Region(layout, region.offset + view.storage_offset())
+        cut = region.sliced if new.target is aten.slice_scatter.default else region.selected
+        region = cut(part.tensor.shape, *position)
         assert isinstance(new.args[1], fx.Node)
         new = new.args[1]
     return region, values[new]

@@ -13,10 +13,14 @@ from torch_mlc.frontend.decompositions.matmuls import AXES
 from torch_mlc.frontend.dtypes import NAMES
 from torch_mlc.frontend.library_ops import viewed_node
 from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
+from torch_mlc.frontend.sizes import NotFixed, example_of, fixed, is_fixed
+from torch_mlc.frontend.tensor import as_shape
 from torch_mlc.frontend.values import Value
+from torch_mlc.indexing import ONE, as_expr, product
 from torch_mlc.library_functions import CONVOLUTION, PRODUCTS
 from torch_mlc.plan import FULL_ALIGNMENT
 
+_LEAST_TYPICAL = 64
 _AXES = {f"aten.{name}.default": axes for name, axes in AXES.items()}
 
 
@@ -38,6 +42,17 @@ class Problem:
     taps: int = 1
     widens: bool = False
     """Whether a factor is converted from bytes, which for the library would be stored first."""
+    varies: str = ""
+    """The names of the sizes that are symbolic. Each is given as a typical value."""
+
+    @classmethod
+    def of(cls, kind: Any, sizes: Sequence[int], **others: Any) -> "Problem":
+        """Raises `NotFixed` if it may be empty, as a generated product must not be."""
+        if not is_fixed(*sizes) and any(as_expr(size).low < 1 for size in sizes):
+            raise NotFixed(product(sizes))
+        varies = "".join(name for name, n in zip("bmnk", sizes, strict=True) if not is_fixed(n))
+        batch, m, n, k = (n if is_fixed(n) else max(example_of(n), _LEAST_TYPICAL) for n in sizes)
+        return cls(kind, batch, m, n, k, varies=varies, **others)
 
     @property
     def products(self) -> int:
@@ -99,13 +114,15 @@ def problem_of(
     batch, m, n = (sizes[axis] if axis in kept else 1 for axis in "bmn")
     k = math.prod(size for axis, size in sizes.items() if axis not in kept)
     aligned, widens = all(map(_is_aligned, values[-2:])), any(map(_is_widened, node.args[-2:]))
-    return Problem("matmul", batch, m, n, k, NAMES[result.dtype], tf32, aligned, widens=widens)
+    extents, dtype = (batch, m, n, k), NAMES[result.dtype]
+    return Problem.of("matmul", extents, dtype=dtype, tf32=tf32, aligned=aligned, widens=widens)
 
 
 def attention_problem(result: Layout, key: Layout) -> Problem:
     *batch, rows, _ = result.shape
     (keys, head), dtype = key.shape[-2:], NAMES[result.dtype]
-    return Problem("attention", math.prod(batch), rows, keys, head, dtype, tf32=False, aligned=True)
+    sizes = math.prod(batch), rows, keys, head
+    return Problem.of("attention", sizes, dtype=dtype, tf32=False, aligned=True)
 
 
 def _convolution(result: Layout, weight: Layout, groups: int, tf32: bool) -> Problem:
@@ -113,13 +130,13 @@ def _convolution(result: Layout, weight: Layout, groups: int, tf32: bool) -> Pro
     taps, pixels = math.prod(window), result.shape[0] * math.prod(result.shape[2:])
     is_direct = is_depthwise(weight.shape, groups)
     channels = groups if is_direct else inputs
-    return Problem(
+    return Problem.of(
         "depthwise" if is_direct else "convolution",
-        *(groups, pixels, outputs // groups, taps * inputs),
+        (groups, pixels, outputs // groups, taps * inputs),
         dtype=NAMES[result.dtype],
         tf32=tf32 and not is_direct,
         aligned=channels * result.dtype.itemsize % FULL_ALIGNMENT == 0,
-        taps=taps,
+        taps=fixed(taps),
     )
 
 
@@ -132,8 +149,10 @@ def _is_widened(factor: Any) -> bool:
 def _is_aligned(value: Value) -> bool:
     layout = value.layout
     assert layout is not None
-    strides = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
-    steps = math.gcd(value.offset, *(step for step in strides if step != 1))
-    is_contiguous = 1 in strides or not strides
+    axes = zip(as_shape(layout.shape), as_shape(layout.strides), strict=True)
+    strides = [step for size, step in axes if size.high > 1]
+    distances = (as_expr(value.offset), *(step for step in strides if step != 1))
+    steps = math.gcd(*(factor for each in distances for factor in each.terms.values()))
+    is_contiguous = ONE in strides or not strides
     start = math.gcd(value.root.alignment, steps * layout.dtype.itemsize)
     return is_contiguous and start % FULL_ALIGNMENT == 0

@@ -19,6 +19,8 @@ def reason_to_call_library(problem: Problem, target: Target) -> str | None:
         return "the library is faster at products that are not in half precision"
     if problem.kind == "matmul" and not problem.aligned:
         return "a factor cannot be read 16 bytes at a time"
+    if "k" in problem.varies:
+        return "the library chooses at each call how to split a depth that changes"
     if problem.batch == 1 and 1 in (problem.m, problem.n):  # A reduction, at the memory's speed.
         return None
     if problem.k > _MOST_DEPTH and not problem.widens:

@@ -33,7 +33,7 @@ class Products:
         One that `attends` is half of attention."""
         is_gpu = self.target.is_gpu
         problem = problem_of(node, arguments, metadata, is_gpu and allows_tf32(node))
-        if problem is not None and not (attends and is_gpu):
+        if problem is not None and not attends:
             self.meet(problem)
         settings: dict[str, Any] = {"tf32": problem is not None and problem.tf32}
         if "convolution" in str(node.target):

@@ -4,6 +4,7 @@ import torch
 
 from torch_mlc import indexing
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import example_of
 from torch_mlc.frontend.tensor import Tensor, as_shape, where
 from torch_mlc.indexing import ZERO, Expr, Index
 
@@ -12,7 +13,7 @@ def _element_at(position: Expr, layout: Layout) -> Index:
     """The index whose element lies there, followed by how far past that element the position is.
     The layout must be `is_nested`. Where no element lies, some entry is out of range."""
     index = [ZERO] * len(layout.shape)
-    for axis in sorted(range(len(index)), key=lambda axis: -layout.strides[axis]):
+    for axis in sorted(range(len(index)), key=lambda axis: -example_of(layout.strides[axis])):
         if layout.shape[axis] > 1:
             index[axis], position = (
                 position // layout.strides[axis],

@@ -10,17 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import zip_longest
 
-import numpy as np
 import torch
 from torch_mlir import ir
 
 from torch_mlc import indexing
 from torch_mlc.frontend import torch_ops
 from torch_mlc.frontend.dtypes import HALVES, NAMES, Number, convert_number
-from torch_mlc.indexing import ZERO, Expr, Index
+from torch_mlc.frontend.sizes import NotFixed, Size, is_fixed, same
+from torch_mlc.indexing import ZERO, Expr, Index, as_expr
 from torch_mlc.ir import builder, graph_builder
-from torch_mlc.ir.buffers import element_of
+from torch_mlc.ir.buffers import element_of, tensor_type
+from torch_mlc.ir.symbols import size_symbols
 
 Sizes = tuple[int, ...]
 
@@ -30,7 +32,13 @@ def as_shape(sizes: Sequence[int]) -> indexing.Shape:
 
 
 def builtin_type(shape: Sequence[int], dtype: torch.dtype) -> ir.Type:
-    return ir.RankedTensorType.get(list(shape), element_of(NAMES[dtype]))
+    return tensor_type(as_shape(shape), element_of(NAMES[dtype]))
+
+
+def size_operands() -> list[ir.Value]:
+    """The symbolic sizes, which are the first arguments of the function that is being built."""
+    count = len(size_symbols())
+    return list(ir.InsertionPoint.current.block.arguments[:count]) if count else []
 
 
 class Tensor:
@@ -40,7 +48,9 @@ class Tensor:
         self.shape: Sizes = tuple(shape)
         self.dtype = dtype
         self.literal: Number | None = None  # The value of every element, where it is known.
-        if not isinstance(value, ir.Value):
+        if isinstance(value, Size):
+            self.builtin = _size_tensor(value.expr).to(dtype).expand(shape).builtin
+        elif not isinstance(value, ir.Value):
             self.literal = convert_number(value, dtype)
         elif isinstance(value.type, ir.RankedTensorType):
             self.builtin = value
@@ -49,9 +59,9 @@ class Tensor:
 
     @cached_property
     def builtin(self) -> ir.Value:
-        type_ = builtin_type(self.shape, self.dtype)
+        type_, shape = builtin_type(self.shape, self.dtype), as_shape(self.shape)
         if self.literal is not None:
-            return builder.constant(type_, self.literal)
+            return graph_builder.splat(self.literal, type_.element_type, shape, size_operands())
         return builder.value("torch_c.to_builtin_tensor", [self.vtensor], type_)
 
     @cached_property
@@ -85,14 +95,15 @@ class Tensor:
         if 0 in shape:
             return Tensor(shape, self.dtype, 0)
         dims = indexing.identity_index(as_shape(shape))
-        if tuple(shape) == self.shape and tuple(index(dims)) == dims:
+        if same(shape, self.shape) and tuple(index(dims)) == dims:
             return self
-        value = graph_builder.view(self.builtin, as_shape(shape), index, [], padded=padded)
+        sizes = size_operands()
+        value = graph_builder.view(self.builtin, as_shape(shape), index, sizes, padded=padded)
         return Tensor(shape, self.dtype, value)
 
     def reshape(self, shape: Sequence[int]) -> Tensor:
         def index(i: Index) -> Sequence[Expr]:
-            if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
+            if same([n for n in shape if n != 1], [n for n in self.shape if n != 1]):
                 kept = (position for position, n in zip(i, shape, strict=True) if n != 1)
                 return [ZERO if n == 1 else next(kept) for n in self.shape]
             position = indexing.linearize(i, indexing.dense_strides(as_shape(shape)))
@@ -102,6 +113,10 @@ class Tensor:
 
     def expand(self, shape: Sequence[int]) -> Tensor:
         new = len(shape) - self.rank
+        for old, size in zip(self.shape, shape[new:], strict=True):
+            # Tracing does not compare the sizes of every op. Where they differ, eager will object.
+            if not is_fixed(old, size) and old != 1 and old != size:
+                raise NotFixed(as_expr(old) + size)
         return self.view(
             shape, lambda i: [ZERO if n == 1 else i[new + d] for d, n in enumerate(self.shape)]
         )
@@ -268,7 +283,8 @@ Operand = Tensor | Number
 
 
 def broadcast_shape(tensors: Sequence[Tensor]) -> Sizes:
-    return tuple(np.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+    axes = zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return tuple(next((n for n in sizes if n != 1), 1) for sizes in axes)[::-1]
 
 
 def _broadcast(tensors: Sequence[Tensor]) -> tuple[Sizes, list[Tensor]]:
@@ -307,7 +323,7 @@ def scalar_op(name: str, first: Tensor, *others: Operand, **attributes: ir.Attri
         [tensor.expand(shape).builtin for tensor in tensors],
         builtin_type(shape, first.dtype),
         as_shape(shape),
-        [],
+        size_operands(),
         lambda *elements: builder.value(name, elements, **attributes),
     )
     return Tensor(shape, first.dtype, value)
@@ -339,11 +355,22 @@ def _extreme(which: str, dtype: torch.dtype) -> str:
 def iota(shape: Sequence[int], axis: int, dtype: torch.dtype | None = None) -> Tensor:
     """Each element's index along `axis`: by default in 32 bits if it fits, which GPUs prefer."""
     size = shape[axis]
-    dtype = dtype or (torch.int32 if size < 2**31 else torch.int64)
+    dtype = dtype or (torch.int32 if as_expr(size).high < 2**31 else torch.int64)
 
     def position() -> ir.Value:
         element = element_of(NAMES[dtype])
         return builder.value("arith.index_cast", [graph_builder.loop_position(0)], element)
 
-    line = graph_builder.pointwise([], builtin_type([size], dtype), as_shape([size]), [], position)
+    type_ = builtin_type([size], dtype)
+    line = graph_builder.pointwise([], type_, as_shape([size]), size_operands(), position)
     return Tensor([size], dtype, line).view(shape, lambda i: [i[axis]])
+
+
+def _size_tensor(size: Expr) -> Tensor:
+    sizes, type_ = size_operands(), builtin_type((), torch.int64)
+
+    def value() -> ir.Value:
+        index = graph_builder.size_value(size, sizes)
+        return builder.value("arith.index_cast", [index], type_.element_type)
+
+    return Tensor((), torch.int64, graph_builder.pointwise([], type_, (), sizes, value))

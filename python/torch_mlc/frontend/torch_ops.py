@@ -26,7 +26,8 @@ Operand: TypeAlias = ir.Value | bool | int | list[int] | torch.dtype | None
 
 
 def vtensor_type(shape: Sequence[int], dtype: torch.dtype) -> ir.Type:
-    return ir.Type.parse(f"!torch.vtensor<{list(shape)},{_DTYPES[dtype][0]}>")
+    sizes = ",".join(str(size) if isinstance(size, int) else "?" for size in shape)
+    return ir.Type.parse(f"!torch.vtensor<[{sizes}],{_DTYPES[dtype][0]}>")
 
 
 def aten(name: str, operands: Sequence[Operand], *results: ir.Type) -> ir.Value:

@@ -8,10 +8,11 @@ from torch_mlir import ir
 
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.strided import spread
-from torch_mlc.frontend.tensor import Sizes, Tensor, as_shape, builtin_type
+from torch_mlc.frontend.tensor import Sizes, Tensor, builtin_type
+from torch_mlc.indexing import as_expr
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import buffer_attr
-from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.maps import sizes_attr
 from torch_mlc.plan import FULL_ALIGNMENT
 
 
@@ -72,11 +73,12 @@ class Value:
         return self.copies[order]
 
     def alias(self, layout: Layout, offset: int) -> ir.Value:
-        alignment = math.gcd(self.alignment, offset * layout.dtype.itemsize)
+        step = math.gcd(*as_expr(offset).terms.values())
+        alignment = math.gcd(self.alignment, step * layout.dtype.itemsize)
         return builder.value(
             "mlc.alias",
             [self.in_memory()],
             builtin_type(layout.shape, layout.dtype),
             buffer=buffer_attr(layout.spec(alignment)),
-            offset=map_attr(as_shape([offset])),
+            offset=sizes_attr([as_expr(offset)]),
         )

@@ -1,6 +1,7 @@
 """`mlc.places`, which says where each result of a call lives.
 
 {offset = 4096}   in the arena, that many bytes in
+{region = 2}      in the arena, in a part of it whose size follows from the symbolic sizes
 {over = 1}        in the memory of operand 1, which is dead afterwards
 {}                in memory of its own, which nothing outside the plan ever sees
 unit              in memory of its own, which may outlive the plan's run
@@ -44,6 +45,8 @@ def read_places(
         match fields:
             case {"offset": ir.IntegerAttr(value=offset)} if offset >= 0 and offset % 16 == 0:
                 yield Place(slot, offset=offset)
+            case {"region": ir.IntegerAttr(value=region)} if region >= 0:
+                yield Place(slot, region=region)
             case {"over": ir.IntegerAttr(value=position)} if 0 <= position < len(operands):
                 yield Place(slot, over=operands[position])
             case dict() if not fields:

@@ -1,14 +1,14 @@
 """A plan, loaded on a device."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import symbol
 from torch_mlc.plan import Launch, Plan, Step
 from torch_mlc.runtime import launchers
 from torch_mlc.runtime.program import Program, Slots
@@ -33,12 +33,19 @@ class Executable:
         self._bind = partial(Program, plan, device, loaded)
         self._run_for = lru_cache(maxsize=64)(partial(_runner, self._bind))
         self._gpu = device.index if device.type == "cuda" else None
-        self._size_sources = [_dimension_of(plan, position) for position in range(plan.size_count)]
+        self._given: Sizes | None = None if plan.size_count else ()
+
+    def at(self, sizes: Sizes) -> "Executable":
+        """The same code and graphs, for a caller who knows the symbolic sizes. Otherwise each is
+        read from the argument that has it for a dimension."""
+        sized = copy.copy(self)
+        sized._given = sizes
+        return sized
 
     def shortcut(self) -> Shortcut | None:
         """A function that takes any arguments of the right shapes, and gives None unless it can
         replay a graph for them."""
-        return None if self._size_sources else self._run_for(())[1]
+        return None if self._given is None else self._run_for(self._given)[1]
 
     def program(self) -> Program:
         """A new one, which the caller may alter. The plan must have no symbolic sizes."""
@@ -66,7 +73,7 @@ class Executable:
                 raise ValueError(f"argument {position}: expected shape {shape}, got {given}")
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        run, _ = self._run_for(self._sizes(arguments) if self._size_sources else ())
+        run, _ = self._run_for(self._sizes(arguments))
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return run(arguments)
@@ -80,7 +87,13 @@ class Executable:
             return self._bind(self._sizes(arguments)).run(arguments, observe)
 
     def _sizes(self, arguments: Sequence[Any]) -> Sizes:
-        return tuple([arguments[position].shape[axis] for position, axis in self._size_sources])
+        if self._given is not None:
+            return self._given
+        return tuple([arguments[position].shape[axis] for position, axis in self._dimensions])
+
+    @cached_property
+    def _dimensions(self) -> list[tuple[int, int]]:
+        return [self.plan.dimension_of(size) for size in range(self.plan.size_count)]
 
 
 def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Shortcut | None]:
@@ -108,8 +121,3 @@ def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher
     if device.type != kind:
         raise CompileError(f"the target {name} runs on {kind} tensors, but these are on {device}")
     return load
-
-
-def _dimension_of(plan: Plan, size: int) -> tuple[int, int]:
-    shapes = ((position, spec.shape) for position, spec in enumerate(plan.arguments) if spec)
-    return next((i, shape.index(symbol(size))) for i, shape in shapes if symbol(size) in shape)

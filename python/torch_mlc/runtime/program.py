@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from torch_mlc.plan import Alias, Constant, Launch, LibraryCall, Plan, Step, TensorSpec
-from torch_mlc.runtime.launchers import Launcher
+from torch_mlc.runtime.launchers import GpuLauncher, Launcher
 from torch_mlc.runtime.library import bind_library_call
+from torch_mlc.runtime.sized_plans import with_regions_placed, with_sizes_given
 from torch_mlc.runtime.tensors import TensorLayout
 
 Arena = dict[torch.dtype, torch.Tensor]
@@ -44,11 +45,16 @@ class Program:
     def __init__(
         self, plan: Plan, device: torch.device, loaded: Mapping[str, Launcher], sizes: Sequence[int]
     ) -> None:
-        self.plan, self.device, self.loaded, self.sizes = plan, device, loaded, sizes
-        self.places = {place.slot: place for place in plan.places}
+        self.device, self.sizes = device, sizes
+        self.loaded = {
+            name: launcher.for_sizes(sizes) if isinstance(launcher, GpuLauncher) else launcher
+            for name, launcher in loaded.items()
+        }
         specs = [*enumerate(plan.arguments), *(out for step in plan.steps for out in step.outputs)]
         layouts = {spec: TensorLayout.of(spec, sizes) for spec in {s for _, s in specs} if spec}
         self.layouts = {slot: layouts[spec] for slot, spec in specs if spec}
+        self.plan = plan = with_regions_placed(plan, self.layouts)
+        self.places = {place.slot: place for place in plan.places}
         self.spare_slots: Slots = [None] * (len(specs) - len(plan.arguments) + 1)
         self._arena_dtypes = {
             self.layouts[p.slot].dtype for p in plan.places if p.offset is not None
@@ -131,7 +137,9 @@ class Program:
             case Launch():
                 return self._launch(step)
             case LibraryCall():
-                return self._library_call(step)
+                return self._library_call(
+                    with_sizes_given(step, self.sizes) if self.sizes else step
+                )
             case Alias(operands=(source,), outputs=((slot, _),)):
                 return BoundStep(step, [self._view(slot, source, step.offset.evaluate(self.sizes))])
             case Constant(outputs=((slot, spec),)):

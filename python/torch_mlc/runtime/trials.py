@@ -28,8 +28,8 @@ _Run = Callable[[], object]
 
 
 class Trials:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._on_gpu = device, device.type == "cuda"
+    def __init__(self, device: torch.device, sizes: Sequence[int] = ()) -> None:
+        self._device, self._on_gpu, self._sizes = device, device.type == "cuda", sizes
         self.card = torch.cuda.get_device_name(device) if self._on_gpu else "cpu"
 
     def judge(
@@ -42,7 +42,7 @@ class Trials:
         """The label of the best kernel, or None for want of memory. The first is the default."""
         with torch.cuda.device(self._device) if self._on_gpu else nullcontext():
             try:
-                inputs = _Buffers(buffers, stored, self._device, multiplies)
+                inputs = _Buffers(buffers, stored, self._device, multiplies, self._sizes)
                 runs = self._right_ones(kernels, inputs)
                 times = self._time(list(runs.values()))
             except torch.OutOfMemoryError:
@@ -59,8 +59,10 @@ class Trials:
         for label, kernel in kernels.items():
             buffers.reset()
             try:
-                launch = load(kernel, self._device)
-                run = partial(launch, kernel.blocks.evaluate(), buffers.tensors, ())
+                launch, sizes = load(kernel, self._device), self._sizes
+                if isinstance(launch, launchers.GpuLauncher):
+                    launch = launch.for_sizes(sizes)
+                run = partial(launch, kernel.blocks.evaluate(sizes), buffers.tensors, sizes)
                 run()
             except RuntimeError as error:  # Such as too many registers for its threads.
                 if not runs:
@@ -127,11 +129,12 @@ class _Buffers:
         stored: Sequence[int],
         device: torch.device,
         multiplies: bool,
+        sizes: Sequence[int],
     ) -> None:
         self._generator, self._stored = torch.Generator(device), stored
         self._is_factor = [multiplies and sum(n != 1 for n in s.shape) > 1 for s in specs]
         self.tensors = [
-            torch.empty(spec.span.evaluate(), dtype=getattr(torch, spec.dtype), device=device)
+            torch.empty(spec.span.evaluate(sizes), dtype=getattr(torch, spec.dtype), device=device)
             for spec in specs
         ]
         self.stored = [self.tensors[number] for number in stored]

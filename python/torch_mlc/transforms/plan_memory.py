@@ -9,7 +9,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.analysis.overwrites import overwritable_inputs
-from torch_mlc.analysis.packing import Lifetime, pack
+from torch_mlc.analysis.packing import Lifetime, pack, share_regions
 from torch_mlc.ir.library import BORROWS, MUTATES
 from torch_mlc.ir.module import (
     LIBRARY,
@@ -35,7 +35,8 @@ class PlanMemory(Pass):
         %c = call @mm(%b, %v)             %c = call @mm(%b, %v)
         return %c                         return %c
 
-    A result, and anything that a library call might keep, gets new memory at every run.
+    A result, and anything that a library call might keep, gets new memory at every run. Tensors of
+    symbolic sizes take turns in regions, which the runtime lays out once it knows the sizes.
     """
 
     name = "mlc-plan-memory"
@@ -60,21 +61,26 @@ class PlanMemory(Pass):
                 if result not in last_uses or result not in specs:
                     continue
                 places[result] = {}
-                if not (size := specs[result].bytes.constant):
+                if (size := specs[result].bytes) == 0:
                     continue
                 for position in overwritable.get(name, {}).get(number, ()):
                     old = operands[position]
-                    if old in dying and old in buffers and buffers[old].size == size:
+                    if old in dying and old in buffers and specs[old].bytes == size:
                         dying.remove(old)
                         places[result], buffers[result] = {"over": position}, buffers[old]
                         buffers[old].last = last_uses[result]
                         break
                 else:
-                    buffers[result] = Lifetime(size, step, last_uses[result])
+                    buffers[result] = Lifetime(size.typical, step, last_uses[result])
                     if _takes_a_destination(callees[name]):
                         in_arena.append(result)
-        offsets = pack([buffers[value] for value in in_arena])
-        places.update((value, {"offset": offsets[buffers[value]]}) for value in in_arena)
+        for field, arrange, is_symbolic in (
+            ("offset", pack, False),
+            ("region", share_regions, True),
+        ):
+            values = [v for v in in_arena if bool(specs[v].bytes.leaves) == is_symbolic]
+            found = arrange([buffers[value] for value in values])
+            places.update((value, {field: found[buffers[value]]}) for value in values)
         for _, call in calls:
             set_places(call, [places.get(result) for result in call.results])
 

@@ -54,7 +54,7 @@ def tune(monkeypatch):
     monkeypatch.setattr(tuning.Search, "_winner", lambda *_: 0)  # Schedules have their own tests.
 
     def compile_with(referee, function=layers, arguments=None, **options):
-        monkeypatch.setattr(autotuning, "Trials", lambda device: referee)
+        monkeypatch.setattr(autotuning, "Trials", lambda *_: referee)
         if hasattr(referee, "faster_plans"):
             monkeypatch.setattr(autotuning, "PlanTrials", lambda *_: referee)
         options = {"target": "sim", "autotune": True} | options

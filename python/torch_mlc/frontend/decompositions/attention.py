@@ -27,12 +27,14 @@ def attend(
     batch = out.shape[:-2]
     if enable_gqa:
         key, value = (_repeated(heads, query.shape[-3]) for heads in (key, value))
-    query, key, value = (x.expand((*batch, *x.shape[-2:])) for x in (query, key, value))
+    (rows, head), keys = query.shape[-2:], key.shape[-2]
+    query, key = query.expand((*batch, rows, head)), key.expand((*batch, keys, head))
+    value = value.expand((*batch, keys, value.shape[-1]))
     scores = _times_transposed(query, key)
     scores *= 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     if is_causal:
-        rows, keys = (iota(scores.shape[-2:], axis) for axis in (0, 1))
-        scores = where(keys <= rows, scores, -math.inf)
+        row, column = (iota(scores.shape[-2:], axis) for axis in (0, 1))
+        scores = where(column <= row, scores, -math.inf)
     if mask is not None and mask.dtype == torch.bool:
         scores += where(mask, scores.like(0), -math.inf)
     elif mask is not None:

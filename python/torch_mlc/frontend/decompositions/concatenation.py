@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch_mlc.frontend.decompositions.registry import axis_of, decomposes
 from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import position_in, same, slice_of
 from torch_mlc.frontend.tensor import Tensor, iota, where
 
 
@@ -65,14 +66,14 @@ def slice_scatter(
 ) -> Tensor:
     axis = axis_of(dim, x.rank)
     size = x.shape[axis]
-    changed = range(size)[start:end:step]
-    if len(changed) in (0, size):
-        return part.to(x.dtype) if changed else x
+    (first, _), count = slice_of(size, start, None, step), part.shape[axis]
+    if not count or same([count], [size]):
+        return part.to(x.dtype) if count else x
     position = iota(x.shape, axis)
-    inside = (position >= changed[0]) & (position <= changed[-1])
-    if step > 1 and len(changed) > 1:
-        inside &= position.along(axis, size, lambda i: i % step).eq(changed[0] % step)
-    spread = part.to(x.dtype).along(axis, size, lambda i: (i - changed[0]) // step, padded=True)
+    inside = (position >= first) & (position <= first + (count - 1) * step)
+    if step > 1:
+        inside &= position.along(axis, size, lambda i: i % step).eq(first % step)
+    spread = part.to(x.dtype).along(axis, size, lambda i: (i - first) // step, padded=True)
     return where(inside, spread, x)
 
 
@@ -80,7 +81,7 @@ def slice_scatter(
 def select_scatter(out: Layout, x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
     axis = axis_of(dim, x.rank)
     spread = part.to(x.dtype).view(x.shape, lambda i: (*i[:axis], *i[axis + 1 :]))
-    return where(iota(x.shape, axis).eq(range(x.shape[axis])[index]), spread, x)
+    return where(iota(x.shape, axis).eq(position_in(x.shape[axis], index)), spread, x)
 
 
 @decomposes("diag_embed")

@@ -7,6 +7,7 @@ import torch
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes
 from torch_mlc.frontend.dtypes import Number, compute_dtype
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Operand, Tensor, iota, scalar_op, where
 
 
@@ -29,7 +30,7 @@ def full(out: Layout, *arguments: Operand) -> Tensor:
     value = arguments[-1]
     if isinstance(value, Tensor):
         return value.to(out.dtype)
-    if not out.dtype.is_floating_point and not math.isfinite(value):
+    if not out.dtype.is_floating_point and is_fixed(value) and not math.isfinite(value):
         raise Declined(f"{out.dtype} cannot hold {value}")
     return Tensor(out.shape, out.dtype, value)
 
@@ -49,9 +50,9 @@ def copy(out: Layout, destination: Tensor, source: Tensor, non_blocking: bool) -
 def arange(out: Layout, *bounds: Number) -> Tensor:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
-    if float(start).is_integer() and float(step).is_integer():
-        position = iota(out.shape, 0, torch.int64) * int(step)
-        return (position + int(start) if start else position).to(out.dtype)
+    if all(not isinstance(number, float) or number.is_integer() for number in (start, step)):
+        position = iota(out.shape, 0, torch.int64) * step
+        return (position if is_fixed(start) and not start else position + start).to(out.dtype)
     if not out.dtype.is_floating_point:
         raise Declined("it counts in fractions, to give integers")
     # Eager works in f64. With each number split in two, f32 is as good after the last rounding.

@@ -28,6 +28,11 @@ def _product(name: str, left: Tensor, right: Tensor, tf32: bool) -> Tensor:
         i, j, k = ([point[loops.index(axis)] for axis in axes] for axes in AXES[name])
         return i, j, k
 
+    # Tracing has shown that the sizes agree, though it may have spelt them differently.
+    left, right = (
+        x.view([sizes[axis] for axis in axes], lambda i: i)
+        for x, axes in ((left, first), (right, second))
+    )
     return contract(left, right, [sizes[axis] for axis in loops], indices, tf32)
 
 

@@ -16,8 +16,9 @@ import torch
 from torch_mlc.frontend.decompositions.reductions import greatest, least, total
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Operand, Tensor, iota, maximum, minimum, where
-from torch_mlc.indexing import Index
+from torch_mlc.indexing import Index, as_expr
 
 MOST_UNROLLED = 27
 
@@ -38,8 +39,8 @@ class _Axis:
 
     def numbers(self, shape: Sequence[int], axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that `start` and `stop` cannot overflow."""
-        is_large = (self.size + self.cells * self.dilation) * (self.windows + 1) >= 2**31
-        return iota(shape, axis, torch.int64 if is_large else torch.int32)
+        reach = as_expr((self.size + self.cells * self.dilation) * (self.windows + 1))
+        return iota(shape, axis, torch.int64 if reach.high >= 2**31 else torch.int32)
 
 
 def _sliding(out: Layout, x: Tensor, rank: int, *settings: Sequence[int]) -> list[_Axis]:
@@ -56,6 +57,7 @@ def _sliding(out: Layout, x: Tensor, rank: int, *settings: Sequence[int]) -> lis
 
 def _adaptive(x: Tensor, sizes: Sequence[int]) -> list[_Axis]:
     def axis(size: int, windows: int) -> _Axis:
+        size = operator.index(size)  # The windows differ in their cells.
         start, stop = (
             (lambda i: i * size // windows),
             (lambda i: ((i + 1) * size - 1) // windows + 1),
@@ -95,6 +97,9 @@ class _Cells:
     def _overruns(self, n: int) -> tuple[bool, bool]:
         """Whether any cell lies before the input, and whether any lies after it or its window."""
         axis, last = self._axes[n], self._shape[len(self._axes) + n] - 1
+        if not is_fixed(axis.size, axis.windows):
+            room = as_expr(axis.size - 1 - self._place(n, axis.windows - 1, last))
+            return self._place(n, 0, 0) < 0, not room.is_nonnegative()
         ends = (
             (self._place(n, i, last), min(axis.stop(i), axis.size)) for i in range(axis.windows)
         )
@@ -181,7 +186,8 @@ def _average_pool(
 
 def _counted_cells(axis: _Axis, margin: int, later_axes: int) -> Tensor:
     low, high = -margin, axis.size + margin
-    counts = {min(axis.stop(i), high) - max(axis.start(i), low) for i in range(axis.windows)}
+    windows = range(axis.windows if is_fixed(axis.size, axis.windows) else 0)
+    counts = {min(axis.stop(i), high) - max(axis.start(i), low) for i in windows}
     if len(counts) == 1:
         return Tensor((), torch.int64, counts.pop())
     window = axis.numbers([axis.windows, *[1] * later_axes], 0)

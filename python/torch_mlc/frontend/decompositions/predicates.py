@@ -6,7 +6,9 @@ import torch
 
 from torch_mlc.frontend.decompositions.registry import decomposes, operand, pointwise
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Operand, Tensor, iota, scalar_op, where
+from torch_mlc.indexing import as_expr
 
 pointwise("eq", compares=True)(Tensor.eq)
 pointwise("ne", compares=True)(Tensor.ne)
@@ -55,11 +57,14 @@ def masked_fill(out: Layout, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 
 
 def _above_diagonal(x: Tensor) -> Tensor:
-    return iota(x.shape, x.rank - 1) - iota(x.shape, x.rank - 2)
+    is_long = any(as_expr(size).high >= 2**31 for size in x.shape[-2:])
+    dtype = torch.int64 if is_long else torch.int32
+    return iota(x.shape, x.rank - 1, dtype) - iota(x.shape, x.rank - 2, dtype)
 
 
 def _clipped(diagonal: int, x: Tensor) -> int:
-    return max(-x.shape[-2], min(diagonal, x.shape[-1]))
+    rows, columns = (as_expr(size).high for size in x.shape[-2:])
+    return max(-rows, min(diagonal, columns)) if is_fixed(diagonal) else diagonal
 
 
 @decomposes("tril")

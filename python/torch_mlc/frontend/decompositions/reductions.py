@@ -9,7 +9,8 @@ from torch_mlc.frontend import torch_ops
 from torch_mlc.frontend.decompositions.registry import axis_of, decomposes, operand
 from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
-from torch_mlc.frontend.tensor import Tensor, iota, scalar_op, where
+from torch_mlc.frontend.sizes import is_fixed
+from torch_mlc.frontend.tensor import Tensor, iota, maximum, scalar_op, where
 
 Dims = Sequence[int] | int | None
 Axes = Sequence[int]
@@ -84,14 +85,17 @@ def moments(x: Tensor, axes: Axes, correction: Number = 0) -> tuple[Tensor, Tens
     """The mean, the deviations from it, and the variance. Summing squared deviations, not squares,
     stays accurate when the mean is far larger than the spread."""
     is_row = list(axes) == list(range(x.rank - len(axes), x.rank))
-    if count(x, axes) > (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD):
+    length = count(x, axes)
+    if is_fixed(length) and length > (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD):
         mean, squares = (y.reshape(_kept_shape(x, axes)) for y in _spread_by_chunks(_rows(x, axes)))
         deviation = x - mean
     else:
         mean = average(x, axes)
         deviation = x - mean
         squares = _sum_of_squares(deviation, axes)
-    return mean, deviation, squares / max(count(x, axes) - correction, 0)
+    if is_fixed(length):
+        return mean, deviation, squares / max(length - correction, 0)
+    return mean, deviation, squares / maximum(squares.like(length) - correction, 0)
 
 
 def _sum_of_squares(x: Tensor, axes: Axes) -> Tensor:

@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 
 from torch_mlc.frontend.dtypes import HALVES, compute_dtype, promote
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import Size
 from torch_mlc.frontend.tensor import Operand, Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -18,6 +19,8 @@ _TAKES_EMPTY: set[Callable[..., Any]] = set()
 
 # The result's layout already says all that these do.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_NUMBERS: Any = (bool, int, float, Size)
+_OPERANDS: Any = (Tensor, *_NUMBERS)
 
 
 class Declined(Exception):
@@ -60,7 +63,9 @@ def pointwise(
         def promoted(out: Layout, *arguments: Any, **keywords: Any) -> Any:
             dtype = common_dtype(arguments) if compares else out.dtype
             operands = [
-                operand(item, dtype, exact=exact or compares) if isinstance(item, Operand) else item
+                operand(item, dtype, exact=exact or compares)
+                if isinstance(item, _OPERANDS)
+                else item
                 for item in arguments
             ]
             if rough:
@@ -78,7 +83,7 @@ def common_dtype(arguments: Sequence[Any]) -> torch.dtype:
     return promote(
         (tensor.dtype for tensor in tensors if tensor.shape),
         (tensor.dtype for tensor in tensors if not tensor.shape),
-        (item for item in arguments if isinstance(item, bool | int | float)),
+        (item for item in arguments if isinstance(item, _NUMBERS)),
     )
 
 

@@ -8,6 +8,7 @@ from torch_mlir import ir
 from torch_mlc.frontend.decompositions.reductions import product, total
 from torch_mlc.frontend.decompositions.registry import axis_of, decomposes
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import example_of
 from torch_mlc.frontend.tensor import Tensor, iota, where
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir import builder
@@ -22,7 +23,8 @@ def _scan(x: Tensor, axis: int, kind: str) -> Tensor:
     size = _LONGEST_ROW if axis == x.rank - 1 else _LONGEST_COLUMN
     if length == 1:
         return x
-    if length <= size:
+    # A length that changes is taken to be about what it is now, since either way is right for any.
+    if example_of(length) <= size:
         combiner = ir.StringAttr.get(f"arith.{kind}{'f' if x.is_float else 'i'}")
         attributes = {"axis": builder.integer_attr(axis), "combiner": combiner}
         scanned = builder.value("mlc.scan", [x.builtin], x.builtin.type, **attributes)

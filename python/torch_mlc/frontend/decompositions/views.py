@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch_mlc.frontend.decompositions.registry import axis_of, decomposes
 from torch_mlc.frontend.metadata import Layout
+from torch_mlc.frontend.sizes import position_in, slice_of
 from torch_mlc.frontend.tensor import Tensor
 from torch_mlc.indexing import Expr, Index, as_expr
 
@@ -45,20 +46,20 @@ def slice_axis(
     out: Layout, x: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
     axis = axis_of(dim, x.rank)
-    kept = range(x.shape[axis])[start:end:step]
-    return x.narrow(axis, kept.start, len(kept), step)
+    first, _ = slice_of(x.shape[axis], start, None, step)
+    return x.narrow(axis, first, out.shape[axis], step)
 
 
 @decomposes("narrow_copy")
 def narrow(out: Layout, x: Tensor, dim: int, start: int, length: int) -> Tensor:
     axis = axis_of(dim, x.rank)
-    return x.narrow(axis, start % x.shape[axis], length)
+    return x.narrow(axis, position_in(x.shape[axis], start), length)
 
 
 @decomposes("select.int select_copy.int")
 def select(out: Layout, x: Tensor, dim: int, index: int) -> Tensor:
     axis = axis_of(dim, x.rank)
-    position = as_expr(range(x.shape[axis])[index])
+    position = as_expr(position_in(x.shape[axis], index))
     return x.view(out.shape, lambda i: (*i[:axis], position, *i[axis:]))
 
 
@@ -75,8 +76,10 @@ def split_with_sizes(out: Layout, x: Tensor, sizes: Sequence[int], dim: int) -> 
 
 @decomposes("split.Tensor split_copy.Tensor unsafe_split.Tensor")
 def split(out: Layout, x: Tensor, size: int, dim: int) -> list[Tensor]:
-    sizes = [min(size, x.shape[dim] - start) for start in range(0, x.shape[dim], size)]
-    return split_with_sizes(out, x, sizes, dim)
+    whole = 0
+    while x.shape[dim] > (whole + 1) * size:
+        whole += 1
+    return split_with_sizes(out, x, [*[size] * whole, x.shape[dim] - whole * size], dim)
 
 
 @decomposes("diagonal.default diagonal_copy")
