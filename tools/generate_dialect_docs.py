@@ -55,7 +55,7 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | `mlc.pure` | a library function | an unused call may be deleted |
 | `mlc.mutates` | a library function | it writes to an operand, so nothing moves across it |
 | `mlc.borrows` | a library function | it keeps no reference to an operand |
-| `mlc.starts` | a library function | it starts a collective, and returns with its results in flight |
+| `mlc.starts` | a library function | it starts a collective, whose results are then in flight |
 | `mlc.awaits` | a library function | it waits for one such result |
 | `mlc.fills` | a convolution | cuDNN is expected to run it, so its result can be in the arena |
 | `mlc.domain`, `mlc.schedule` | a kernel | a `#mlc.domain` and a `#mlc.schedule` |
