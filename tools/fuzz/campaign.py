@@ -74,7 +74,7 @@ def _finding(
     # If ours fails in another way, that is a second bug, unless it is a refusal of the first.
     is_alike = upstream and (upstream.kind == MISMATCH) == (failure.kind == MISMATCH)
     is_alike = is_alike or "so PyTorch would have to run it" in failure.message
-    if upstream and is_alike and _is_known_limit(program, failure):
+    if upstream and is_alike and _is_known_limit(failure):
         target, failure = TRACER, upstream
         heading += ", and under PyTorch's tracing alone"
     if shrinks:
@@ -83,11 +83,9 @@ def _finding(
     return Finding(f"{heading}\n{program}\n{textwrap.indent(message, '# ')}\n", target == TRACER)
 
 
-def _is_known_limit(program: Program, failure: Failure) -> bool:
+def _is_known_limit(failure: Failure) -> bool:
     """Any other wrong value is ours to prevent, whoever causes it."""
-    is_loud = failure.kind != MISMATCH
-    is_interpolated_infinity = "'bilinear'" in str(program) and "got nan" in failure.message
-    return is_loud or "got strides" in failure.message or is_interpolated_infinity
+    return failure.kind != MISMATCH or "got strides" in failure.message
 
 
 def _shrunk(

@@ -1,6 +1,6 @@
 """Compiles a program for a target, runs it and judges the outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 import torch_mlc
 from torch_mlc import compiler
-from torch_mlc.driver.build import plan_for
+from torch_mlc.driver.build import plans_for
 from torch_mlc.frontend import compiled_graph
 from torch_mlc.library_functions import ATTENTION, PRODUCTS
 from torch_mlc.plan import LibraryCall, Plan
@@ -39,8 +39,8 @@ class Failure:
 
 def check(program: Program, reference: Reference, target: str) -> Failure | None:
     arguments, problem, call = reference.fresh_arguments(), None, ""
-    try:
-        with _planning_for(program), _allowing_other_calls(), torch.no_grad():
+    with _planning_for(program), _allowing_other_calls(), torch.no_grad():
+        try:
             if target == "ptx":
                 torch_mlc.compile(
                     program.function(), [*arguments.values()], **_options(program, target)
@@ -52,20 +52,22 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
                 arguments = expected.fresh_arguments() if number > 1 else arguments
                 if problem := expected.judge(arguments, compiled(*arguments.values())):
                     break
-    except Exception as error:
-        return Failure(type(error).__name__, call + str(error).strip())
+        except Exception as error:
+            return Failure(type(error).__name__, call + str(error).strip())
     return Failure(MISMATCH, call + problem) if problem else None
 
 
 def _planning_for(program: Program) -> AbstractContextManager[Any]:
     """Only programs that go through Dynamo use the workers too. The rest are quicker without."""
 
-    def plan(source: bytes, target: Target) -> Plan:
+    def plans(sources: Sequence[bytes], target: Target) -> list[Plan]:
         if program.schedule_seed is not None:
-            source = rescheduled(source, target, program.schedule_seed)
-        return (plan_for if program.through_dynamo else compiler.compile_plan)(source, target)
+            sources = [rescheduled(source, target, program.schedule_seed) for source in sources]
+        if program.through_dynamo:
+            return plans_for(sources, target)
+        return [compiler.compile_plan(source, target) for source in sources]
 
-    return mock.patch("torch_mlc.frontend.compiled_graph.plan_for", plan)
+    return mock.patch.object(compiled_graph, "plans_for", plans)
 
 
 def _allowing_other_calls() -> AbstractContextManager[Any]:

@@ -29,7 +29,7 @@ def with_resizings(program: Program, rng: random.Random) -> Program:
             break
     if not found:
         raise Unusable("it works at no other sizes")
-    return replace(program, resizings=tuple(found), schedule_seed=None)
+    return replace(program, resizings=tuple(found))
 
 
 def _draw(sizes: list[int], rng: random.Random) -> Resizing:
