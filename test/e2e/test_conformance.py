@@ -35,6 +35,19 @@ def test_a_planted_fault_is_reported(monkeypatch, rule, status):
     assert check("neg", "float32", Settings()).status == status
 
 
+def test_a_seeded_slice_of_gradients(tmp_path, run_tool):
+    saved = tmp_path / "results.json"
+    ops = ["--op=nn.functional.*_norm", "--op=nn.functional.*_pool2d", "--op=*soft*"]
+    options = ["--gradients", "--dtype=float32", "--slice=4", "--samples=4", f"--json={saved}"]
+    run_tool("tools.conformance", *ops, *options)
+    assert sum(r.passed for r in results.load(saved) if r.status == results.GENERATED) >= 6
+
+
+def test_a_planted_fault_in_a_gradient_is_reported(monkeypatch):
+    monkeypatch.setitem(registry._RULES, "aten.sigmoid_backward", lambda out, grad, y: grad * y)
+    assert check("sigmoid", "float32", Settings(gradients=True)).status == results.WRONG
+
+
 def dies_on_request(op, dtype):
     if op == "die":
         os.kill(os.getpid(), signal.SIGKILL)

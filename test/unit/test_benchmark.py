@@ -15,7 +15,7 @@ import torch_mlc
 def test_eager_matches_and_a_tenth_more_does_not(name):
     torch.manual_seed(0)
     workload = WORKLOADS[name](small=True)
-    reference = Reference(workload.program, workload.make_arguments())
+    reference = Reference(workload.program, workload.make_arguments(), workload.trains)
     workload.program(*workload.make_arguments())  # As timing does, this changes the buffers.
     assert reference.judge(workload.program).matches
     assert not reference.judge(lambda *x: workload.program(*x) * 1.1).matches

@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +29,18 @@ class Accuracy:
 
 
 class Reference:
-    def __init__(self, program: Callable[..., Tensor], arguments: Arguments) -> None:
-        self._arguments = arguments
+    def __init__(
+        self, program: Callable[..., Tensor], arguments: Arguments, trains: bool = False
+    ) -> None:
+        """If it `trains`, what is judged is the gradients of its parameters."""
+        self._arguments, self._program, self._trains = arguments, program, trains
         self._state = _save_state(program)
-        wide = _in_float64(program) if isinstance(program, nn.Module) else program
+        wide = program
+        if isinstance(program, nn.Module):
+            wide = copy.deepcopy(program).double() if trains else _in_float64(program)
         wide_arguments = tuple(x.double() if x.is_floating_point() else x for x in arguments)
-        self._exact = _effects(wide, wide_arguments, _save_state(wide))
-        eager = _effects(program, arguments, self._state)
+        self._exact = _effects(self._judged(wide, wide), wide_arguments, _save_state(wide))
+        eager = _effects(self._judged(program, program), arguments, self._state)
         self._dtype = eager[0].dtype
         self._limits = [
             (3 if effect.element_size() == 2 else 2) * _distance(effect, exact) + _FLOOR
@@ -42,10 +48,18 @@ class Reference:
         ]
 
     def judge(self, compiled: Callable[..., Tensor]) -> Accuracy:
-        effects = _effects(compiled, self._arguments, self._state)
+        effects = _effects(self._judged(compiled, self._program), self._arguments, self._state)
         errors = [_distance(*pair) for pair in zip(effects, self._exact, strict=True)]
         close = all(error <= limit for error, limit in zip(errors, self._limits, strict=True))
         return Accuracy(errors[0], close and effects[0].dtype == self._dtype)
+
+    def _judged(self, run: Callable[..., Tensor], owner: Any) -> Callable[..., Tensor]:
+        def gradients(*arguments: Tensor) -> Tensor:
+            with torch.enable_grad():
+                found = torch.autograd.grad(run(*arguments), list(owner.parameters()))
+            return torch.cat([gradient.flatten() for gradient in found])
+
+        return gradients if self._trains else run
 
 
 class _WideLinear(nn.Module):

@@ -48,7 +48,8 @@ def measure(
         workload = WORKLOADS[name](small)
         # With two sets, no backend gains from seeing the same addresses in every call.
         inputs = [workload.make_arguments(), workload.make_arguments()]
-    reference = Reference(workload.program, inputs[1])
+    torch.set_grad_enabled(workload.trains)
+    reference = Reference(workload.program, inputs[1], workload.trains)
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     setup = card, str(torch.__version__), "small" if small else "full"
     rows = [Row(*setup, name, backend) for backend in backends]
@@ -59,7 +60,8 @@ def measure(
         except Exception as error:  # One backend's failure must not cost the others' figures.
             traceback.print_exc(limit=-4)
             row.failure = f"{type(error).__name__}: {error}".splitlines()[0]
-    if ours := [row for row, _ in ready if row.backend.startswith("mlc")]:
+    ours = [row for row, _ in ready if row.backend.startswith("mlc")]
+    if ours and not workload.trains:  # A report is of inference.
         import torch_mlc
 
         report = torch_mlc.explain(workload.program, inputs[0])
@@ -80,12 +82,12 @@ def measure(
 def _prepare(
     row: Row, workload: Workload, inputs: list[Arguments], reference: Reference
 ) -> Callable[..., Tensor]:
-    run = compile_with(row.backend, workload.program, inputs[0])
+    run = compile_with(row.backend, workload.program, inputs[0], whole=not workload.trains)
     first = reference.judge(run)
-    _time(run, inputs, 8)
+    _time(workload.step(run), inputs, 8)
     # By now a call may take another path, such as a graph replay.
     row.error, row.matches = first.error, first.matches and reference.judge(run).matches
-    return run
+    return workload.step(run)
 
 
 def _time_all(runs: Sequence[Callable[..., Tensor]], inputs: list[Arguments]) -> list[float]:
@@ -113,8 +115,9 @@ def _time(run: Callable[..., Tensor], inputs: Sequence[Arguments], calls: int) -
 
 
 def compile_with(
-    backend: str, program: Callable[..., Tensor], arguments: Arguments
+    backend: str, program: Callable[..., Tensor], arguments: Arguments, whole: bool = True
 ) -> Callable[..., Tensor]:
+    """Unless it is to be `whole`, Dynamo may break the graph, as it does at a model's loss."""
     if backend == "eager":
         return program
     if backend == "mlc-direct":
@@ -122,4 +125,4 @@ def compile_with(
 
         return torch_mlc.compile(program, arguments)
     # Without `fullgraph`, Dynamo could fall back to eager under this backend's name.
-    return torch.compile(program, fullgraph=True, **_TORCH_COMPILE[backend])
+    return torch.compile(program, fullgraph=whole, **_TORCH_COMPILE[backend])

@@ -1,6 +1,6 @@
 """Times the first call of a model, and measures its GPU memory, in a process for each backend.
 
-python -m tools.benchmark.startup gpt2_b1 bert_b1 resnet50_b1
+python -m tools.benchmark.startup gpt2_b1 bert_b1 resnet50_b1 gpt2_train
 """
 
 import argparse
@@ -17,7 +17,7 @@ from .measure import compile_with
 from .workloads import WORKLOADS
 
 # The second `mlc` finds the cache that the first one filled.
-_BACKENDS = ("trace-only", "reduce-overhead", "mlc", "mlc")
+_BACKENDS = ("trace-only", "inductor", "reduce-overhead", "mlc", "mlc")
 _CACHES = ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -38,13 +38,14 @@ def _measure(name: str, backend: str) -> None:
     with torch.device("cuda"):
         workload = WORKLOADS[name](False)
         inputs = [workload.make_arguments(), workload.make_arguments()]
-    workload.program(*inputs[0])  # Loads the libraries, which every backend needs.
+    torch.set_grad_enabled(workload.trains)
+    workload.step(workload.program)(*inputs[0])  # Loads the libraries, which every backend needs.
     _reset_peak()
     resident = _peak_mib()
     print("ready", flush=True)
     sys.stdin.readline()
     start = time.perf_counter()
-    run = compile_with(backend, workload.program, inputs[0])
+    run = workload.step(compile_with(backend, workload.program, inputs[0], not workload.trains))
     run(*inputs[0])
     torch.cuda.synchronize()
     seconds, peaks = time.perf_counter() - start, []

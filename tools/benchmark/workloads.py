@@ -22,6 +22,16 @@ class Workload:
     memory_bound: bool = True
     """Whether reading each input and writing the result, once each, is the least time possible."""
     weight_bytes: int = 0
+    trains: bool = False
+    """Whether the program gives a loss, and a step also finds its parameters' gradients."""
+
+    def step(self, run: Callable[..., Tensor]) -> Callable[..., Any]:
+        """What is timed, given the program or a compiled form of it."""
+        if not self.trains:
+            return run
+        assert isinstance(self.program, nn.Module)
+        parameters = list(self.program.parameters())
+        return lambda *arguments: torch.autograd.grad(run(*arguments), parameters)
 
 
 def _normal(
@@ -196,6 +206,19 @@ def gpt2_b1(small: bool) -> Workload:
     return _language_model("GPT2LMHeadModel", small, use_cache=False)
 
 
+class _NextTokenLoss(_Transformers):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, labels=x)[0]
+
+
+def gpt2_train(small: bool) -> Workload:
+    settings = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    settings |= _SMALL_TRANSFORMER | {"vocab_size": 1001} if small else {}
+    model = _for_inference(_NextTokenLoss("GPT2LMHeadModel", use_cache=False, **settings)).train()
+    words, shape = (1001, (2, 8)) if small else (30000, (8, 1024))
+    return Workload(model, lambda: (torch.randint(words, shape),), memory_bound=False, trains=True)
+
+
 def bert_b1(small: bool) -> Workload:
     return _language_model("BertModel", small)
 
@@ -265,5 +288,6 @@ GROUPS: dict[str, list[Callable[[bool], Workload]]] = {
     "launch": [linear_768, small_mlp_stack],
     "model": [gpt2_b1, bert_b1, bert_b32, vit_b16, resnet50_b1, resnet50_b64],
     "decode": [llama_1b_decode, llama_7b_decode, llama_7b_int8_decode],
+    "training": [gpt2_train],
 }
 WORKLOADS = {build.__name__: build for group in GROUPS.values() for build in group}

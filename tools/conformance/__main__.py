@@ -34,10 +34,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--op", action="append", metavar="PATTERN", help="only the ops whose names match")
     add("--slice", type=_positive, metavar="N", help="only this many ops, chosen by the seed")
     add("--seed", type=int, default=Settings.seed, help="chooses the slice and the samples")
+    add("--dtype", action="append", choices=DTYPES, help="only these dtypes")
     add("--samples", type=_positive, default=Settings.samples, help="for float32; others get half")
     add("--device", choices=("cpu", "cuda"), default=Settings.device, help="where the tensors are")
     add("--target", choices=TARGET_NAMES, help="by default, that of the device")
     add("--products", action="store_true", help="generate matrix products and convolutions too")
+    add("--gradients", action="store_true", help="check gradients, in place of results")
     add("--jobs", type=_positive, default=1, help="how many processes check ops")
     add("--json", type=Path, metavar="FILE", help="save the results here, as they come")
     add("--resume", action="store_true", help="keep what passes in the JSON file, except for --op")
@@ -63,12 +65,18 @@ def main() -> int:
     if options.resume and not (options.json and options.json.is_file()):
         parser.error("--resume needs --json with the file of an earlier run")
     settings = Settings(
-        options.device, options.target, options.samples, options.seed, options.products
+        options.device,
+        options.target,
+        options.samples,
+        options.seed,
+        options.products,
+        options.gradients,
     )
 
     found = {(r.op, r.dtype): r for r in results.load(options.json)} if options.resume else {}
     done = set() if options.op else {case for case, r in found.items() if r.status not in FAILURES}
-    cases = [(op, dtype) for op in _chosen_ops(parser, options) for dtype in DTYPES]
+    dtypes = [name for name in options.dtype or DTYPES if "float" in name or not options.gradients]
+    cases = [(op, dtype) for op in _chosen_ops(parser, options) for dtype in dtypes]
     cases = [case for case in cases if case not in done]
     for result in check_all(partial(check, settings=settings), cases, options.jobs):
         found[result.op, result.dtype] = result
@@ -78,7 +86,10 @@ def main() -> int:
 
     print(summary(list(found.values())))
     target = options.target or options.device
-    is_full = not (options.op or options.slice or options.products) and target == "cpu"
+    is_full = (
+        not (options.op or options.dtype or options.slice or options.products or options.gradients)
+        and target == "cpu"
+    )
     if page := options.page or (is_full and _PAGE):
         run = (
             f"torch {torch.__version__}, target {target} on {platform.machine()}, seed "

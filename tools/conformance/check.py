@@ -17,7 +17,7 @@ from torch_mlc.plan import LibraryCall
 from torch_mlc.runtime.accuracy import difference
 
 from .results import ERROR, GENERATED, LIBRARY, UNTRACEABLE, WRONG, Result
-from .samples import Sample, batched, choose_samples, database, run
+from .samples import Sample, batched, choose_samples, database, run, with_gradients
 
 _TRACING = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
 
@@ -30,6 +30,7 @@ class Settings:
     """For float32. The other dtypes get half as many."""
     seed: int = 0
     generates_products: bool = False
+    gradients: bool = False
 
 
 @dataclass
@@ -45,6 +46,8 @@ def check(name: str, dtype_name: str, settings: Settings) -> Result | None:
     op, dtype = database()[name], getattr(torch, dtype_name)
     if not op.supports_dtype(dtype, settings.device):
         return None
+    if settings.gradients and dtype not in op.supported_backward_dtypes(settings.device):
+        return None
     count = settings.samples if dtype == torch.float32 else -(-settings.samples // 2)
     with (
         warnings.catch_warnings(action="ignore"),
@@ -57,7 +60,9 @@ def check(name: str, dtype_name: str, settings: Settings) -> Result | None:
         if settings.generates_products
         else nullcontext(),
     ):
-        samples, is_random = choose_samples(op, dtype, settings.device, count, settings.seed)
+        samples, is_random = choose_samples(
+            op, dtype, settings.device, count, settings.seed, settings.gradients
+        )
         return _judge(op, dtype_name, samples, is_random, settings) if samples else None
 
 
@@ -69,11 +74,11 @@ def _judge(
     # Samples go together, until a failure has to be pinned on one. Random ones each need the seed.
     pending = [[sample] for sample in samples] if is_random else [samples]
     for batch in pending:
-        attempt = _attempt(op, batch, ours)
+        attempt = _attempt(op, batch, ours, settings.gradients)
         if attempt.fault is None:
             passed, calls = passed + len(batch), calls | attempt.library_calls
             continue
-        control = _attempt(op, batch, {"backend": "aot_eager"})
+        control = _attempt(op, batch, {"backend": "aot_eager"}, settings.gradients)
         if control.fault is None:
             return Result(op.full_name, dtype, attempt.fault, passed, detail=attempt.detail)
         if len(batch) > 1:
@@ -93,7 +98,9 @@ def _is_worse(attempt: _Attempt, control: _Attempt) -> bool:
     return control.only_strides_differ or attempt.fault != control.fault
 
 
-def _attempt(op: Any, samples: Sequence[Sample], backend: dict[str, Any]) -> _Attempt:
+def _attempt(
+    op: Any, samples: Sequence[Sample], backend: dict[str, Any], gradients: bool
+) -> _Attempt:
     attempt, specialize = _Attempt(), CompiledGraph.specialize
 
     def note_calls(graph: CompiledGraph, arguments: Sequence[Any]) -> Any:
@@ -104,6 +111,7 @@ def _attempt(op: Any, samples: Sequence[Sample], backend: dict[str, Any]) -> _At
 
     torch.compiler.reset()
     compiled = torch.compile(batched(op), fullgraph=True, dynamic=False, **backend)
+    compiled = with_gradients(compiled) if gradients else compiled
     try:
         with mock.patch.object(CompiledGraph, "specialize", torch.compiler.disable(note_calls)):
             outcomes = run(compiled, [sample.call for sample in samples])

@@ -31,6 +31,8 @@ in `torch_mlc/runtime/accuracy.py`. A sample that `backend="aot_eager"` fails to
 | `--slice N --seed S` | Only N ops, chosen by the seed |
 | `--device cuda`, `--target sim` | Run on the GPU, or on the simulator |
 | `--products` | Generate matrix products and convolutions, as `library_calls=False` does |
+| `--gradients` | Check the gradients of each sample's tensors, in place of its results |
+| `--dtype NAME` | Only that dtype |
 | `--jobs N` | Use N processes |
 | `--json FILE` | Save the results. With `--resume`, check only what is missing or failing there |
 """
@@ -47,7 +49,11 @@ def _header(*titles: str) -> list[str]:
 def summary(results: Sequence[Result]) -> str:
     counts = Counter((result.dtype, result.status) for result in results)
     lines = _header("ops", *_STATUSES)
-    lines += [_row(dtype, *(counts[dtype, status] for status in _STATUSES)) for dtype in DTYPES]
+    lines += [
+        _row(dtype, *(counts[dtype, status] for status in _STATUSES))
+        for dtype in DTYPES
+        if any(result.dtype == dtype for result in results)
+    ]
     judged = [result for result in results if result.status != UNTRACEABLE]
     failures = [result for result in judged if result.status in FAILURES]
     passes = len(judged) - len(failures)

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch_mlc.runtime.accuracy import duplicate, typical_size
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Function = Callable[[Sequence[Call]], list[Any]]
 
 
 @cache
@@ -46,7 +47,7 @@ def run(function: Callable[..., Sequence[Any]], calls: Sequence[Call]) -> list[A
     ]
 
 
-def batched(op: Any) -> Callable[[Sequence[Call]], list[Any]]:
+def batched(op: Any) -> Function:
     """One function for several calls, because each graph has a fixed cost."""
     operation = op.get_op()
     is_uninitialised = "empty" in op.name
@@ -58,15 +59,42 @@ def batched(op: Any) -> Callable[[Sequence[Call]], list[Any]]:
     return call_each
 
 
+def with_gradients(function: Function) -> Function:
+    """Gives for each call the gradients of its tensors, where the function gives its result."""
+
+    def differentiate(calls: Sequence[Call]) -> list[Any]:
+        with torch.enable_grad():
+            results = _differentiable(function(calls))
+        leaves = [_differentiable(call) for call in calls]
+        tangents = [_tangent(result) for result in results]
+        flat = [leaf for own in leaves for leaf in own]
+        found = iter(torch.autograd.grad(results, flat, tangents, materialize_grads=True))
+        # Compiled or not, a gradient may have any strides.
+        return [[next(found).to_dense().contiguous() for _ in own] for own in leaves]
+
+    return differentiate
+
+
+def _differentiable(values: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(values) if torch.is_tensor(x) and x.requires_grad]
+
+
+def _tangent(result: torch.Tensor) -> torch.Tensor:
+    """Irregular, yet the same in every dtype and whatever other calls share the batch."""
+    steps = torch.arange(result.numel(), device=result.device).view(result.shape)
+    return ((steps * 37 + 11) % 61 / 32 - 0.75).to(result.dtype)
+
+
 def choose_samples(
-    op: Any, dtype: torch.dtype, device: str, count: int, seed: int
+    op: Any, dtype: torch.dtype, device: str, count: int, seed: int, gradients: bool = False
 ) -> tuple[list[Sample], bool]:
     """Up to `count` samples that eager accepts, and whether any draws random numbers. Every second
     one is made non-contiguous."""
     torch.manual_seed(seed)
-    inputs = list(op.sample_inputs(device, dtype))
+    inputs = list(op.sample_inputs(device, dtype, requires_grad=gradients))
     random.Random(f"{seed} {op.full_name} {dtype}").shuffle(inputs)
     function, samples, is_random = batched(op), list[Sample](), False
+    function = with_gradients(function) if gradients else function
     for given in inputs * 2 if len(inputs) == 1 else inputs:
         try:
             chosen = given.noncontiguous() if len(samples) % 2 else given

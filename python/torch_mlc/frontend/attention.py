@@ -14,6 +14,7 @@ from torch import fx
 
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.training.fixed_masks import equivalent_flag, example_of
+from torch_mlc.frontend.training.written_attention import WrittenAttention, written_attention
 
 _LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _LIBRARY.define(
@@ -36,7 +37,7 @@ def with_defaults(arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def keep_attention_whole(module: fx.GraphModule) -> None:
     """Rewrites a graph that AOTAutograd is about to trace."""
-    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    calls = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
     # Under `sdpa_kernel(...)` the user chooses the implementation, and only tracing sees that.
     if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
         return
@@ -58,8 +59,47 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
         kept.meta = node.meta
         node.replace_all_uses_with(kept)
         module.graph.erase_node(node)
-    if attentions:
+    written = [found for found in map(written_attention, calls) if found]
+    for found in written:
+        _replace_written(found)
+    if attentions or written:
         module.recompile()
+
+
+def _replace_written(found: WrittenAttention) -> None:
+    last = found.steps[0]
+    settings = found.hidden, found.dropout, found.is_causal, found.scale
+    with last.graph.inserting_before(last):
+        arguments = *found.operands, *settings, not _is_laid_out_anew(last)
+        fused = last.graph.call_function(_fused_attention, arguments)
+    fused.meta = last.meta
+    last.replace_all_uses_with(fused)
+    for step in found.steps:
+        last.graph.erase_node(step)
+
+
+def _fused_attention(
+    query: torch.Tensor,
+    transposed_key: torch.Tensor,
+    value: torch.Tensor,
+    hidden: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float,
+    shows_layout: bool,
+) -> torch.Tensor:
+    # The fused kernels take four axes, of which the last must be contiguous.
+    given = query, transposed_key.mT, value
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in given)
+    heads = (None,) * (4 - query.ndim)
+    mask = None if hidden is None else ~hidden[(None,) * (4 - hidden.ndim)]
+    result = F.scaled_dot_product_attention(
+        q[heads], k[heads], v[heads], mask, dropout_p, is_causal, scale=scale
+    )
+    if mask is not None:  # The library gives zeros for a query that sees no key.
+        result = result * torch.where(mask.any(-1, keepdim=True), 1, torch.nan).to(result.dtype)
+    result = result[0] if heads else result
+    return result.contiguous() if shows_layout else result
 
 
 def _has_mask_and_gradients(keywords: dict[str, Any]) -> bool:

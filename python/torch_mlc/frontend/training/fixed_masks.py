@@ -30,12 +30,14 @@ def visible_keys(mask: torch.Tensor | None) -> torch.Tensor | None:
     return ~is_hidden if (is_hidden | (mask == 0)).all() else None
 
 
-def equivalent_flag(mask: fx.Node) -> bool | None:
-    """The value of `is_causal` that can replace the mask, if there is one."""
+def equivalent_flag(mask: fx.Node, hides: bool = False) -> bool | None:
+    """The value of `is_causal` that can replace the mask, if there is one. One that `hides` is
+    true where a key is not seen."""
     with unset_fake_temporarily():
         value = _constant(mask)
         if value is None or value.ndim < 2 or (visible := visible_keys(value)) is None:
             return None
+        visible = ~visible if hides else visible
         if visible.all():
             return False
         causal = torch.ones(value.shape[-2:], dtype=torch.bool, device="cpu").tril()
@@ -71,10 +73,10 @@ def _can_evaluate(node: fx.Node) -> bool:
     if node.op not in ("call_function", "call_method") or type(example) is not FakeTensor:
         return False
     size = example.untyped_storage().nbytes()
-    return isinstance(size, int) and size <= _MOST_BYTES and not _may_be_written(node)
+    return isinstance(size, int) and size <= _MOST_BYTES and not may_be_written(node)
 
 
-def _may_be_written(node: fx.Node) -> bool:
+def may_be_written(node: fx.Node) -> bool:
     if "example_value" in node.meta:
         return example_of(node).is_inference() or example_of(node)._version > 0
     schemas = (getattr(other.target, "_schema", None) for other in node.graph.nodes)

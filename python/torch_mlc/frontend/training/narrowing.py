@@ -1,4 +1,4 @@
-"""Offers the partition narrower forms of what some gradients need."""
+"""Offers the partition smaller forms of what some gradients need."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_mlc.frontend.library_ops import viewed_node
 from torch_mlc.frontend.metadata import is_plain_tensor
 from torch_mlc.frontend.traced_ops import Edit, calls
 
@@ -13,6 +14,7 @@ aten = torch.ops.aten
 
 
 def narrow_saved_values(graph: fx.Graph) -> None:
+    _share_casts(graph)
     for node in calls(graph, aten.threshold_backward.default):
         _compare_apart(node)
     for node in calls(graph, aten.max_pool2d_with_indices_backward.default):
@@ -20,6 +22,17 @@ def narrow_saved_values(graph: fx.Graph) -> None:
     pools = aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default
     for node in calls(graph, *pools):
         _keep_shape_alone(node)
+
+
+def _share_casts(graph: fx.Graph) -> None:
+    """Autocast converts an activation anew for each product, and each would save its own copy."""
+    returned = set(map(viewed_node, graph.output_node().all_input_nodes))
+    firsts: dict[Any, fx.Node] = {}
+    for node in calls(graph, aten._to_copy.default):
+        region = [node.meta.get(key) for key in ("partitioner_tag", "recompute", "ac_graph_id")]
+        key = node.args, repr(node.kwargs), *region
+        if node not in returned and firsts.setdefault(key, node) is not node:
+            node.replace_all_uses_with(firsts[key])
 
 
 def _compare_apart(node: fx.Node) -> None:
