@@ -86,6 +86,11 @@ def called(plan):
     return {step.function.split(".")[1] for step in plan.steps if isinstance(step, LibraryCall)}
 
 
+def calls_only_products(plan):
+    kinds = "mm", "convolution", "attention"
+    return all(any(kind in name for kind in kinds) for name in called(plan))
+
+
 def saved_by(function, *arguments):
     """The result, and the tensors saved for its gradient that are not arguments."""
     saved = []
@@ -115,8 +120,21 @@ def test_200_steps_follow_eager(target, plans, kind):
     assert expected[-10:].mean() < expected[:10].mean() / 5
     torch.testing.assert_close(losses, expected, rtol=5e-3, atol=0)
     assert len(plans) == 2
-    names = called(plans[0]) | called(plans[1])
-    assert all(any(word in name for word in ("mm", "convolution", "attention")) for name in names)
+    assert all(map(calls_only_products, plans))
+
+
+@pytest.mark.parametrize("kind", [Transformer, ConvNet])
+def test_changing_sizes_compile_once(target, plans, kind):
+    model = target.module(kind()).train()
+    compiled, reference = target.compile(model, dynamic=True), copy.deepcopy(model)
+    for count, length in ((7, 11), (3, 9), (8, 12), (5, 6)):
+        cut = (slice(count), slice(length)) if kind is Transformer else slice(count)
+        batch = [tensor[cut].contiguous() for tensor in kind.batch(target)]
+        ours = gradients(compiled, *batch, parameters=model.parameters())
+        eager = gradients(reference, *batch, parameters=reference.parameters())
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-5)
+    assert len(plans) == 2
+    assert all(map(calls_only_products, plans))
 
 
 def test_a_chain_of_pointwise_ops_saves_nothing(target):

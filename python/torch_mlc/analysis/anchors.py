@@ -142,8 +142,8 @@ def _worth_keeping(
     if free:
         return False
     # A reader that picks out a few elements, such as a gather, may as well compute them again.
-    size = product(shapes.of(value)).high
-    sizes = [n for reader, _ in uses if 16 * (n := product(reader.space).high) > size]
+    size = product(shapes.of(value)).typical
+    sizes = [n for reader, _ in uses if 16 * (n := product(reader.space).typical) > size]
     if len(sizes) > 1 or len(uses) > _MOST_PICKS:
         return True
     return max(sizes, default=0) - size > _NEGLIGIBLE_ELEMENTS and is_slow(op)

@@ -52,7 +52,7 @@ def _kind(node: Node, shapes: Shapes) -> tuple[str, Hashable] | None:
         or (node.users and size > 1)
         or any(
             not isinstance(value, ir.BlockArgument)
-            and product(shapes.of(value)).high > _SMALL_OPERAND
+            and product(shapes.of(value)).typical > _SMALL_OPERAND
             for value in _reads(node)
         )
     ):

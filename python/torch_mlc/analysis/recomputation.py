@@ -43,7 +43,7 @@ def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
 
     def bits(value: ir.Value) -> int:
         element = value.type.element_type
-        return product(shapes.of(value)).high * max(getattr(element, "width", 64), 8)
+        return product(shapes.of(value)).typical * max(getattr(element, "width", 64), 8)
 
     for op in ops:
         if op.name in ("tensor.empty", "arith.constant") and not is_in_memory(op.result):

@@ -16,7 +16,9 @@ from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.attention import keep_attention_whole
 from torch_mlc.frontend.changing_factors import respell_changing_factors
 from torch_mlc.frontend.compiled_graph import CompiledGraph
+from torch_mlc.frontend.eager_strides import keep_eager_strides, update_arguments_directly
 from torch_mlc.frontend.foreach import unroll_foreach
+from torch_mlc.frontend.interpolation import weigh_both_neighbours
 from torch_mlc.frontend.merged_arguments import MergedArguments
 from torch_mlc.frontend.seeding import seed_random_ops
 from torch_mlc.frontend.stacked_scalars import stack_scalars
@@ -50,6 +52,7 @@ def functionalize(
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     keep_attention_whole(module)
     replace_idle_expansions(module)
+    keep_eager_strides(module)
     respell_changing_factors(module)
     everything = tuple(range(len(inputs)))
     groups = SharedStorage(inputs, everything).overlapping(inputs)
@@ -93,6 +96,8 @@ def _trace(
         refuse_writes_through_unfold(module, graph.graph)
         undo_expansions_exactly(module, graph)
         separate_repeated_elements(graph)
+        update_arguments_directly(graph)
+        weigh_both_neighbours(graph)
         unroll_foreach(graph)
         stack_scalars(graph)
         seed_random_ops(graph)

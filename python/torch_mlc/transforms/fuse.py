@@ -20,7 +20,7 @@ from torch_mlc.ir.casts import keep_rounding
 from torch_mlc.ir.graph_builder import empty_tensor, materialize
 from torch_mlc.ir.library import BORROWS, MUTATES
 from torch_mlc.ir.locations import origins
-from torch_mlc.ir.maps import map_attr, size_symbols
+from torch_mlc.ir.maps import map_attr
 from torch_mlc.ir.module import (
     KERNEL,
     NODES,
@@ -48,6 +48,7 @@ from torch_mlc.ir.rewriting import (
     used_values,
     users,
 )
+from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.plan import TensorSpec
 
 
@@ -324,7 +325,7 @@ def _traced_node(value: ir.Value) -> int:
 
 def _copy_of_input(argument: ir.Value, spec: TensorSpec) -> ir.Value:
     copy = materialize(argument, spec)
-    order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].high)
+    order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].typical)
     copy.owner.attributes[ORDER] = ir.ArrayAttr.get([builder.integers_attr(order)])
     return copy
 

@@ -14,9 +14,9 @@ def for_forward(plan: Plan) -> Plan:
     """An arena is held for a whole call, and by CUDA graphs between calls too, so those of all the
     graphs of a step would add to its saved activations. A large one is given up for torch's
     allocator, through which the graphs share their memory."""
-    if plan.arena_bytes <= _LARGEST_ARENA:
+    if _arena_bytes(plan) <= _LARGEST_ARENA:
         return plan
-    places = tuple(Place(p.slot) if p.offset is not None else p for p in plan.places)
+    places = tuple(Place(place.slot, over=place.over) for place in plan.places)
     return replace(plan, places=places, arena_bytes=0, may_replay=False)
 
 
@@ -28,3 +28,14 @@ def for_backward(graph: fx.Graph, plan: Plan) -> Plan:
         if not node.name.startswith("primals") and slot not in plan.written
     )
     return replace(for_forward(plan), released=released)
+
+
+def _arena_bytes(plan: Plan) -> int:
+    """With the regions for tensors of symbolic sizes, at typical values of those."""
+    specs = {slot: spec for step in plan.steps for slot, spec in step.outputs if spec}
+    regions: dict[int, int] = {}
+    for place in plan.places:
+        if place.region is not None:
+            size = specs[place.slot].bytes.typical
+            regions[place.region] = max(regions.get(place.region, 0), size)
+    return plan.arena_bytes + sum(regions.values())

@@ -56,7 +56,10 @@ def _narrow_indices(node: fx.Node) -> None:
 
 def _keep_shape_alone(node: Any) -> None:
     """The gradient of a pool takes the pool's input, but never reads it."""
-    x = node.args[1].meta["val"]
-    if is_plain_tensor(x) and all(isinstance(size, int) for size in x.shape):
-        zeros = Edit(node)(aten.zeros.default, list(x.shape), dtype=x.dtype, device=x.device)
-        node.update_arg(1, zeros)
+    edit, x = Edit(node), node.args[1]
+    if is_plain_tensor(value := x.meta["val"]):
+        sizes = [
+            size if isinstance(size, int) else edit(aten.sym_size.int, x, axis)
+            for axis, size in enumerate(value.shape)
+        ]
+        node.update_arg(1, edit(aten.zeros.default, sizes, dtype=value.dtype, device=value.device))
