@@ -412,6 +412,17 @@ def test_attention_that_is_written_out_saves_no_scores(target, function):
 
 
 @pytest.mark.usually_on("sim")
+def test_images_are_saved_channels_last_on_a_gpu(target):
+    model, batch = target.module(ConvNet()).train(), ConvNet.batch(target)
+    compiled, reference = target.compile(model), copy.deepcopy(model)
+    images = [t for t in saved_by(compiled, *batch)[1] if t.ndim == 4 and t.shape[-1] > 1]
+    assert images and all(t.is_contiguous() == (target.name == "cpu") for t in images)
+    ours = gradients(compiled, *batch, parameters=model.parameters())
+    eager = gradients(reference, *batch, parameters=reference.parameters())
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+@pytest.mark.usually_on("sim")
 def test_products_of_odd_widths_are_padded(target, plans, monkeypatch):
     monkeypatch.setattr(padding, "_LEAST_SIZE", 1)
     monkeypatch.setattr(padding, "_FEWEST_PRODUCTS", 1)

@@ -29,11 +29,12 @@ def gains_by_channels_last(node: fx.Node, arguments: Any, metadata: Metadata) ->
     layouts = [result, *(item.layout for item in (x, weight, bias) if item is not None)]
     if result is None or not all(layout and layout.numel for layout in layouts):
         return False
-    # A backward pass is traced for eager's order, so what it needs would be stored in both.
-    filters: Any = node.args[1]
-    is_saved = any(user.op == "output" for user in filters.users)
-    is_plain = len(result.shape) == 4 and groups == 1 and not is_transposed
-    return is_plain and result.dtype in (*HALVES, torch.float32) and not is_saved
+    return suits_channels_last(traced_value(node), is_transposed, groups)
+
+
+def suits_channels_last(image: torch.Tensor, is_transposed: bool, groups: int) -> bool:
+    is_plain = image.ndim == 4 and groups == 1 and not is_transposed
+    return is_plain and image.dtype in (*HALVES, torch.float32)
 
 
 def convolve_channels_last(

@@ -42,9 +42,9 @@ class Edit:
         wanted = old.meta["val"]
         if new.meta["val"].dtype != wanted.dtype:
             new = self(aten._to_copy.default, new, dtype=wanted.dtype)
-        if not _lie_alike(new.meta["val"], wanted):
+        if not lie_alike(new.meta["val"], wanted):
             new = self(aten.clone.default, new, memory_format=torch.contiguous_format)
-        if _lie_alike(new.meta["val"], wanted):
+        if lie_alike(new.meta["val"], wanted):
             old.replace_all_uses_with(new)
 
 
@@ -71,7 +71,7 @@ def _as_in_tracing(fakes: Any) -> Iterator[None]:
         yield
 
 
-def _lie_alike(left: torch.Tensor, right: torch.Tensor) -> bool:
+def lie_alike(left: torch.Tensor, right: torch.Tensor) -> bool:
     axes = zip(left.shape, left.stride(), right.stride(), strict=True)
     return all(
         statically_known_true(size == 1) or statically_known_true(ours == theirs)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_mlc.frontend.metadata import graph_device
 from torch_mlc.frontend.seeding import seed_random_ops
+from torch_mlc.frontend.training.channels_last import keep_channels_last
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.padding import pad_products
 from torch_mlc.frontend.training.recomputing import recomputed_nodes
@@ -33,13 +34,17 @@ def partition(
     split_log_softmaxes(graph)
     split_norms(graph)
     narrow_saved_values(graph)
-    if graph_device(graph).type == "cuda" or options.target not in (None, "cpu"):
+    is_for_gpu = graph_device(graph).type == "cuda" or options.target not in (None, "cpu")
+    if is_for_gpu:
         pad_products(graph)
     graph.eliminate_dead_code()
     if config.activation_memory_budget == 1:  # Under a budget, PyTorch chooses.
         _mark(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
     with config.patch(dict.fromkeys(_UNNEEDED, False)):
-        return min_cut_rematerialization_partition(joint, inputs, **settings)
+        forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
+    if is_for_gpu:
+        keep_channels_last(forward, backward, settings["num_fwd_outputs"])
+    return forward, backward
 
 
 def _forward_nodes(graph: fx.Graph, output_count: int) -> set[fx.Node]:

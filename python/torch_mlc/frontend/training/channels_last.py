@@ -1,0 +1,101 @@
+"""Keeps the activations between convolutions channels-last in training too, on a GPU.
+
+The forward pass already runs in that order (`convolutions.py`). Left as traced, it would store each
+saved activation again in eager's order, for cuDNN to convert back in the backward pass. The copies
+that are added here cost nothing, since a value has no layout until something needs it in memory.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.frontend.convolutions import suits_channels_last
+from torch_mlc.frontend.library_ops import is_view, viewed_node
+from torch_mlc.frontend.metadata import is_plain_tensor
+from torch_mlc.frontend.traced_ops import Edit, calls, lie_alike
+from torch_mlc.runtime.library import flatten
+
+aten = torch.ops.aten
+
+
+def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
+    """The outputs of `forward` that follow its first `results` are the saved ones."""
+    gradients: list[Any] = calls(backward.graph, aten.convolution_backward.default)
+    gradients = [
+        n for n in gradients if suits_channels_last(_value(n.args[1]), n.args[7], n.args[9])
+    ]
+    if not gradients:
+        return
+    output, near = forward.graph.output_node(), _near_convolutions(forward.graph)
+    outputs: list[Any] = flatten(output.args[0])
+    taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    returned = {viewed_node(node) for node in outputs[:results] if isinstance(node, fx.Node)}
+    reordered: dict[fx.Node, fx.Node] = {}
+    for position, node in enumerate(outputs):
+        if node not in returned and node in near and node.name in taken:
+            outputs[position] = copy = _reordered(Edit(output), node)
+            if copy is not node:
+                reordered[_take_reordered(taken[node.name], _value(copy))] = taken[node.name]
+    output.args = (tuple(outputs),)
+    for gradient in gradients:
+        _call_channels_last(gradient, reordered)
+    forward.recompile()
+    backward.recompile()
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("val")
+
+
+def _reordered(edit: Edit, node: Any) -> fx.Node:
+    copy = edit(aten.clone.default, node, memory_format=torch.channels_last)
+    if lie_alike(_value(copy), _value(node)):
+        copy.graph.erase_node(copy)
+        return node
+    return copy
+
+
+def _near_convolutions(graph: fx.Graph) -> set[fx.Node]:
+    """The contiguous images that are computed from a convolution's with no view in between."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if node.target is aten.convolution.default:
+            if suits_channels_last(_value(node), node.args[6], node.args[8]):
+                found.add(node)
+        elif node.op == "call_function" and not found.isdisjoint(node.all_input_nodes):
+            is_kept = not is_view(node) or node.target is aten.detach.default
+            if is_kept and (isinstance(_value(node), tuple | list) or _is_image(_value(node))):
+                found.add(node)
+    return {node for node in found if _is_image(_value(node)) and not is_view(node)}
+
+
+def _is_image(value: Any) -> bool:
+    return (
+        is_plain_tensor(value)
+        and value.ndim == 4
+        and lie_alike(value, value.new_empty(value.shape))
+    )
+
+
+def _take_reordered(placeholder: fx.Node, value: torch.Tensor) -> fx.Node:
+    """Returns what stands for it in eager's order."""
+    first = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
+    placeholder.meta = {**placeholder.meta, "val": value}
+    copy = Edit(first)(aten.clone.default, placeholder, memory_format=torch.contiguous_format)
+    placeholder.replace_all_uses_with(copy, lambda user: user is not copy)
+    return copy
+
+
+def _call_channels_last(gradient: Any, reordered: dict[fx.Node, fx.Node]) -> None:
+    edit = Edit(gradient)
+    operands = tuple(reordered.get(x) or _reordered(edit, x) for x in gradient.args[:3])
+    if operands == gradient.args[:3]:
+        return
+    call = edit(gradient.target, *operands, *gradient.args[3:])
+    for old in list(gradient.users):
+        edit.replace(old, edit(old.target, call, old.args[1]))
+        if not old.users:
+            old.graph.erase_node(old)
+    if not gradient.users:
+        gradient.graph.erase_node(gradient)
