@@ -81,6 +81,9 @@ class Kernel:
     """The shared memory that a launch must ask for."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """What a launch must encode, and pass after all other arguments."""
+    alternatives: "tuple[Kernel, ...]" = ()
+    """The same kernel under other schedules. A call takes whichever has the least `cost`."""
+    cost: Expr = ZERO
 
 
 @dataclass(frozen=True)

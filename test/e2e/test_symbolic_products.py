@@ -1,16 +1,34 @@
 """Generated products and attention take their sizes at run time, under every class's schedule."""
 
 import random
+from dataclasses import replace
+from functools import partial
+from itertools import product as combinations
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 from transformers import BertConfig, BertModel
 
+import torch_mlc
 from torch_mlc.frontend.size_classes import SizeClasses
 from torch_mlc.plan import Launch, LibraryCall
+from torch_mlc.runtime import executable
 
 HALF = torch.bfloat16
+
+
+def kernels_of(plan):
+    return [step.kernel for step in plan.steps if isinstance(step, Launch)]
+
+
+def in_turn(turn, plan, sizes):
+    def taken(kernel):
+        return (kernel, *kernel.alternatives)[min(turn, len(kernel.alternatives))]
+
+    steps = [replace(s, kernel=taken(s.kernel)) if type(s) is Launch else s for s in plan.steps]
+    return replace(plan, steps=tuple(steps))
 
 
 @pytest.fixture
@@ -22,7 +40,7 @@ def gpu(target):
 
 @pytest.fixture
 def check_classes(gpu, variants, monkeypatch):
-    """Checks each of the calls with the plan of every class, and gives the names of its kernels."""
+    """Checks each of the calls under every schedule of every class, and gives their kernels."""
 
     def check(function, calls, dynamic):
         for call in calls:
@@ -32,14 +50,16 @@ def check_classes(gpu, variants, monkeypatch):
         gpu.check(function, *calls[0], compiled=compiled)
         (variant,) = variants
         assert len(variant.specializations) > 1
-        # A graph remembers its choice for the sizes that it has met.
-        for number in range(len(variant.specializations)):
+        for number, turn in combinations(range(len(variant.specializations)), range(3)):
+            plan = variant.specializations[number].plan
+            if turn and all(len(kernel.alternatives) < turn for kernel in kernels_of(plan)):
+                continue
             monkeypatch.setattr(SizeClasses, "nearest", lambda *_, number=number: number)
-            torch.compiler.reset()
+            monkeypatch.setattr(executable, "with_kernels_chosen", partial(in_turn, turn))
+            torch.compiler.reset()  # A graph remembers its choices.
             for call in calls:
                 gpu.check(function, *call, compiled=compiled)
-        plans = [each.plan for each in variant.specializations]
-        return [[s.kernel for s in plan.steps if isinstance(s, Launch)] for plan in plans]
+        return [kernels_of(each.plan) for each in variant.specializations]
 
     return check
 
@@ -55,6 +75,15 @@ def test_rows(gpu, check_classes, variants):
     assert "#mlc.tensor_map<0 : i64, [264, #map" in variants[0].specializations[0].ir("gpu")
     # A block of the last stays on its SM, and may find that no tile is left for it.
     assert [kernel.blocks.constant is None for (kernel,) in classes][::2] == [True, False]
+
+
+def test_a_few_more_rows_than_fill_the_gpu_take_other_tiles():
+    examples = torch.empty(1024, 768, dtype=HALF), torch.empty(3072, 768, dtype=HALF)
+    shapes = {0: Dim("rows")}, None
+    compiled = torch_mlc.compile(F.linear, examples, dynamic_shapes=shapes, target="sim")
+    plan = compiled.inference.plan
+    filling, beyond = (kernels_of(executable.with_kernels_chosen(plan, [n])) for n in (1024, 1100))
+    assert filling != beyond and filling[0].name == beyond[0].name
 
 
 def test_columns_and_depth(gpu, check_classes):

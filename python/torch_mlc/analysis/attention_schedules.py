@@ -12,14 +12,14 @@ from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.schedule import WARP_ROWS
 
 # What a tile costs before its first step and after its last, in keys.
-_OVERHEAD = 96
+TILE_OVERHEAD = 96
 
 
 def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:
     found = dict.fromkeys(_schedules(problem))
     if not found:
         raise CompileError(f"no schedule of this attention fits {problem.target.name}")
-    return sorted(found, key=lambda schedule: _cost(problem, schedule))
+    return sorted(found, key=lambda schedule: attention_cycles(problem, schedule))
 
 
 def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
@@ -63,7 +63,7 @@ def _with_stages(problem: AttentionProblem, schedule: DotSchedule) -> DotSchedul
     return replace(schedule, stages=max(min(room // stage, wanted, 4), least))
 
 
-def _cost(problem: AttentionProblem, schedule: DotSchedule) -> float:
+def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     """Roughly the cycles of the busiest SM."""
     target, (rows, columns, keys) = problem.target, schedule.tile
     rounds = ceil_div(problem.tiles(schedule), target.processors)
@@ -76,4 +76,4 @@ def _cost(problem: AttentionProblem, schedule: DotSchedule) -> float:
     memory = width * problem.item / 64
     visited = round_up(problem.keys, keys)
     visited = (visited + max(rows, keys)) // 2 if problem.skips else visited
-    return rounds * max(arithmetic, memory) * (visited + _OVERHEAD) + memory * rounds
+    return rounds * max(arithmetic, memory) * (visited + TILE_OVERHEAD) + memory * rounds

@@ -17,7 +17,7 @@ _WARP_PRODUCTS = {("wgmma", 2): 512, ("mma", 2): 256, ("mma", 4): 128, ("fma", 4
 _SHARED_BYTES, _FETCHED_BYTES, _CONTENTION = 144, 128, 52
 # What a byte costs, against one that is copied.
 _COMPUTED_COST, _BEYOND_COST = 8, 1.2
-_START_CYCLES, _CLUSTER_CYCLES, _STEP_CYCLES = 3300, 1600, 63
+START_CYCLES, _CLUSTER_CYCLES, _STEP_CYCLES = 3300, 1600, 63
 # Multicast takes load off the L2 cache, but not off the way from there to each SM.
 _MULTICAST_SHARE = 0.96
 # The epilogue's instructions for each result and cycle in one warp, and how more warps add to it.
@@ -33,7 +33,7 @@ def cycles(problem: DotProblem, schedule: DotSchedule) -> float:
     width = slice_shape(schedule)[1]
     work = math.prod(schedule.tile[:2]) * (problem.instructions + _SLICE_INSTRUCTIONS / width)
     epilogue = work / (_EPILOGUE_RATE * schedule.warps**_WARP_GAIN)
-    start = _START_CYCLES + _CLUSTER_CYCLES * (schedule.cluster - 1)
+    start = START_CYCLES + _CLUSTER_CYCLES * (schedule.cluster - 1)
     if schedule.teams == 2:
         return start + rounds * max(loop, (loop + epilogue) / 2) + epilogue
     return start + rounds * (loop + epilogue)

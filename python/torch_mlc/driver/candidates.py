@@ -37,7 +37,7 @@ def _candidates(module: ir.Module, target: Target) -> Candidates:
     # Made-up indices collide, which makes a scatter's time and its result meaningless.
     scatters = tied_operands(function) or any(anchor.scatters for anchor in kernel.anchors.values())
     has_typical_sizes = len(size_arguments(function)) == len(listed_symbols(module))
-    if not scatters and has_typical_sizes and kernel.rows != 0:
+    if not scatters and has_typical_sizes and kernel.rows != 0 and not has_alternatives(kernel):
         others = candidate_dot_schedules if kernel.matmuls else candidate_schedules
         schedules = list(dict.fromkeys([default, *others(kernel, target)]))
     parts = []
@@ -47,6 +47,11 @@ def _candidates(module: ir.Module, target: Target) -> Candidates:
     stored = tuple(store.buffer for store in kernel.stores)
     name = symbol_name(function)
     return Candidates(name, tuple(kernel.buffers), stored, tuple(schedules), tuple(parts))
+
+
+def has_alternatives(kernel: FusedKernel) -> bool:
+    """Such a kernel has no one schedule that is best for all sizes, so it is not timed."""
+    return any(size.leaves for matmul in kernel.matmuls for size in matmul.space)
 
 
 def set_schedules(module: ir.Module, schedules: Schedules) -> None:

@@ -9,6 +9,7 @@ from torch_mlir import ir
 from torch_mlc import compiler, pipeline
 from torch_mlc.compiler import Announce
 from torch_mlc.driver import jobs
+from torch_mlc.driver.alternatives import with_alternatives
 from torch_mlc.driver.candidates import list_candidates, remove_checks, set_schedules
 from torch_mlc.driver.splitting import split_module
 from torch_mlc.errors import CompileError
@@ -36,7 +37,12 @@ def carry_out(job: jobs.Job, announce: Announce) -> Any:
             case jobs.WarmUp():
                 return read_libdevice()
             case jobs.BuildKernel():
-                return tuple(compiler.build_kernels(module, job.target, instrument, announce))
+                settings = job.target, instrument, announce
+                return tuple(
+                    with_alternatives(
+                        module, job.target, lambda each: compiler.build_kernels(each, *settings)
+                    )
+                )
             case jobs.ListCandidates():
                 run_passes(module, [ChooseSchedule(job.target.name)], instrument=instrument)
                 announce("the listing of schedules")

@@ -1,11 +1,11 @@
 """Numbers that change from call to call, and that only the host knows.
 
 Dynamo passes a Python int as it is, and a Python float as a tensor on the CPU. Kernels read such a
-number from a tensor of one element on their own device, which is filled anew before each call.
+number from a tensor of one element on their own device, which is filled before a call.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,26 @@ from torch_mlc.ir.library import PURE
 _DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
+class _Filled:
+    """Keeps the last tensor, since most such numbers seldom change, and a fill is a launch."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, torch.Tensor] | None = None
+
+    def get(self, number: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        is_gpu = device.type == "cuda"
+        is_captured = is_gpu and torch.cuda.is_current_stream_capturing()
+        # The text tells 0.0 from -0.0. Another stream would not have waited for the fill.
+        key = repr(number), is_gpu and torch._C._cuda_getCurrentRawStream(device.index)
+        if (last := self._last) and last[0] == key and not is_captured:
+            return last[1]
+        # A fill carries its value with the launch, where a copy would wait for the GPU.
+        tensor = torch.full((), number, dtype=dtype, device=device)
+        if not is_captured:
+            self._last = key, tensor
+        return tensor
+
+
 @dataclass(frozen=True)
 class HostScalar:
     """`steps` compute the number from the graph's arguments, which `positions` locates."""
@@ -28,6 +48,7 @@ class HostScalar:
     node: fx.Node
     dtype: torch.dtype
     device: torch.device
+    filled: _Filled = field(default_factory=_Filled, compare=False)
 
     def fill(self, arguments: Sequence[Any]) -> torch.Tensor:
         values = {node: arguments[position] for node, position in self.positions.items()}
@@ -36,9 +57,8 @@ class HostScalar:
             assert callable(step.target)
             values[step] = step.target(*operands, **keywords)
         value = values[self.node]
-        # A fill carries its value with the launch, where a copy would wait for the GPU.
         number = value.item() if isinstance(value, torch.Tensor) else value
-        return torch.full((), number, dtype=self.dtype, device=self.device)
+        return self.filled.get(number, self.dtype, self.device)
 
 
 @dataclass(frozen=True)
@@ -69,9 +89,10 @@ class KnownScalar:
     number: bool | int | float
     dtype: torch.dtype
     device: torch.device
+    filled: _Filled = field(default_factory=_Filled, compare=False)
 
     def fill(self, arguments: Sequence[Any]) -> torch.Tensor:
-        return torch.full((), self.number, dtype=self.dtype, device=self.device)
+        return self.filled.get(self.number, self.dtype, self.device)
 
 
 def for_sizes(extra: Any, values: Mapping[Any, int]) -> Any:

@@ -1,7 +1,7 @@
 """A plan, loaded on a device."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from torch_mlc.errors import CompileError
-from torch_mlc.plan import Launch, Plan, Step
+from torch_mlc.plan import Kernel, Launch, Plan, Step
 from torch_mlc.runtime import launchers
 from torch_mlc.runtime.program import Program, Slots
+from torch_mlc.runtime.sized_plans import with_kernels_chosen
 from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import find_target
 
@@ -28,9 +29,9 @@ class Executable:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.plan, self.device = plan, device
-        kernels = {step.kernel.name: step.kernel for step in plan.steps if isinstance(step, Launch)}
-        loaded = {name: load(kernel, device) for name, kernel in kernels.items()}
-        self._bind = partial(Program, plan, device, loaded)
+        kernels = _kernels(plan).values()
+        loaded = {each: load(each, device) for own in kernels for each in (own, *own.alternatives)}
+        self._bind = partial(_program, plan, device, loaded)
         self._run_for = lru_cache(maxsize=64)(partial(_runner, self._bind))
         self._gpu = device.index if device.type == "cuda" else None
         self._given: Sizes | None = None if plan.size_count else ()
@@ -94,6 +95,17 @@ class Executable:
     @cached_property
     def _dimensions(self) -> list[tuple[int, int]]:
         return [self.plan.dimension_of(size) for size in range(self.plan.size_count)]
+
+
+def _kernels(plan: Plan) -> dict[str, Kernel]:
+    return {step.kernel.name: step.kernel for step in plan.steps if isinstance(step, Launch)}
+
+
+def _program(
+    plan: Plan, device: torch.device, loaded: Mapping[Kernel, launchers.Launcher], sizes: Sizes
+) -> Program:
+    plan = with_kernels_chosen(plan, sizes)
+    return Program(plan, device, {name: loaded[k] for name, k in _kernels(plan).items()}, sizes)
 
 
 def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Shortcut | None]:

@@ -5,8 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from torch_mlc.indexing import Expr, round_up
-from torch_mlc.plan import ARENA_ALIGNMENT, FULL_ALIGNMENT, LibraryCall, Place, Plan
+from torch_mlc.plan import ARENA_ALIGNMENT, FULL_ALIGNMENT, Launch, LibraryCall, Place, Plan
 from torch_mlc.runtime.tensors import TensorLayout
+
+
+def with_kernels_chosen(plan: Plan, sizes: Sequence[int]) -> Plan:
+    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    chosen = {
+        name: min((kernel, *kernel.alternatives), key=lambda each: each.cost.evaluate(sizes))
+        for name, kernel in {step.kernel.name: step.kernel for step in launches}.items()
+        if kernel.alternatives
+    }
+    steps = (
+        replace(step, kernel=chosen[step.kernel.name])
+        if isinstance(step, Launch) and step.kernel.name in chosen
+        else step
+        for step in plan.steps
+    )
+    return replace(plan, steps=tuple(steps)) if chosen else plan
 
 
 def with_regions_placed(plan: Plan, layouts: Mapping[int, TensorLayout]) -> Plan:
