@@ -17,6 +17,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import can_fail
 from torch_mlc.analysis.anchors import Anchor, find_anchors, reads_aliases
+from torch_mlc.analysis.batches import batches
 from torch_mlc.analysis.bundle_search import BundleSearch
 from torch_mlc.analysis.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.memory import memory_root, memory_specs
@@ -77,6 +78,9 @@ class FusionGroups:
             if any(anchor.multiplies for anchor in node.anchors):
                 self._absorb_rows(node, returned)
         self._bundle_vector_products(returned)
+        for first, *others in batches(self.schedule(), self.shapes):
+            for other in others:
+                self._try_merge(first, other, is_batch=True)
         self._merge_small_kernels()
 
     def schedule(self) -> list[Node]:
@@ -112,10 +116,11 @@ class FusionGroups:
         ):
             if value in self.anchors:
                 self._try_merge(self._node_of[value], self._node_of[anchor.value], note=True)
+        walked = {value for value, index in anchor.reads if any(i.leaves for i in index)}
         for value in values:
             readers = self._readers[memory_root(value)]
             # Sharing a small operand, such as a bias or a scalar, saves nothing.
-            size = product(self.shapes.of(value)).typical
+            size = product(self.shapes.of(value)).typical if value in walked else 1
             if 2 * size > max(product(anchor.space).typical, 2) or anchor.multiplies:
                 for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
                     if isinstance(other, Anchor):
@@ -186,13 +191,16 @@ class FusionGroups:
             if node in self._nodes:
                 recent[is_early, reduces].append(node)
 
-    def _try_merge(self, first: Node, second: Node, *, note: bool = False) -> None:
+    def _try_merge(
+        self, first: Node, second: Node, *, note: bool = False, is_batch: bool = False
+    ) -> None:
         if first is second:
             return
         try:
             position = common_position((first, second))
             anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
-            _check_limits(anchors)
+            if not is_batch:  # A batch has limits of its own.
+                _check_limits(anchors)
             if len({self._runs_along_depth(a) for a in anchors if a.multiplies}) > 1:
                 raise Refusal("the right operands of their products lie different ways in memory")
             if reads_aliases(anchors):

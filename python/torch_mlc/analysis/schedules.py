@@ -21,6 +21,8 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.targets.description import Target
 
+_MANY_ACCESSES = 32
+
 
 def default_schedule(kernel: FusedKernel, target: Target) -> Schedule:
     return next(_schedules(Problem(kernel, target)))
@@ -38,7 +40,7 @@ def _schedules(problem: Problem) -> Iterator[Schedule]:
         cuts = _pointwise(problem)
     elif any(anchor.scans for anchor in anchors):
         cuts = _scan(problem)
-    elif not reductions:
+    elif not reductions and any(p.step(problem.kernel.column) != 1 for p in problem.streams):
         cuts = _transpose(problem)
     elif problem.lies_down():
         cuts = _column_reduction(problem)
@@ -58,7 +60,9 @@ def _pointwise(problem: Problem) -> Iterator[Cut]:
             yield Cut((1, 1), (min(lanes, rows), 1))
         return
     widest = problem.width(0, problem.patterns)
-    usual = (BLOCK_THREADS, widest, max(8 // widest, 2) if problem.fills_gpu else 1)
+    # With many accesses, repeats would only make a long kernel longer.
+    is_repeated = problem.fills_gpu and len(problem.patterns) <= _MANY_ACCESSES
+    usual = (BLOCK_THREADS, widest, max(8 // widest, 2) if is_repeated else 1)
     others = combinations((128, 256), (widest, max(widest // 2, 1), 1), (1, 2, 4))
     for threads, vector, repeats in (usual, *others):
         if repeats == 1 or threads * vector * repeats <= rows:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_mlc.analysis.attention import FAR_BELOW
 from torch_mlc.frontend.attention import with_defaults
 from torch_mlc.frontend.constants import constant_value
 from torch_mlc.frontend.library_ops import is_repeatable
 from torch_mlc.frontend.metadata import Layout, Metadata
 from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Tensor, where
+from torch_mlc.frontend.training.fixed_masks import visible_keys
 from torch_mlc.frontend.values import Value
 from torch_mlc.indexing import round_up
 
@@ -56,7 +56,7 @@ class Masks:
         self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype
     ) -> tuple[Value | None, bool]:
         """The mask, and `is_causal`."""
-        visible = _visible(constant_value(node, self._metadata))
+        visible = visible_keys(constant_value(node, self._metadata))
         if visible is not None and visible.all():
             return None, False
         if visible is not None and is_fixed(*scores) and scores[0] == scores[1]:
@@ -79,17 +79,6 @@ def _expression(item: Any, depth: int) -> Hashable:
     if not depth or not is_repeatable(item):
         return item
     return item.target, _expression([item.args, *item.kwargs.items()], depth - 1)
-
-
-def _visible(mask: torch.Tensor | None) -> torch.Tensor | None:
-    """Which keys a known mask shows, provided that it shows or hides each outright."""
-    if mask is None:
-        return None
-    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-    if mask.dtype == torch.bool:
-        return mask
-    is_hidden = mask.double() < FAR_BELOW
-    return ~is_hidden if (is_hidden | (mask == 0)).all() else None
 
 
 def _additive(mask: Value, dtype: torch.dtype) -> Value:

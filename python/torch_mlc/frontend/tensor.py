@@ -243,7 +243,10 @@ class Tensor:
     def rsqrt(self) -> Tensor:
         return aten("rsqrt", self)
 
-    def tanh(self) -> Tensor:
+    def tanh(self, rough: bool = False) -> Tensor:
+        """A `rough` one takes a GPU 1 instruction rather than 20, and is good to 11 bits."""
+        if rough and self.dtype == torch.float32:
+            return scalar_op("math.tanh", self, fastmath=ir.Attribute.parse("#arith.fastmath<afn>"))
         return aten("tanh", self)
 
     # Comparisons.

@@ -78,7 +78,7 @@ class TileBuilder:
         tile, width = schedule.tile, schedule.vector[1]
         reduces = any(anchor.reduces for anchor in kernel.anchors.values())
         scans = any(anchor.scans for anchor in kernel.anchors.values())
-        shift = row_shift(kernel, width) if reduces and schedule.thread_count > 1 else ZERO
+        shift = row_shift(kernel, width) if schedule.thread_count > 1 else ZERO
         steps = (kernel.columns + (width - 1) * (shift != 0)).ceil_div(tile[1])
         # Without a reduction or a scan, nothing ties the tiles of a row to one block.
         loops = steps != 1 and (reduces or scans)
@@ -116,6 +116,16 @@ class TileBuilder:
             builder.create("scf.yield", carried)
         self._symbols.pop()
         carried[:] = loop.results
+
+    @contextmanager
+    def share_of(self, count: int, first_block: int, each: int) -> Iterator[Expr]:
+        """A loop over this block's share of `count` items, of which the blocks from `first_block`
+        on take `each`. For any other block it has no trips."""
+        known, start = len(self._symbols), (self.block - first_block) * each
+        stop = self.least(self.greatest(start + each), as_expr(count))
+        with self.loop([], stop, self.greatest(start)) as item:
+            yield item
+        del self._symbols[known:]
 
     def greatest(self, *candidates: Expr) -> Expr:
         """Of indices of the block, and zero."""

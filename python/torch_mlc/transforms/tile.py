@@ -33,6 +33,7 @@ from torch_mlc.targets.description import find_target
 from torch_mlc.tiling.attention_program import AttentionProgram
 from torch_mlc.tiling.matmul_program import MatmulProgram
 from torch_mlc.tiling.program import TileProgram
+from torch_mlc.tiling.separate_updates import build_updates, separate_updates
 from torch_mlc.tiling.tile_builder import TileBuilder
 
 
@@ -91,6 +92,8 @@ def _walk_rows(kernel: FusedKernel, arguments: list[ir.Value]) -> TileBuilder:
     sizes = zip((kernel.rows, kernel.columns), schedule.tile, strict=True)
     if any(size == 1 and n > 1 for size, n in sizes):
         raise error_at(kernel.function, "along an axis of size one, the tile must have size one")
+    if updates := separate_updates(kernel):
+        return build_updates(kernel, updates, schedule, arguments)
     tiles = TileBuilder.of_rows(kernel, schedule, arguments)
     if tiles.blocks != 0:
         TileProgram(kernel, tiles).build()

@@ -12,10 +12,11 @@ from torch_mlc.frontend.tensor import Operand, Tensor, aten, maximum, minimum, s
 for _name in (
     *("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "erf", "atan2"),
     *("sin", "cos", "tan", "asin", "acos", "atan"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh"),
 ):
     pointwise(_name)(partial(aten, _name))
 
+pointwise("tanh", rough=True)(Tensor.tanh)
 pointwise("exp2")(partial(scalar_op, "math.exp2"))
 pointwise("erfc")(partial(scalar_op, "math.erfc"))
 
