@@ -4,7 +4,7 @@ Every value lives in a numbered slot. The arguments fill the first slots, and st
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ZERO, Expr, Shape, Symbol, as_expr, linearize, product
@@ -151,6 +151,15 @@ class Place:
     region: int | None = None
 
 
+class SizeSource(NamedTuple):
+    """The `axis` of the argument at `position` is `scale` times the symbol."""
+
+    symbol: Symbol
+    position: int
+    axis: int
+    scale: int
+
+
 Step = Launch | LibraryCall | Alias | Constant
 
 
@@ -172,11 +181,11 @@ class Plan:
     may_replay: bool = True
     """Whether a GPU may record the steps as CUDA graphs."""
 
-    def dimension_of(self, size: int) -> tuple[int, int]:
-        """The first argument that has this symbolic size for a dimension, and which that is."""
+    def size_source(self, number: int) -> SizeSource:
+        """The first dimension of an argument that tells this symbolic size."""
         for position, spec in enumerate(self.arguments):
             for axis, extent in enumerate(spec.shape if spec else ()):
-                symbols = [s for s in extent.leaves if isinstance(s, Symbol) and s.position == size]
-                if symbols and extent == as_expr(symbols[0]):
-                    return position, axis
-        raise CompileError(f"the size s{size} is no dimension of any argument")
+                match [*extent.terms.items()]:
+                    case [((Symbol() as symbol,), scale)] if symbol.position == number:
+                        return SizeSource(symbol, position, axis, scale)
+        raise CompileError(f"the size s{number} is no dimension of any argument")

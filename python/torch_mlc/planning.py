@@ -7,7 +7,8 @@ from dataclasses import replace
 from torch_mlir import ir
 
 from torch_mlc.analysis.memory import is_dense_constant, memory_root, memory_specs
-from torch_mlc.indexing import round_up, symbol
+from torch_mlc.errors import CompileError
+from torch_mlc.indexing import round_up
 from torch_mlc.ir import builder
 from torch_mlc.ir.library import read_library_call
 from torch_mlc.ir.locations import error_at, origins
@@ -42,7 +43,6 @@ from torch_mlc.plan import (
     Place,
     Plan,
     Step,
-    TensorSpec,
 )
 
 
@@ -92,10 +92,10 @@ def _read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) ->
         else:
             raise error_at(op, f"the op '{op.name}' is in no kernel")
     signature = tuple(specs.get(argument) for argument in arguments)
-    if not listed_symbols(module):  # Whoever lists the sizes also gives them at each call.
-        _check_sizes_are_bound(entry, signature, len(sizes))
     results = tuple(slots[operand] for operand in final.operands)
     plan = Plan(target, len(sizes), signature, tuple(sorted(written)), tuple(steps), results)
+    if not listed_symbols(module):  # Whoever lists the sizes can also give them at each call.
+        _check_sizes_are_bound(entry, plan)
     return replace(plan, places=tuple(places), arena_bytes=_arena_bytes(entry, steps, places))
 
 
@@ -124,13 +124,12 @@ def _arena_bytes(entry: ir.Operation, steps: list[Step], places: list[Place]) ->
     return round_up(end, FULL_ALIGNMENT)
 
 
-def _check_sizes_are_bound(
-    entry: ir.Operation, arguments: tuple[TensorSpec | None, ...], count: int
-) -> None:
-    sizes = {size for spec in arguments if spec for size in spec.shape}
-    for position in range(count):
-        if symbol(position) not in sizes:
-            raise error_at(entry, f"the size s{position} is no dimension of any argument")
+def _check_sizes_are_bound(entry: ir.Operation, plan: Plan) -> None:
+    try:
+        for number in range(plan.size_count):
+            plan.size_source(number)
+    except CompileError as error:
+        raise error_at(entry, error.message) from None
 
 
 def _constant_bytes(op: ir.Operation) -> bytes:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import torch_mlc
 from torch_mlc.compiler import compile_plan
@@ -32,14 +33,15 @@ class Block(nn.Module):
         return hidden.softmax(-1).T.contiguous()
 
 
-def compiled_block(target):
+def compiled_block(target, **options):
     arguments = torch.arange(9), torch.zeros(24, dtype=torch.bfloat16)
     with torch.no_grad():
-        return torch_mlc.compile(Block().bfloat16(), arguments, target=target)
+        return torch_mlc.compile(Block().bfloat16(), arguments, target=target, **options)
 
 
-def test_every_printed_level_gives_the_same_ptx(mlc_opt):
-    compiled = compiled_block("sm_90")
+@pytest.mark.parametrize("shapes", [None, {"tokens": {0: Dim("tokens")}}])
+def test_every_printed_level_gives_the_same_ptx(mlc_opt, shapes):
+    compiled = compiled_block("sm_90", dynamic_shapes=shapes)
     ptx = compiled.ir("ptx")
     assert ptx.count(".entry") >= 2
     for level in levels(find_target("sm_90"))[:-1]:
@@ -64,6 +66,18 @@ def test_mlc_run_takes_a_printed_level(mlc_run, level):
     text = torch_mlc.compile(function, (x, w), target="cpu").ir(level)
     (result,) = mlc_run(text, x.numpy(), w.numpy())
     assert result.view(ml_dtypes.bfloat16).tolist() == function(x, w).tolist()
+
+
+def test_a_plan_read_from_text_checks_the_bounds_of_its_sizes():
+    shapes = [{1: Dim("width", max=256)}]
+    compiled = torch_mlc.compile(lambda x: x.sum(1), (torch.ones(2, 64),), dynamic_shapes=shapes)
+    run = Executable(compile_plan(compiled.ir("fused"), find_target("cpu")), torch.device("cpu"))
+    run.check([torch.ones(2, 256)])
+    assert run([torch.ones(2, 40)])[0].tolist() == [40, 40]
+    with pytest.raises(ValueError, match="argument 0: expected size 1 from 8 to 256, got 264"):
+        run.check([torch.ones(2, 264)])
+    with pytest.raises(ValueError, match=r"expected shape \(2, 40\), got \(2, 41\)"):
+        run.check([torch.ones(2, 41)])
 
 
 # Sums exp(x) * 2 over the second half of each row.

@@ -85,11 +85,18 @@ func.func @escapes(%x: !t) -> !t {
 
 func.func private @reads(tensor<?xf32>) attributes {mlc.library = "aten.sum.default", mlc.borrows}
 
-// The arena is laid out when compiling, so it cannot hold a symbolic size.
+func.func private @writes(tensor<?xf32>) attributes {mlc.library = "aten.zero_.default", mlc.borrows, mlc.mutates}
+
+// Tensors of symbolic sizes share a region, unless they are alive together.
 // CHECK-LABEL: @symbolic
-// CHECK-NEXT: call @pointwise{{.*}}mlc.places = [{}]
+// CHECK-NEXT: call @pointwise{{.*}}mlc.places = [{region = 0 : i64}, {region = 1 : i64}]
+// CHECK: call @pointwise{{.*}}mlc.places = [{region = 0 : i64}]
 func.func @symbolic(%x: tensor<?xf32>) {
   %y = math.exp %x : tensor<?xf32>
+  %z = math.cos %x : tensor<?xf32>
   call @reads(%y) : (tensor<?xf32>) -> ()
+  call @writes(%z) : (tensor<?xf32>) -> ()
+  %later = math.sin %x : tensor<?xf32>
+  call @reads(%later) : (tensor<?xf32>) -> ()
   return
 }

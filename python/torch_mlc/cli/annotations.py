@@ -33,6 +33,7 @@ from torch_mlc.ir.module import (
     tile_programs,
 )
 from torch_mlc.ir.rewriting import body, integers, nested_operations, operations
+from torch_mlc.ir.symbols import listed_symbols
 from torch_mlc.plan import TensorSpec
 
 
@@ -67,6 +68,7 @@ _EXPECTED: dict[str, tuple[str, Callable[[ir.Attribute], bool]]] = {
 
 
 def check_annotations(module: ir.Module) -> None:
+    listed_symbols(module)
     for op in find_operations(module.operation, {"builtin.module", "gpu.module", "func.func"}):
         for name, (expected, is_valid) in _EXPECTED.items():
             if name in op.attributes and not is_valid(op.attributes[name]):

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import symbol
 from torch_mlc.ir.requirements import Requirement
 from torch_mlc.plan import Plan, TensorSpec
 from torch_mlc.runtime.executable import Executable
@@ -48,7 +47,7 @@ def execute(
     except (TypeError, ValueError) as error:
         blamed = re.search(r"argument (\d+)", str(error))
         raise CompileError(str(error), paths[int(blamed.group(1))] if blamed else "") from None
-    _check_sizes(plan, arrays, requirements)
+    _check_sizes(executable.sizes(arguments), requirements)
     try:
         return [_to_array(result) for result in executable(arguments)]
     except (IndexError, RuntimeError) as error:
@@ -57,15 +56,7 @@ def execute(
         raise CompileError("the program failed: " + reason.strip().partition("\n")[0]) from None
 
 
-def _check_sizes(
-    plan: Plan, arrays: Sequence[NDArray[Any]], requirements: Sequence[Requirement]
-) -> None:
-    given = {
-        size: number
-        for spec, array in zip(plan.arguments, arrays, strict=True)
-        for size, number in zip(spec.shape if spec else (), array.shape, strict=False)
-    }
-    sizes = [given[symbol(position)] for position in range(plan.size_count)]
+def _check_sizes(sizes: Sequence[int], requirements: Sequence[Requirement]) -> None:
     for message, location, any_of in requirements:
         if all(expr.evaluate(sizes) < 0 for expr in any_of):
             where = ", ".join(f"s{position} = {size}" for position, size in enumerate(sizes))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_mlc.errors import CompileError
-from torch_mlc.plan import Kernel, Launch, Plan, Step
+from torch_mlc.plan import Kernel, Launch, Plan, SizeSource, Step
 from torch_mlc.runtime import launchers
 from torch_mlc.runtime.program import Program, Slots
 from torch_mlc.runtime.sized_plans import with_kernels_chosen
@@ -67,14 +67,20 @@ class Executable:
             ):
                 if want != have:
                     raise ValueError(f"argument {position}: expected {what} {want}, got {have}")
-        sizes = self._sizes(arguments)
+        sizes = self.sizes(arguments)
         for position, spec, tensor in tensors:
             shape, given = TensorLayout.of(spec, sizes).shape, tuple(tensor.shape)
             if shape != given:
                 raise ValueError(f"argument {position}: expected shape {shape}, got {given}")
+        for size, (symbol, position, axis, scale) in zip(sizes, self._sources, strict=True):
+            if not symbol.low <= size <= symbol.high:
+                bounds = f"from {symbol.low * scale} to {symbol.high * scale}"
+                raise ValueError(
+                    f"argument {position}: expected size {axis} {bounds}, got {size * scale}"
+                )
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        run, _ = self._run_for(self._sizes(arguments))
+        run, _ = self._run_for(self.sizes(arguments))
         if self._gpu is not None and torch._C._cuda_getDevice() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return run(arguments)
@@ -85,16 +91,16 @@ class Executable:
     ) -> list[Any]:
         """Runs step by step, and shows the slots to `observe` after each."""
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
-            return self._bind(self._sizes(arguments)).run(arguments, observe)
+            return self._bind(self.sizes(arguments)).run(arguments, observe)
 
-    def _sizes(self, arguments: Sequence[Any]) -> Sizes:
+    def sizes(self, arguments: Sequence[Any]) -> Sizes:
         if self._given is not None:
             return self._given
-        return tuple([arguments[position].shape[axis] for position, axis in self._dimensions])
+        return tuple([arguments[at].shape[axis] // scale for _, at, axis, scale in self._sources])
 
     @cached_property
-    def _dimensions(self) -> list[tuple[int, int]]:
-        return [self.plan.dimension_of(size) for size in range(self.plan.size_count)]
+    def _sources(self) -> list[SizeSource]:
+        return [*map(self.plan.size_source, range(self.plan.size_count))]
 
 
 def _kernels(plan: Plan) -> dict[str, Kernel]:

@@ -13,7 +13,7 @@ from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.size_arithmetic import predicate_of
 from torch_mlc.analysis.tensor_shapes import TensorShapes
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Atom, Expr, Shape, Symbol, as_expr, symbol
+from torch_mlc.indexing import Atom, Expr, Shape, Symbol, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import argument_specs, set_argument_specs, tensor_type
 from torch_mlc.ir.functions import update_signature
@@ -21,6 +21,7 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import entry_function, size_arguments
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, operations, produced_by
+from torch_mlc.ir.symbols import size_symbols
 
 _Shapes = dict[ir.Value, Shape]
 
@@ -44,13 +45,13 @@ class BindSizes(Pass):
         bare = [a for a, s in pairs if not s and not isinstance(a.type, ir.IndexType | OpaqueType)]
         if not bare:
             return
-        fresh = map(symbol, count(known))
+        fresh = map(_symbol, count(known))
         shapes = {argument: _unknown_shape(entry, argument, fresh) for argument in bare}
         while solution := next(_solutions(entry, shapes, known), None):
             shapes = _substitute(shapes, solution)
         sizes = (size for shape in shapes.values() for size in shape)
         left = dict.fromkeys(leaf for size in sizes for leaf in sorted(size.leaves))
-        shapes = _substitute(shapes, dict(zip(left, map(symbol, count(known)), strict=False)))
+        shapes = _substitute(shapes, dict(zip(left, map(_symbol, count(known)), strict=False)))
         for argument, shape in shapes.items():
             try:
                 specs[argument.arg_number] = dense_spec(shape, builder.element_type(argument.type))
@@ -61,6 +62,10 @@ class BindSizes(Pass):
             block.add_argument(ir.IndexType.get(), entry.location)
         update_signature(entry)
         set_argument_specs(entry, [*specs, *[None] * len(left)])
+
+
+def _symbol(position: int) -> Expr:
+    return size_symbols(position + 1)[position]
 
 
 def _unknown_shape(entry: ir.Operation, argument: ir.Value, fresh: Iterator[Expr]) -> Shape:
