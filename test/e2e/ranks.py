@@ -4,6 +4,7 @@ Every rank seeds alike, so each can work out by itself what a single process wou
 """
 
 import copy
+import gc
 import sys
 import time
 import warnings
@@ -250,6 +251,20 @@ def collectives_in_place():
         torch_mlc.compile(lambda x: dist.broadcast(x, 0), (xs,))
 
 
+@case
+def changing_sizes_and_an_argument_in_flight():
+    def function(x):
+        return collectives.all_gather_tensor(x.sin(), 0, dist.group.WORLD) + 1
+
+    rows = [{0: torch.export.Dim.DYNAMIC}]
+    compiled = torch_mlc.compile(function, (for_each_rank(4, 2)[0],), dynamic_shapes=rows)
+    for count in (4, 7):
+        xs = for_each_rank(count, 2)
+        assert_close(compiled(xs[RANK]), xs.sin().flatten(0, 1) + 1)
+    in_flight = collectives.all_reduce(xs[RANK], "sum", dist.group.WORLD)
+    assert_close(torch_mlc.compile(lambda x: x + 1, (xs[0],))(in_flight), xs.sum(0) + 1)
+
+
 @torch.library.custom_op("mlc_test::announce", mutates_args=())
 def announce(x: torch.Tensor) -> torch.Tensor:
     dist.distributed_c10d._get_default_store().set("announced", "")
@@ -294,6 +309,7 @@ def verifying_and_tuning_send_nothing():
 
 
 def main():
+    gc.set_threshold(50_000)  # Tracing makes many objects, and little garbage.
     warnings.simplefilter("ignore", FutureWarning)  # Torch 2.11 has only the older names.
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)

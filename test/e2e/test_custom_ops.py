@@ -221,6 +221,13 @@ def test_a_written_view_moves_with_its_argument(target, is_read):
         assert_close(ours, theirs)
 
 
+def test_written_views_of_changing_sizes(target):
+    compiled = target.compile(views_are_written, dynamic=True)
+    for shape in (3, 4), (5, 7):
+        arguments = target.randn(*shape), target.randn(*shape)
+        target.check(views_are_written, *arguments, compiled=compiled)
+
+
 def test_side_effects_happen_once_and_in_order(target):
     def function(x):
         note(x.exp(), "first")

@@ -97,6 +97,7 @@ def test_a_region_is_compiled_once_for_all_its_uses(target):
     assert_close(found, torch.autograd.grad(function(*arguments), arguments))
 
 
+@pytest.mark.usually_on()
 def test_another_higher_order_op_is_left_to_pytorch(target):
     def function(q):
         return flex_attention(q, q, q * 2, lambda score, *_: score * 0) + 1
