@@ -12,6 +12,7 @@ import torch_mlc
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend import random_ops
 from torch_mlc.plan import Launch
+from torch_mlc.report import report_of
 from torch_mlc.targets.sass import disassemble
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -321,7 +322,7 @@ def test_noise_in_a_backward_pass_is_new_each_time(host):
     assert_uncorrelated(first, second)
 
 
-def test_sizes_may_change(target):
+def test_one_compile_serves_all_sizes(target, variants):
     def function(x):
         rows = torch.randint(x.shape[0], (x.shape[1] * 40,), device=x.device)
         return F.dropout(x.softmax(-1), 0.25), torch.randn(x.shape, device=x.device), rows
@@ -329,11 +330,21 @@ def test_sizes_may_change(target):
     compiled = torch.compile(
         function, backend="mlc", dynamic=True, options=target.options | {"verify": True}
     )
-    for shape in ((7, 1001), (12, 514)):
+    for shape in ((7, 1001), (12, 514), (9, 768)):
         dropped, noise, rows = compiled(target.randn(*shape))
         assert_rate(dropped != 0, 0.75)
         assert_normal(noise)
         assert_even(rows, 0, shape[0])
+    (variant,) = variants
+    assert [call.op for call in report_of(variant.specializations[0].plan).library_calls] == [SEEDS]
+
+
+def test_backward_sees_the_masks_at_each_size(host, variants):
+    compiled = host.compile(two_dropouts, generated=True, dynamic=True)
+    for shape in ((7, 13), (20, 50), (3, 128)):
+        result = compiled(x := host.randn(*shape).requires_grad_())
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], result.detach())
+    assert len(variants) == 2
 
 
 def test_verify_checks_random_kernels(host, monkeypatch):
