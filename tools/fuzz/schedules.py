@@ -12,8 +12,10 @@ from torch_mlc.analysis.schedules import candidate_schedules
 from torch_mlc.driver.candidates import set_schedule
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.context import mlir_context, print_module
+from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.module import fused_kernels
 from torch_mlc.ir.schedule import Schedule
+from torch_mlc.ir.symbols import entered, listed_symbols
 from torch_mlc.targets.description import Target
 
 # These keep compiling and simulating quick.
@@ -26,14 +28,17 @@ def rescheduled(source: bytes, target: Target, seed: int) -> bytes:
     with mlir_context():
         module = compiler.parse(source)
         pipeline.lower(module, target, "fused")
-        for function in fused_kernels(module):
-            kernel = FusedKernel(function)
-            if kernel.matmuls:  # Any that is sensible, and not only the few that look fastest.
-                set_schedule(function, rng.choice(ranked_schedules(problem_for(kernel, target))))
-                continue
-            schedule = _draw(rng, kernel, target) if rng.random() < 0.7 else None
-            set_schedule(function, schedule or rng.choice(candidate_schedules(kernel, target)))
+        with entered(listed_symbols(module)):
+            for function in fused_kernels(module):
+                set_schedule(function, _choose(rng, FusedKernel(function), target))
         return print_module(module, locations=True).encode()
+
+
+def _choose(rng: random.Random, kernel: FusedKernel, target: Target) -> Schedule | DotSchedule:
+    if kernel.matmuls:  # Any that is sensible, and not only the few that look fastest.
+        return rng.choice(ranked_schedules(problem_for(kernel, target)))
+    schedule = _draw(rng, kernel, target) if rng.random() < 0.7 else None
+    return schedule or rng.choice(candidate_schedules(kernel, target))
 
 
 def _draw(rng: random.Random, kernel: FusedKernel, target: Target) -> Schedule | None:
