@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from torch_mlc.frontend.decompositions.activations import (
 )
 from torch_mlc.frontend.decompositions.concatenation import (
     concatenate,
+    diag_embed,
     select_scatter,
     slice_scatter,
 )
@@ -223,6 +225,11 @@ def batch_norm_backward(
     return for_x, for_weight.reshape([channels]), for_bias.reshape([channels])
 
 
+@decomposes("batch_norm_backward", takes_empty=True)
+def batch_norm_backward_with_workspace(out: Layout, *arguments: Any) -> tuple[Tensor, ...]:
+    return batch_norm_backward(out, *arguments[:-1])
+
+
 @decomposes("embedding_dense_backward")
 def embedding_backward(
     out: Layout, grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
@@ -242,6 +249,11 @@ def embedding_backward(
 @decomposes("slice_backward")
 def slice_backward(out: Layout, grad: Tensor, sizes: object, *position: int) -> Tensor:
     return slice_scatter(out, Tensor(out.shape, out.dtype, 0), grad, *position)
+
+
+@decomposes("diagonal_backward")
+def diagonal_backward(out: Layout, grad: Tensor, sizes: object, *position: int) -> Tensor:
+    return diag_embed(out, grad, *position)
 
 
 @decomposes("select_backward")
