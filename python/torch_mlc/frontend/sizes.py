@@ -137,6 +137,8 @@ class Size:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Size | int | float):
             return NotImplemented
+        if isinstance(other, int) and not self.expr.low <= other <= self.expr.high:
+            return False  # The usual case, of a comparison with 0 or 1, need not be slow.
         return self.guards.is_zero(as_expr(self - other))
 
     def __bool__(self) -> bool:

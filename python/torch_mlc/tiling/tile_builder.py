@@ -109,12 +109,12 @@ class TileBuilder:
         bounds = [self._index_value(bound) for bound in (start, stop, ONE)]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
         step = variable(f"step{len(self._symbols)}", stop if stop.is_size else stop.high)
-        position, *carried[:] = block.arguments
+        (position, *carried[:]), known = block.arguments, len(self._symbols)
         self._symbols.append((step, position))
         with ir.InsertionPoint(block):
             yield step
             builder.create("scf.yield", carried)
-        self._symbols.pop()
+        del self._symbols[known:]
         carried[:] = loop.results
 
     @contextmanager
@@ -144,7 +144,7 @@ class TileBuilder:
             yield carried
             return
         outside, trips = self._origin, self.steps if trips is None else trips
-        if self.steps.constant is None and trips.constant is not None:
+        if self.steps.constant is None and trips.constant is not None:  # Stop at the row's end.
             left = self.steps - outside[1] // self.tile[1]
             trips = self.least(trips, self.greatest(left.ceil_div(stride)))
         with self.loop(carried, trips) as step:
