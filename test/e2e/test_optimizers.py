@@ -81,3 +81,15 @@ def test_many_parameters_share_their_kernels(target, plans):
     shapes = [(96, 96), (96,), (7,)] * 6
     compare(target, lambda p: torch.optim.Adam(p, foreach=True), steps=1, shapes=shapes)
     assert launches(plans[-1]) <= 4
+
+
+def test_state_that_only_pytorch_can_update_leaves_the_rest_in_place(target, plans):
+    """On a GPU, that is the step counts of an optimizer that has run in eager."""
+
+    def step(parameter, count):
+        parameter.mul_(0.5)
+        count.add_(1)
+
+    target.check(step, target.randn(4096), target.tensor(1j))
+    assert [type(step) for step in plans[0].steps].count(Launch) == 1
+    assert plans[0].written == (0,) and not plans[0].arena_bytes

@@ -45,6 +45,17 @@ def test_one_variant_without_library_calls_serves_all_sizes(target, variants, na
     assert len(variants) == 1
 
 
+def test_a_scatter_into_part_of_a_tensor(target, variants):
+    def function(x, indices):
+        return x.scatter(1, indices, 2.5)
+
+    compiled = target.compile(function, generated=True, dynamic=True)
+    for rows, some in ((6, 3), (9, 8)):
+        indices = target.randint(0, 7, some, 1)
+        target.check(function, target.randn(rows, 7), indices, compiled=compiled)
+    assert len(variants) == 1
+
+
 def new_recompiles(before):
     return [entry.cause for entry in torch_mlc.recompiles()[len(before) :]]
 

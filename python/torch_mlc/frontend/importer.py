@@ -26,6 +26,7 @@ from torch_mlc.frontend.decompositions import (
     is_pointwise,
 )
 from torch_mlc.frontend.decompositions.attention import attend
+from torch_mlc.frontend.decompositions.gathers import within
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
@@ -213,6 +214,7 @@ class _Importer:
     def _scatter(self, node: fx.Node, scatter: Scatter, old: Value, layout: Layout) -> Value:
         traced = traced_value(node)
         assert old.tensor is not None
+        scatter = replace(scatter, picks=within(scatter.picks, scatter.updates.shape, layout.shape))
         if scatter.adds and layout.dtype in HALVES and self.metadata.device.type == "cpu":
             # Eager rounds once here, but after each update on a GPU.
             wide = Value(None, replace(layout, dtype=torch.float32), old.tensor.to(torch.float32))

@@ -13,7 +13,7 @@ from torch import fx
 from torch_mlir import ir
 
 from torch_mlc.frontend.entry_function import EntryFunction
-from torch_mlc.frontend.library_ops import is_view, viewed_node
+from torch_mlc.frontend.library_ops import is_view, starts_collective, viewed_node
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.sizes import example_of, position_in, same, slice_of
 from torch_mlc.frontend.tensor import Sizes
@@ -66,6 +66,8 @@ class Mutations:
         self.copies: dict[fx.Node, tuple[fx.Node, fx.Node]] = {}
         self._may_be_in_place: set[fx.Node] = set()
         self._in_place: set[fx.Node] = set()
+        # Library calls keep their order, unless they are moved to overlap a collective.
+        self._is_reordered = any(map(starts_collective, graph.nodes))
         returned = {viewed_node(node) for node in graph.output_node().all_input_nodes}
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
             argument, new = node.args[:2]
@@ -118,13 +120,18 @@ class Mutations:
                     alias = target.alias(region.layout, region.offset)
                     target = Value.of_stored(None, region.layout, alias)
                 copies.append((node, target, stored))
-        by_library = hidden_reads or any(t.layout is None or s.layout is None for _, t, s in copies)
+        # A copy that no kernel can see either end of, such as an optimizer's step count on the
+        # host, leaves the others alone, and is no fence for them.
+        apart = [node for node, t, s in copies if t.layout is None and s.layout is None]
+        by_library = hidden_reads or any(
+            (t.layout is None or s.layout is None) and node not in apart for node, t, s in copies
+        )
         if by_library:
             for _, _, source in copies:
                 source.in_memory()  # Before the first write changes what it is computed from.
         for node, target, source in copies:
             with locations[node]:
-                if by_library:
+                if by_library or node in apart:
                     reason = "it writes to an argument that library calls can see"
                     main.call_library(
                         "aten.copy_.default",
@@ -132,7 +139,7 @@ class Mutations:
                         {},
                         [],
                         reason=reason,
-                        marks=[MUTATES, BORROWS],
+                        marks=[MUTATES, BORROWS] if by_library or self._is_reordered else [BORROWS],
                     )
                 elif target.layout.numel:
                     builder.create("mlc.write", [source.in_memory(), target.in_memory()])

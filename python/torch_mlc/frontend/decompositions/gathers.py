@@ -17,6 +17,7 @@ from torch_mlc.frontend.tensor import (
     scalar_op,
     where,
 )
+from torch_mlc.indexing import as_expr
 from torch_mlc.ir import builder
 
 Picks = Sequence[Tensor | int]
@@ -33,6 +34,16 @@ def index_operands(shape: Sequence[int], picks: Picks) -> tuple[list[ir.Value], 
             indices.append(pick.to(torch.int64).expand(shape).builtin)
     results = [ir.AffineDimExpr.get(dim) for dim in dims]
     return indices, ir.AffineMapAttr.get(ir.AffineMap.get(len(shape) + len(indices), 0, results))
+
+
+def within(picks: Picks, selection: Sequence[int], indexed: Sequence[int]) -> Picks:
+    """An axis that cannot be proved to fit is followed by indices, which are checked."""
+    return [
+        iota(selection, pick)
+        if isinstance(pick, int) and not as_expr(size - selection[pick]).is_nonnegative()
+        else pick
+        for pick, size in zip(picks, indexed, strict=True)
+    ]
 
 
 def gather(source: Tensor, shape: Sequence[int], picks: Picks) -> Tensor:
