@@ -9,6 +9,7 @@ from torch import nn
 from torch._dynamo import mark_dynamic
 
 import torch_mlc
+from torch_mlc.driver.build import plans_for
 from torch_mlc.plan import Launch, LibraryCall
 
 
@@ -130,6 +131,20 @@ def test_an_op_that_needs_a_fixed_size_is_a_library_call_or_compiled_for_each(ho
         for length in (5, 8, 13, 8):
             host.check(function, host.randn(length), compiled=compiled)
         assert len(variants) == count
+
+
+def test_a_graph_that_fails_with_symbols_is_compiled_for_each_size(host, variants, monkeypatch):
+    def only_fixed(sources, target):
+        if b"mlc.sizes" in sources[0]:
+            raise torch_mlc.CompileError("a planted fault")
+        return plans_for(sources, target)
+
+    monkeypatch.setattr("torch_mlc.frontend.variant_builder.plans_for", only_fixed)
+    compiled = host.compile(torch.sin, dynamic=True)
+    with pytest.warns(UserWarning, match="for each value of the sizes.*a planted fault") as warned:
+        for length in (5, 6, 5):
+            host.check(torch.sin, host.randn(length), compiled=compiled)
+    assert len(variants) == 2 and len(warned) == 1
 
 
 def test_long_sums_are_split_and_stay_accurate(target, variants):

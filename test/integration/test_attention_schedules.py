@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import torch_mlc
 from torch_mlc.compiler import compile_plan, ir_at
 from torch_mlc.errors import CompileError
-from torch_mlc.frontend import compiled_graph
+from torch_mlc.frontend import variant_builder
 from torch_mlc.targets import description
 from torch_mlc.targets.description import find_target
 from torch_mlc.targets.sass import disassemble
@@ -70,7 +70,7 @@ def compiled_under(schedule, function, arguments, written_for, machine, monkeypa
         gpu = ir_at(ir_at(fused, written_for, "tiled"), written_for, "gpu")
         return compile_plan(gpu.replace(written_for.name, machine.name), machine)
 
-    monkeypatch.setattr(compiled_graph, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
+    monkeypatch.setattr(variant_builder, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
     return torch_mlc.compile(function, arguments, target=machine.name, library_calls=False)
 
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import torch_mlc
 from torch_mlc.compiler import compile_plan, ir_at
-from torch_mlc.frontend import compiled_graph
+from torch_mlc.frontend import variant_builder
 from torch_mlc.report import report_of
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.targets import description
@@ -217,7 +217,7 @@ def check(case, written_for, machine, monkeypatch):
         levels["gpu"] = ir_at(levels["tiled"], written_for, "gpu")
         return compile_plan(levels["gpu"].replace(written_for.name, machine.name), machine)
 
-    monkeypatch.setattr(compiled_graph, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
+    monkeypatch.setattr(variant_builder, "plans_for", lambda all, t: [plan_for(s, t) for s in all])
     torch.backends.cuda.matmul.allow_tf32 = case.tf32
     torch.manual_seed(0)
     # TF32 holds small integers exactly, so it does not matter whether eager uses it too.

@@ -11,7 +11,7 @@ import torch
 import torch_mlc
 from torch_mlc import compiler
 from torch_mlc.driver.build import plans_for
-from torch_mlc.frontend import compiled_graph
+from torch_mlc.frontend import variant_builder
 from torch_mlc.library_functions import ATTENTION, PRODUCTS
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
@@ -67,7 +67,7 @@ def _planning_for(program: Program) -> AbstractContextManager[Any]:
             return plans_for(sources, target)
         return [compiler.compile_plan(source, target) for source in sources]
 
-    return mock.patch.object(compiled_graph, "plans_for", plans)
+    return mock.patch.object(variant_builder, "plans_for", plans)
 
 
 def _allowing_other_calls() -> AbstractContextManager[Any]:
@@ -78,8 +78,8 @@ def _allowing_other_calls() -> AbstractContextManager[Any]:
         products = [call for call in calls if call.function in (*PRODUCTS, ATTENTION)]
         forbid_all(replace(plan, steps=tuple(products)))
 
-    forbid_all = compiled_graph._forbid_library_calls
-    return mock.patch.object(compiled_graph, "_forbid_library_calls", forbid)
+    forbid_all = variant_builder._forbid_library_calls
+    return mock.patch.object(variant_builder, "_forbid_library_calls", forbid)
 
 
 def _options(program: Program, target: str) -> dict[str, Any]:

@@ -106,6 +106,10 @@ class Assumptions:
                 return f"an op was compiled for {self._spelled(expr)} {_SIGNS[test]} 0"
         return None
 
+    def is_outgrown(self, values: Sequence[int]) -> bool:
+        pairs = zip(self._bindings, values, strict=True)
+        return any(each.symbol and n // each.scale > each.symbol.high for each, n in pairs)
+
     def twins(self) -> dict[TracedSize, TracedSize]:
         """The sizes that an op has needed to equal an earlier one, though tracing had not."""
         equal = {expr for expr, test in self.guards.found if test is operator.eq}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,7 +14,7 @@ from torch_mlc.frontend.assumptions import Assumptions
 from torch_mlc.frontend.host_scalars import HostScalar, KnownScalar, for_sizes
 from torch_mlc.frontend.size_classes import SizeClasses
 from torch_mlc.frontend.verification import run_verified
-from torch_mlc.plan import Plan
+from torch_mlc.plan import FULL_ALIGNMENT, Plan
 from torch_mlc.runtime.executable import Executable, Shortcut
 from torch_mlc.targets.description import Target
 
@@ -66,11 +66,25 @@ class Specialization:
         return self.executable.shortcut() if isinstance(self.executable, Executable) else None
 
 
+class Circumstances(NamedTuple):
+    """The positions of a call's misaligned arguments, and the flags that allow TF32."""
+
+    misaligned: tuple[int, ...]
+    flags: tuple[bool, ...]
+
+    def change_from(self, earlier: "Circumstances") -> str:
+        if self.flags != earlier.flags:
+            return "the flags that allow TF32 have changed"
+        changed = min({*self.misaligned} ^ {*earlier.misaligned})
+        state = "no longer" if changed in self.misaligned else "now"
+        return f"argument {changed} of its graph is {state} aligned to {FULL_ALIGNMENT} bytes"
+
+
 @dataclass(frozen=True)
 class Variant:
-    """All that one compile gives. `circumstances` are the alignments and flags that it is for."""
+    """All that one compile gives."""
 
-    circumstances: Any
+    circumstances: Circumstances
     assumptions: Assumptions
     classes: SizeClasses
     specializations: list[Specialization]

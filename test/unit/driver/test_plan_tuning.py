@@ -7,7 +7,7 @@ import torch
 
 import torch_mlc
 from torch_mlc.driver import plan_tuning, tuning
-from torch_mlc.frontend import autotuning, compiled_graph
+from torch_mlc.frontend import autotuning, variant_builder
 from torch_mlc.plan import LibraryCall
 from torch_mlc.runtime import plan_trials
 from torch_mlc.runtime.plan_trials import PlanTrials, clear_gains
@@ -50,7 +50,7 @@ class Decree:
 @pytest.fixture
 def tune(monkeypatch):
     """Compiles for the simulator, as if that could be timed."""
-    monkeypatch.setattr(compiled_graph, "_can_time", lambda *_: True)
+    monkeypatch.setattr(variant_builder, "_can_time", lambda *_: True)
     monkeypatch.setattr(tuning.Search, "_winner", lambda *_: 0)  # Schedules have their own tests.
 
     def compile_with(referee, function=layers, arguments=None, **options):

@@ -80,9 +80,11 @@ def product_plan(factors):
             (function,) = fused_kernels(module)
             function.attributes[DOT_SCHEDULE] = schedule.attribute()
             source = print_module(module).encode()
-        return compiler.compile_plan(source, target)
+        return [compiler.compile_plan(source, target)]
 
-    with mock.patch("torch_mlc.frontend.compiled_graph.plan_for", plan_for):
+    with mock.patch(
+        "torch_mlc.frontend.variant_builder.plans_for", lambda all, t: [plan_for(all[0], t)]
+    ):
         linear = torch.nn.functional.linear
         return torch_mlc.compile(linear, factors, target="sim", library_calls=False).inference.plan
 
