@@ -45,6 +45,7 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | attribute | on | meaning |
 |---|---|---|
 | `mlc.target` | the module | the target that its kernels were scheduled for |
+| `mlc.sizes` | the module | for each symbolic size, its bounds and its typical value |
 | `mlc.buffer` | an argument or result | a `#mlc.buffer` |
 | `mlc.example_shapes` | the entry function | shapes for which to decide comparisons of sizes |
 | `mlc.requires` | the entry function | conditions on the symbolic sizes, which `mlc-run` checks |

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from tools.accuracy import compare_runs
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -65,6 +66,33 @@ def test_results_survive_later_calls(launches, rows, norm_first, direct):
     assert len(launches) >= 8
     for x, result in zip(inputs, results, strict=True):
         close(result, model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["library", "generated"])
+@pytest.mark.parametrize("direct", [True, False])
+def test_sizes_that_recur_get_graphs_of_their_own(launches, dtype, direct):
+    model, shapes = stack().to(dtype), [{0: torch.export.Dim.AUTO}]
+    compiled = (
+        torch_mlc.compile(model, (torch.randn(4, 64, dtype=dtype),), dynamic_shapes=shapes)
+        if direct
+        else torch.compile(model, backend="mlc", dynamic=True)
+    )
+    for rows in range(100, 120):
+        compiled(torch.randn(rows, 64, dtype=dtype))
+    assert not launches
+    inputs = [torch.randn(rows, 64, dtype=dtype) for rows in (5, 300, 7000) * 8]
+    first = [compiled(x) for x in inputs]
+    assert len(launches) >= 9
+    for x, result in zip(inputs, first, strict=True):
+        assert compare_runs(lambda _, result=result: result, model, (x,), {}) is None
+
+
+def test_a_number_that_changes_reaches_a_replay(launches):
+    model, x = stack(), torch.randn(8, 64)
+    compiled = torch.compile(lambda x, scale: model(x * scale), backend="mlc")
+    for scale in (1.5, 2.5, *[3.5] * 6, 4.5, -1.0, 3.5):
+        close(compiled(x, scale), model(x * scale))
+    assert launches
 
 
 def test_an_input_that_stayed_put_may_move(launches):

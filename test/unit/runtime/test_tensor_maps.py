@@ -3,7 +3,9 @@
 import ctypes
 import struct
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 from cuda.bindings import driver
 
 from torch_mlc.driver.serialization import deserialize, serialize
-from torch_mlc.indexing import ONE
+from torch_mlc.indexing import ONE, symbol
 from torch_mlc.plan import Kernel, TensorMap
 from torch_mlc.runtime import cuda_driver, cuda_graph, tensor_maps
 from torch_mlc.runtime.cuda_driver import CudaError, CudaKernel
@@ -102,6 +104,22 @@ def test_maps_follow_the_arguments(fake):
             *(plain, swizzles.CU_TENSOR_MAP_SWIZZLE_32B, promotion, zeros),
         ),
     ]
+
+
+def test_symbolic_sizes_get_maps_of_their_own(fake):
+    rows = symbol(0)
+    tensor = replace(LARGE, sizes=(1000, rows, 2), strides=(1, 1024, rows * 1024))
+    kernel = CudaKernel(replace(KERNEL, tensor_maps=(tensor, SMALL)), 0)
+    short, long = kernel.for_sizes([3]), kernel.for_sizes([500])
+    long.launch(1, 0, [256, 512, 500])
+    short.launch(1, 0, [256, 512, 3])
+    assert [entry[2:4] for entry in fake.encoded[::2]] == [
+        ([1000, 500, 2], [2048, 500 * 2048]),
+        ([1000, 3, 2], [2048, 3 * 2048]),
+    ]
+    alive = weakref.ref(kernel)
+    del kernel, long
+    assert alive() is not None
 
 
 def test_each_address_is_encoded_once(fake):

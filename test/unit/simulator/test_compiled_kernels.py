@@ -73,18 +73,16 @@ def product_plan(factors):
     """Its ring is too short for the depth, so stages are used again."""
     schedule = DotSchedule("wgmma", (64, 64, 64), warps=4, stages=2)
 
-    def plan_for(source, target):
+    def plans_for(sources, target):
         with mlir_context():
-            module = compiler.parse(source)
+            module = compiler.parse(*sources)
             pipeline.lower(module, target, "fused")
             (function,) = fused_kernels(module)
             function.attributes[DOT_SCHEDULE] = schedule.attribute()
             source = print_module(module).encode()
         return [compiler.compile_plan(source, target)]
 
-    with mock.patch(
-        "torch_mlc.frontend.variant_builder.plans_for", lambda all, t: [plan_for(all[0], t)]
-    ):
+    with mock.patch("torch_mlc.frontend.variant_builder.plans_for", plans_for):
         linear = torch.nn.functional.linear
         return torch_mlc.compile(linear, factors, target="sim", library_calls=False).inference.plan
 
