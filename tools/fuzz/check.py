@@ -1,5 +1,6 @@
 """Compiles a program for a target, runs it and judges the outcome."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -39,7 +40,14 @@ class Failure:
 
 def check(program: Program, reference: Reference, target: str) -> Failure | None:
     arguments, problem, call = reference.fresh_arguments(), None, ""
-    with _planning_for(program), _allowing_other_calls(), torch.no_grad():
+    with (
+        _planning_for(program),
+        _allowing_other_calls(),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
+        # The compiler's way around a fault of its own with symbolic sizes.
+        warnings.filterwarnings("error", "torch-mlc compiles for each value of the sizes")
         try:
             if target == "ptx":
                 torch_mlc.compile(
