@@ -230,7 +230,7 @@ def test_a_cnn_takes_any_batch_and_image_size(target, variants):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     model = target.module(nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 1, 1), nn.AdaptiveAvgPool2d(1)))
     compiled = target.compile(model, generated=True, dynamic=True)
-    for shape in ((2, 3, 17, 20), (5, 3, 12, 9)):
+    for shape in ((2, 3, 17, 20), (5, 3, 13, 12)):
         target.check(model, target.randn(*shape), compiled=compiled)
     assert len(variants) == 1
 

@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from torch_mlc.indexing import Expr, FloorDiv, Mod, Symbol, symbol, variable
+from torch_mlc.indexing import Expr, FloorDiv, Mod, Symbol, as_expr, symbol, variable
 
 seeded = settings(
     derandomize=True,
@@ -57,16 +57,20 @@ class Sample:
 
 
 class Points:
-    """Every value of two symbolic sizes up to four, and of variables below their extents."""
+    """Every value of two symbolic sizes up to four, and of variables below their extents. With
+    `lows`, the sizes start at those, and their bounds say so."""
 
-    def __init__(self, extents):
+    def __init__(self, extents, lows=None):
         rows = [
             (s, t, *point)
-            for s, t in itertools.product(range(5), repeat=2)
+            for s, t in itertools.product(*(range(low, 5) for low in lows or (0, 0)))
             for point in itertools.product(*(range(SIZES[n](s, t)) for n in extents))
         ]
         columns = list(map(np.ma.array, np.array(rows).T))
-        self.symbols = [Sample(symbol(i), columns[i]) for i in range(2)]
+        self.symbols = [
+            Sample(as_expr(Symbol(i, lows[i], 4, 3)) if lows else symbol(i), columns[i])
+            for i in range(2)
+        ]
         self.variables = [
             Sample(variable(f"d{i}", self.size(n).expr), columns[2 + i])
             for i, n in enumerate(extents)
@@ -96,6 +100,11 @@ class Points:
 
 
 points = st.lists(sizes, min_size=1, max_size=3).map(tuple).map(cache(Points))
+bounded_points = st.builds(
+    cache(Points),
+    st.lists(sizes, min_size=1, max_size=3).map(tuple),
+    st.tuples(st.integers(0, 2), st.integers(1, 3)),
+)
 
 
 @st.composite

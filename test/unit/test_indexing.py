@@ -8,11 +8,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from index_points import SIZES, Points, Sample, factors, points, samples, seeded, sizes
+from index_points import (
+    SIZES,
+    Points,
+    Sample,
+    bounded_points,
+    factors,
+    points,
+    samples,
+    seeded,
+    sizes,
+)
 
 from torch_mlc.indexing import (
     ONE,
     ZERO,
+    Symbol,
     as_expr,
     bind,
     delinearize,
@@ -76,6 +87,24 @@ def test_bounds_that_masks_rely_on():
     assert not row.is_within(s1)
     assert not (row + 1).is_within(s0)
     assert not (s0 - 1).is_nonnegative()
+
+
+def test_what_bounded_symbols_prove():
+    rows, width = as_expr(Symbol(0, 2, 512, 32)), as_expr(Symbol(1, 1, 100, 8))
+    assert (rows * width - rows).is_nonnegative() and not (rows - width).is_nonnegative()
+    assert rows.ceil_div(512) == 1 and rows.ceil_div(256) != 1
+    assert (rows * width + 1).typical == 257 and (rows * width).high == 51_200
+
+
+@seeded
+@given(bounded_points, st.data())
+def test_what_is_proved_with_bounded_symbols_holds(points, data):
+    sample = data.draw(samples(points))
+    points.assert_matches(sample.expr, sample.values)
+    assert (points.evaluate(sample.expr.greatest) >= sample.values).filled(True).all()
+    for other in (data.draw(samples(points, depth=1)), points.size(data.draw(sizes))):
+        for gap in (other.combine(operator.sub, sample), sample.combine(operator.sub, other)):
+            assert not gap.expr.is_nonnegative() or all(gap.values.compressed() >= 0)
 
 
 @seeded

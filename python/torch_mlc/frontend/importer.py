@@ -7,7 +7,6 @@ import io
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,21 +22,21 @@ from torch_mlc.frontend.decompositions import (
     Scatter,
     decompose,
     has_decomposition,
-    is_pointwise,
 )
 from torch_mlc.frontend.decompositions.attention import attend
 from torch_mlc.frontend.decompositions.gathers import within
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
-from torch_mlc.frontend.host_scalars import SizeFormula, host_scalar
+from torch_mlc.frontend.host_scalars import SizeFormula
 from torch_mlc.frontend.masks import Masks
 from torch_mlc.frontend.matmuls import gains_by_splitting, multiply_in_two
-from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, is_plain_tensor, traced_value
+from torch_mlc.frontend.metadata import SYMBOLIC, Layout, Metadata, traced_value
 from torch_mlc.frontend.mutations import Mutations
 from torch_mlc.frontend.origins import node_locations, op_name
 from torch_mlc.frontend.problems import attention_problem, is_product
 from torch_mlc.frontend.products import Products
+from torch_mlc.frontend.scalar_operands import ScalarOperands, known_scalar
 from torch_mlc.frontend.sizes import NotFixed, Size, fixed
 from torch_mlc.frontend.strided import overwritten
 from torch_mlc.frontend.tensor import Tensor
@@ -98,7 +97,7 @@ class _Importer:
         # A node is a `Value`, a number that is known by now, or a list of those.
         self.values: dict[fx.Node, Any] = {}
         self.reads_memory = any("as_strided" in op_name(node) for node in module.graph.nodes)
-        self.scalars: dict[fx.Node, Value] = {}
+        self.scalars = ScalarOperands(self.main, metadata, self.values)
         self.masks = Masks(metadata, self.values)
         is_gpu = products.target.is_gpu
         self.attending = written_out_products(module.graph, metadata) if is_gpu else set()
@@ -161,7 +160,7 @@ class _Importer:
             if need.is_worth_it or not self.products.library_calls:
                 raise
             result = self._call_library(node, arguments, keywords, str(need))
-        if (known := self._known_scalar(node, arguments)) is not None:
+        if (known := known_scalar(node, arguments)) is not None:
             result.tensor = known  # Such as `torch.tensor(0.5)` on the CPU, in a graph on the GPU.
         return result
 
@@ -178,14 +177,14 @@ class _Importer:
         wanted = [traced[0], *list(_used_results(node, traced_value(node)))[1:]] if traced else []
         layouts = {i: self._layout(item) for i, item in enumerate(wanted) if item is not None}
         places = {i: self._place(node, traced[i], layout) for i, layout in layouts.items()}
-        if (known := self._known_scalar(node, arguments)) is not None:
+        if (known := known_scalar(node, arguments)) is not None:
             tensors = {0: known}
         elif node.target is aten.as_strided.default:
             tensors = {0: self._strided(node, layouts[0], *places[0])}
         elif node.target is aten.as_strided_scatter.default:
             tensors = {0: self._strided_scatter(node, layouts[0], arguments)}
         else:
-            operands = fx.node.map_aggregate(self._with_host_scalars(node), self._operand)
+            operands = fx.node.map_aggregate(self.scalars.arguments_of(node), self._operand)
             tensors = decompose(node.target, layouts, *operands, **settings)
         if isinstance(scatter := tensors.get(0), Scatter):
             return self._scatter(node, scatter, arguments[0], layouts[0])
@@ -293,39 +292,6 @@ class _Importer:
         return overwritten(
             self._operand(old), whole, self._operand(new).to(whole.dtype), part, offset
         )
-
-    def _with_host_scalars(self, node: fx.Node) -> tuple[Any, Any]:
-        """The node's arguments, with tensors for the run-time numbers that its rule can take so:
-        those that are tensors on the host, and the operands of a pointwise op."""
-
-        def look_up(operand: fx.Node, takes_numbers: bool = False) -> Any:
-            value = self.values[operand]
-            if not isinstance(value, Value) or value.tensor is not None:
-                return value
-            if not takes_numbers and not isinstance(value.traced, torch.Tensor):
-                return value
-            if operand not in self.scalars and (
-                formula := SizeFormula.of(traced_value(operand), self.metadata, as_tensor=True)
-            ):
-                self.scalars[operand] = self.main.add_formula(formula)
-            if operand not in self.scalars:
-                scalar = host_scalar(operand, self.metadata.device)
-                self.scalars[operand] = self.main.add_host_scalar(scalar) if scalar else value
-            return self.scalars[operand]
-
-        positional = partial(look_up, takes_numbers=is_pointwise(node.target))
-        return fx.node.map_arg(node.args, positional), fx.node.map_arg(node.kwargs, look_up)
-
-    def _known_scalar(self, node: fx.Node, arguments: Any) -> Tensor | None:
-        if node.target is aten.lift_fresh_copy.default:
-            constant = arguments[0].traced
-            is_real = type(constant) is torch.Tensor and not constant.is_meta
-            number = constant.item() if is_real and constant.ndim == 0 else None
-        else:
-            number = arguments[0] if node.target is aten.scalar_tensor.default else None
-        if isinstance(number, bool | int | float) and is_plain_tensor(traced_value(node)):
-            return Tensor((), traced_value(node).dtype, number)
-        return None
 
     def _call_library(self, node: fx.Node, arguments: Any, keywords: Any, reason: str) -> Any:
         if self.products.target.is_gpu:

@@ -4,13 +4,13 @@ import inspect
 import logging
 import re
 from collections import deque
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, TracingContext
 
+from torch_mlc.frontend.origins import TORCH_DIRECTORY
 from torch_mlc.report import RecompileReport
 
 _LOG = logging.getLogger("torch_mlc.recompiles")
@@ -29,7 +29,7 @@ def name_of(function: Any) -> str:
 
 
 def _is_wrapper(code: CodeType) -> bool:
-    return "_dynamo" in Path(code.co_filename).parts or code.co_name.endswith("_call_impl")
+    return code.co_filename.startswith(TORCH_DIRECTORY) and code.co_name != "forward"
 
 
 def note(function: str, cause: str) -> None:
@@ -41,8 +41,7 @@ def traced_function() -> str:
     """The function that is being traced. If Dynamo has traced it before, notes the reason."""
     context, trace = TracingContext.try_get(), CompileContext.current_compile_id()
     # One of torch's own modules is traced through some wrappers.
-    codes = (code for code in (context.traced_code if context else ()) if not _is_wrapper(code))
-    function = name_of(next(codes, None))
+    function = name_of(min(context.traced_code if context else (), key=_is_wrapper, default=None))
     metrics = get_metrics_context()
     cause = metrics._metrics.get("recompile_reason") if metrics.in_progress() else None
     # One trace can give several graphs.

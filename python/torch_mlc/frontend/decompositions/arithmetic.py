@@ -13,7 +13,7 @@ from torch_mlc.frontend.tensor import Operand, Tensor, aten, maximum, minimum, s
 pointwise("mul")(Tensor.__mul__)
 pointwise("neg")(Tensor.__neg__)
 pointwise("abs")(Tensor.__abs__)
-pointwise("div")(Tensor.__truediv__)
+pointwise("div true_divide")(Tensor.__truediv__)
 pointwise("reciprocal")(lambda x: 1 / x)
 pointwise("bitwise_and")(Tensor.__and__)
 pointwise("bitwise_or")(Tensor.__or__)
