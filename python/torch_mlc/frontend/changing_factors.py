@@ -5,6 +5,7 @@ becomes a constant as the `alpha` of an addition, or in an op on lists, which is
 it. So before tracing, those are respelled as plain arithmetic.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ from torch import fx
 
 from torch_mlc.frontend.origins import op_name
 
-_SUMS = ("add", "add_", "sub", "sub_")
-_ARITHMETIC = (*_SUMS, "mul", "mul_", "div", "div_")
+_OPPOSITES = {"add": "sub", "add_": "sub_", "sub": "add", "sub_": "add_"}
+_ARITHMETIC = (*_OPPOSITES, "mul", "mul_", "div", "div_")
 
 
 def respell_changing_factors(module: fx.GraphModule) -> None:
@@ -27,6 +28,10 @@ def respell_changing_factors(module: fx.GraphModule) -> None:
         is_on_lists = name != op_name(node)
         if node.kwargs.keys() == {"alpha"} and _changes(node.kwargs["alpha"]):
             node.target = _add_to_each if is_on_lists else _add_scaled
+            if (positive := _negated(node.kwargs["alpha"])) is not None:
+                name, node.kwargs = _OPPOSITES[name], {"alpha": positive}
+        elif name == "mul" and not is_on_lists and not node.kwargs and _negated(node.args[1]):
+            node.target, node.args = _negated_product, (node.args[0], _negated(node.args[1]))
         elif is_on_lists and not node.kwargs and _changes(node.args[1]):
             node.target = _apply_to_each
         else:
@@ -38,6 +43,15 @@ def respell_changing_factors(module: fx.GraphModule) -> None:
 
 def _changes(item: Any) -> bool:
     return isinstance(item, fx.Node) and isinstance(item.meta.get("example_value"), torch.SymFloat)
+
+
+def _negated(item: Any) -> Any:
+    """Torch 2.11 also makes a constant of a float that is used only with its sign changed."""
+    return item.args[0] if _changes(item) and item.target is operator.neg else None
+
+
+def _negated_product(name: str, x: torch.Tensor, number: float) -> torch.Tensor:
+    return -(x * number)
 
 
 def _add_scaled(name: str, x: torch.Tensor, y: Any, alpha: float) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Cuts the joint graph into a forward and a backward one."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch import config
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_mlc.frontend.library_ops import is_view
 from torch_mlc.frontend.metadata import graph_device
 from torch_mlc.frontend.seeding import seed_random_ops
 from torch_mlc.frontend.training.channels_last import keep_channels_last
@@ -38,6 +40,7 @@ def partition(
     if is_for_gpu:
         pad_products(graph)
     graph.eliminate_dead_code()
+    _save_between_checkpoints(graph)
     if config.activation_memory_budget == 1:  # Under a budget, PyTorch chooses.
         _mark(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
     with config.patch(dict.fromkeys(_UNNEEDED, False)):
@@ -45,6 +48,21 @@ def partition(
     if is_for_gpu:
         keep_channels_last(forward, backward, settings["num_fwd_outputs"])
     return forward, backward
+
+
+def _save_between_checkpoints(graph: fx.Graph) -> None:
+    """PyTorch saves what one checkpointed region hands to the next, unless that is a view, as a
+    linear layer's result is. The backward pass would then start by running all the regions."""
+    for node in filter(must_recompute, graph.nodes):
+        region = node.meta.get("ac_graph_id", math.inf)
+        if is_view(node) and any(
+            must_recompute(user) and user.meta.get("ac_graph_id", -1) > region
+            for user in node.users
+        ):
+            while is_view(node) and must_recompute(node):
+                node.meta["recompute"], node = CheckpointPolicy.MUST_SAVE, node.all_input_nodes[0]
+            if must_recompute(node):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _forward_nodes(graph: fx.Graph, output_count: int) -> set[fx.Node]:

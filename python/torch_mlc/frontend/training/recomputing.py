@@ -20,6 +20,7 @@ from torch_mlc.frontend.metadata import SYMBOLIC, is_plain_tensor
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.problems import is_product
 from torch_mlc.frontend.random_ops import DRAWS
+from torch_mlc.frontend.traced_ops import calls
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
@@ -57,7 +58,7 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
             or not (node in crossing or _is_needed_in_memory(node, forward))
         )
     }
-    mutated = {n.args[0] for n in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    mutated = _mutated_arguments(graph)
 
     # A node is an edge, which the cut crosses if the node is saved. The others have no limit.
     flows = networkx.DiGraph()
@@ -84,6 +85,18 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
         flows, _SOURCE, _SINK, flow_func=networkx.algorithms.flow.boykov_kolmogorov
     )
     return {node for node in movable if (node, "in") in later}
+
+
+def _mutated_arguments(graph: fx.Graph) -> set[fx.Node]:
+    """Written by the graph, or after it by AOTAutograd. An argument that is cloned counts too,
+    since that is how a caller keeps a value which it is going to change."""
+    copies = [*calls(graph, aten.copy_.default)]
+    copies += (node for node in calls(graph, aten.clone.default) if not node.kwargs)
+    found = {viewed_node(node.all_input_nodes[0]) for node in copies}
+    outputs = graph.output_node().meta.get("desc", ())
+    written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
+    arguments = graph.find_nodes(op="placeholder")
+    return {node for node in arguments if node in found or node.meta.get("desc") in written}
 
 
 def _is_number(node: fx.Node) -> bool:

@@ -66,7 +66,7 @@ def _comes_from_half(x: fx.Node) -> bool:
     source = viewed_node(x)
     if source.target is aten._to_copy.default:
         source = source.all_input_nodes[0]
-    return source.meta["val"].dtype in HALVES
+    return any(getattr(node.meta["val"], "dtype", None) in HALVES for node in (x, source))
 
 
 def split_norms(graph: fx.Graph) -> None:
