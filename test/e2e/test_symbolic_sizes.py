@@ -35,6 +35,7 @@ FUNCTIONS = {
     "positions": lambda x, y: x.tril(1) + torch.arange(x.shape[1], device=x.device) * y.cumsum(1),
     "indices": lambda x, y: (x.gather(1, y.argmin(1, keepdim=True)), x[y.argmax(0)] + 1),
     "writes": write_rows,
+    "rounded sizes": lambda x, y: F.interpolate(x[None], scale_factor=1.7, mode="linear").exp(),
 }
 
 
@@ -55,6 +56,11 @@ def test_a_scatter_into_part_of_a_tensor(target, variants):
         indices = target.randint(0, 7, some, 1)
         target.check(function, target.randn(rows, 7), indices, compiled=compiled)
     assert len(variants) == 1
+
+
+def test_a_product_of_no_depth(host):
+    compiled = host.compile(torch.mm, generated=True, dynamic=True)
+    host.check(torch.mm, host.randn(5, 0), host.randn(0, 7), compiled=compiled)
 
 
 def new_recompiles(before):

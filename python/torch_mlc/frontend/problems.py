@@ -16,7 +16,7 @@ from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
 from torch_mlc.frontend.sizes import NotFixed, example_of, fixed, is_fixed
 from torch_mlc.frontend.tensor import as_shape
 from torch_mlc.frontend.values import Value
-from torch_mlc.indexing import ONE, as_expr, product
+from torch_mlc.indexing import ONE, as_expr
 from torch_mlc.library_functions import CONVOLUTION, PRODUCTS
 from torch_mlc.plan import FULL_ALIGNMENT
 
@@ -48,8 +48,8 @@ class Problem:
     @classmethod
     def of(cls, kind: Any, sizes: Sequence[int], **others: Any) -> "Problem":
         """Raises `NotFixed` if it may be empty, as a generated product must not be."""
-        if not is_fixed(*sizes) and any(as_expr(size).low < 1 for size in sizes):
-            raise NotFixed(product(sizes))
+        if doubtful := [n for n in map(as_expr, sizes) if n.leaves and n.low < 1]:
+            raise NotFixed(doubtful[0])
         varies = "".join(name for name, n in zip("bmnk", sizes, strict=True) if not is_fixed(n))
         batch, m, n, k = (n if is_fixed(n) else max(example_of(n), _LEAST_TYPICAL) for n in sizes)
         return cls(kind, batch, m, n, k, varies=varies, **others)

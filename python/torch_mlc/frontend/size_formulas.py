@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -41,6 +41,18 @@ _ROUNDINGS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+def _is_rounded_quotient(expr: Any) -> bool:
+    return type(expr).__name__ in _ROUNDINGS and type(expr.args[0]).__name__ == "IntTrueDiv"
+
+
+def rounded_parts(expr: Any) -> Iterator[Any]:
+    """The integers within an expression that are made of floats."""
+    if type(expr).__name__.endswith("ToInt") and not _is_rounded_quotient(expr):
+        yield expr
+    else:
+        yield from (part for operand in expr.args for part in rounded_parts(operand))
+
+
 def _plain(number: Any) -> bool | int | float:
     return (
         bool(number) if number.is_Boolean else int(number) if number.is_Integer else float(number)
@@ -59,7 +71,7 @@ def computed(expr: Any, values: Mapping[Any, int]) -> Any:
         return _plain(expr.xreplace({s: sympy.Integer(value) for s, value in known.items()}))
     name, operands = type(expr).__name__, expr.args
     function = _FUNCTIONS.get(name)
-    if name in _ROUNDINGS and type(operands[0]).__name__ == "IntTrueDiv":
+    if _is_rounded_quotient(expr):
         function, operands = _ROUNDINGS[name], operands[0].args
     if function is None or ("Pow" in name and not (operands[1].is_Integer and operands[1] >= 0)):
         return None

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_mlc.frontend.metadata import is_plain_tensor, traced_tensors, traced_value
+from torch_mlc.frontend.size_formulas import computed, rounded_parts
 from torch_mlc.indexing import LARGEST_SIZE
 
 _Reader = Callable[[Sequence[Any]], int]
@@ -32,14 +34,13 @@ class TracedSize:
 
 def traced_sizes(graph: fx.Graph) -> list[TracedSize]:
     """Those that shape a tensor. Others, such as a step count, stay values of the call."""
-    shaping = {
-        symbol
+    extents = {
+        size.node.expr: size
         for tensor in traced_tensors(graph)
         for size in (*tensor.shape, *tensor.stride())
         if isinstance(size, torch.SymInt) and not free_unbacked_symbols(size)
-        for symbol in size.node.expr.free_symbols
     }
-    if not shaping:
+    if not (shaping := {symbol for expr in extents for symbol in expr.free_symbols}):
         return []
     arguments = [*map(traced_value, graph.find_nodes(op="placeholder"))]
     given = [pair for at, traced in enumerate(arguments) for pair in _sizes_in(at, traced)]
@@ -50,12 +51,31 @@ def traced_sizes(graph: fx.Graph) -> list[TracedSize]:
         if not expr.free_symbols <= shaping or expr.free_symbols <= found.keys():
             continue
         symbol, read = _solved(expr, read)
-        bounds, sources = known.bound_sympy(symbol), known.var_to_sources.get(symbol)
-        low, high = (int(max(min(n, LARGEST_SIZE), -1)) for n in (bounds.lower, bounds.upper))
-        name = _name(sources[0]) if sources else str(symbol)
-        example = int(symbol.xreplace(_examples(known)))
-        found[symbol] = TracedSize(symbol, name, read, low, high, example, symbol in widths)
+        found[symbol] = _traced_size(symbol, read, known, symbol in widths)
+    for expr, size in extents.items():
+        for part in rounded_parts(expr):
+            if part not in found and part.free_symbols <= found.keys():
+                read = _derived(part, [found[symbol] for symbol in part.free_symbols])
+                found[part] = _traced_size(part, read, size.node.shape_env, False)
     return list(found.values())
+
+
+def _traced_size(symbol: Any, read: _Reader, known: Any, is_width: bool) -> TracedSize:
+    bounds, sources = known.bound_sympy(symbol), known.var_to_sources.get(symbol)
+    low, high = (int(max(min(n, LARGEST_SIZE), -1)) for n in (bounds.lower, bounds.upper))
+    name = _name(sources[0]) if sources else str(symbol)
+    example = int(symbol.xreplace(_examples(known)))
+    return TracedSize(symbol, name, read, low, high, example, is_width)
+
+
+def _derived(expr: Any, sources: Sequence[TracedSize]) -> _Reader:
+    """A size such as `floor(1.5 * n)` is a symbol of its own, since an index cannot say it."""
+
+    @lru_cache(maxsize=1024)
+    def value(*values: int) -> int:
+        return int(computed(expr, {s.symbol: n for s, n in zip(sources, values, strict=True)}))
+
+    return lambda arguments: value(*[source.read(arguments) for source in sources])
 
 
 def traced_volumes(graph: fx.Graph) -> list[Any]:

@@ -97,7 +97,8 @@ class VariantBuilder:
             try:
                 imported = import_with(Products(target, self._options.library_calls))
             except NotFixed as need:
-                self._fixed |= assumed.traced_in(need.size)
+                self._fixed |= assumed.traced_in(need.size) or set(self._sizes)
+                assert symbols, "only a symbolic size can be in need of fixing"
                 continue
             if not (found := assumed.twins()):
                 return _Draft(assumed, classes, import_with, imported)
