@@ -251,8 +251,17 @@ def test_a_large_arena_is_given_up(target, plans, monkeypatch):
     assert [(plan.arena_bytes, plan.may_replay) for plan in plans] == [(0, False)] * 2
 
 
-def test_steps_may_overlap_and_repeat_their_backward_pass(target):
+def test_steps_may_overlap_and_repeat_their_backward_pass(target, monkeypatch):
     """On a GPU, the later rounds replay CUDA graphs, which must leave saved activations alone."""
+    replayed = set()
+    if target.name == "cuda":
+        from torch_mlc.runtime.recording import Recording
+
+        def replay(recording, *arguments, original=Recording.replay):
+            replayed.add("backward" if recording.released else "forward")
+            return original(recording, *arguments)
+
+        monkeypatch.setattr(Recording, "replay", replay)
     block = target.module(Block())
     compiled, reference = target.compile(block), copy.deepcopy(block)
     for turn in range(5):
@@ -265,6 +274,7 @@ def test_steps_may_overlap_and_repeat_their_backward_pass(target):
             (third + first).backward()
         for ours, eager in zip(block.parameters(), reference.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, eager.grad, rtol=1e-4, atol=1e-5)
+    assert replayed == ({"forward", "backward"} if target.name == "cuda" else set())
     with pytest.raises(RuntimeError, match="a second time"):
         loss = compiled(inputs[0]).sum()
         loss.backward()
