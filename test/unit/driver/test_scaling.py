@@ -50,7 +50,7 @@ def calls_by_stage(module):
 @pytest.mark.parametrize(
     # The small stack already has kernels of the largest size.
     ("layer", "count"),
-    [(transformer, 6), (pointwise, 48), (cached, 30), (optimizer, 32)],
+    [(transformer, 6), (pointwise, 48), (cached, 30), (optimizer, 40)],
 )
 def test_ten_times_the_layers_is_ten_times_the_work_in_every_stage(layer, count):
     compile_without_kernels(stack(layer, count))  # Imports and memos would flatter the ratio.
