@@ -95,3 +95,14 @@ def test_interpolation_of_infinite_and_huge_values(target, through):
     x[0, 0, 3, 3], x[0, 1, 3, 2], x[0, 1, 3, 3] = -math.inf, 3e38, -3e38
     compiled = target.export(function, x) if through == "export" else None
     target.check(function, x, compiled=compiled)
+
+
+def test_a_write_through_an_expansion_that_repeats_nothing(host):
+    def function(x):
+        return x.chunk(2)[1].unsqueeze(0).expand(1, -1).add_(1)
+
+    compiled = host.compile(function, dynamic=True)
+    for size in (10, 72):
+        x = host.randn(size)
+        x[-1] = -math.inf
+        host.check(function, x, compiled=compiled)

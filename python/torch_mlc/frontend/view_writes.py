@@ -7,6 +7,7 @@ of infinities. It undoes `unfold` by summing the windows, which zeroes whatever 
 import operator
 from contextlib import nullcontext
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def replace_idle_expansions(module: fx.GraphModule) -> None:
         source, result = example_tensor(node.args[0]), example_tensor(node)
         if source is None or result is None or not _is_torchs(node):
             continue
-        if statically_known_true(source.numel() == result.numel()) and _has_elements(result):
+        pairs = zip_longest(source.shape[::-1], result.shape[::-1], fillvalue=1)
+        if all(statically_known_true(old == new) for old, new in pairs):
             node.op, node.target, node.kwargs = "call_function", operator.getitem, {}
             node.args = node.args[0], (*[None] * (result.ndim - source.ndim), ...)
             changed = True
@@ -44,10 +46,6 @@ def replace_idle_expansions(module: fx.GraphModule) -> None:
 def _is_torchs(node: fx.Node) -> bool:
     is_aten = op_name(node).startswith("aten.")
     return is_aten or node.op == "call_method" or node.target is torch.broadcast_to
-
-
-def _has_elements(tensor: torch.Tensor) -> bool:
-    return statically_known_true(tensor.numel() > 0)
 
 
 def example_tensor(node: Any) -> torch.Tensor | None:
