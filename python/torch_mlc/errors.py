@@ -11,3 +11,7 @@ class CompileError(Exception):
         super().__init__(f"{location}: {message}" if location else message)
         self.message = message
         self.location = location
+
+
+class LoadError(Exception):
+    """A saved model is damaged, too new, or for another machine."""

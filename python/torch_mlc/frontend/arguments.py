@@ -31,15 +31,15 @@ class Arguments:
         self._signature = _signature(model)
         examples = self._bind(args, kwargs)
         paths, self._structure = pytree.tree_flatten_with_path(examples)
-        parameters = self._signature.parameters.values()
-        variadic = [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.parameters = self._signature.parameters.values()
+        variadic = [p.name for p in self.parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         dims = dims_of_leaves(dynamic_shapes, examples, self._owners(args, kwargs), variadic)
         leaves = [(leaf, own) for (_, leaf), own in zip(paths, dims, strict=True)]
         self._names = [str(path[0].key) + pytree.keystr(path[1:]) for path, _ in paths]  # type: ignore[attr-defined]
         self._is_number = [type(leaf) is int and bool(own) for leaf, own in leaves]
         self._is_tensor = [isinstance(leaf, torch.Tensor) or bool(own) for leaf, own in leaves]
         self._expected = [_describe(leaf, own) for leaf, own in leaves]
-        self._dims = dims
+        self._dims, self.has_changing_numbers = dims, any(self._is_number)
         self.input_names = [*compress(self._names, self._is_tensor)]
         self.dims = [
             {0: Dim.AUTO} if is_number else own
@@ -108,13 +108,16 @@ class Arguments:
         self, tensors: Sequence[Any], values: Sequence[Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The inverse of `split`."""
+        bound = self._signature.bind_partial()
+        bound.arguments.update(self.by_name(tensors, values))
+        return bound.args, bound.kwargs
+
+    def by_name(self, tensors: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
         sources = iter(value for value, _ in values), iter(tensors)
         leaves = [next(sources[is_tensor]) for is_tensor in self._is_tensor]
         for position in compress(range(len(leaves)), self._is_number):
             leaves[position] = leaves[position].shape[0] - _SIZE_OF_ZERO
-        bound = self._signature.bind_partial()
-        bound.arguments.update(pytree.tree_unflatten(leaves, self._structure))
-        return bound.args, bound.kwargs
+        return pytree.tree_unflatten(leaves, self._structure)
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:

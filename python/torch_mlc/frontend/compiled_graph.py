@@ -26,6 +26,7 @@ from torch_mlc.frontend.variant_builder import VariantBuilder
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, Plan
 from torch_mlc.runtime.executable import Shortcut
+from torch_mlc.targets.description import Target
 
 # Autograd compiles backward graphs on its own threads, and the MLIR bindings keep global state.
 _COMPILING = threading.RLock()
@@ -118,6 +119,14 @@ class CompiledGraph:
             self._specializations = {}
         self._specializations[values, now] = found
         return found
+
+    def first_variant(self, other: Target | None = None) -> Variant:
+        """That of the first call, or its like for an `other` target."""
+        if other is None:
+            return self._variants[0]
+        values, now = [size.example for size in self._sizes], self._variants[0].circumstances
+        with _COMPILING:
+            return self._builder.build([], values, now, 0, other)
 
     def _existing(self, values: Sequence[int], now: Circumstances) -> Specialization | None:
         alike = (variant for variant in self._variants if variant.circumstances == now)

@@ -1,18 +1,22 @@
 """What `torch_mlc.compile` returns: a model as one graph, called without Dynamo in between."""
 
+import os
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from torch_mlc.errors import CompileError
 from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.arguments import Arguments
 from torch_mlc.frontend.dynamic_shapes import Dims
 from torch_mlc.frontend.export import Exported, export
 from torch_mlc.frontend.recompiles import name_of, note
+from torch_mlc.frontend.saving import Saveable, save
 from torch_mlc.frontend.specialization import Specialization
 from torch_mlc.frontend.weights import Weights
 from torch_mlc.options import Options
@@ -97,6 +101,7 @@ class CompiledModel:
         program = trace.exported.program
         arguments = trace.exported.constants + tensors if program.keeps_arguments else []
         self.inference: Specialization = program.forward.specialize(arguments)
+        self._example = trace, values, self._description(), len(tensors)
 
     def _start_afresh(self) -> None:
         self._shortcuts: list[_Shortcut] = []
@@ -120,6 +125,28 @@ class CompiledModel:
     def ir(self, level: str) -> str:
         """The inference graph of the examples, at a level such as "linalg", "tiled" or "ptx"."""
         return self.inference.ir(level)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the inference graph of the examples, with the weights as they are now, to one
+        file that `torch_mlc.load` can run."""
+        save(self._saveable(), Path(path))
+
+    def _saveable(self) -> Saveable:
+        trace, values, description, count = self._example
+        weights = [*{id(weight): weight for weight in self._weights.read()}.values()]
+        if self._weights.is_stale() or self._description() != description:
+            raise CompileError("the model has changed in more than its weights: compile it again")
+        if count != len(self._arguments.input_names) + len(weights):
+            raise CompileError("a model that was given one tensor twice cannot be saved")
+        if self._arguments.has_changing_numbers:
+            raise CompileError("a model with an int in dynamic_shapes cannot be saved")
+        return Saveable(trace.exported, self._arguments, values, weights, self._weights.names())
+
+    def _description(self) -> Hashable:
+        """Of all that a trace assumes of the model."""
+        weights, firsts = self._weights.read(), dict[int, int]()
+        ties = tuple(firsts.setdefault(id(weight), n) for n, weight in enumerate(weights))
+        return self._weights, self._weights.modes(), ties, tuple(map(_kind, weights))
 
     def _state(self, values: Hashable) -> tuple[Any, ...]:
         autocast = torch._C._is_any_autocast_enabled() and tuple(

@@ -119,6 +119,10 @@ class ShapeGuards:
         self._offsets = {n: examples[n].storage_offset() for n in fakes}
         self._tests: list[tuple[str, CodeType]] = []
 
+    def expressions(self) -> list[Any]:
+        """As sympy's."""
+        return [guard.expr for guard in self._known.guards]
+
     def objection(self, tensors: Sequence[torch.Tensor]) -> str | None:
         """A test that fails, in which `L['3']` is the argument at position 3."""
         if not self._fakes:

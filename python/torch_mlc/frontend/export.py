@@ -39,6 +39,7 @@ class Exported:
     rebuild: Callable[[Sequence[Any]], Any]
     """Makes the function's result of the program's."""
     guards: ShapeGuards
+    result_count: int
 
 
 def export(
@@ -83,10 +84,12 @@ def export(
         else mode.from_tensor(tensor, static_shapes=True)
         for n, tensor in enumerate((*constants, *tensors), -len(constants))
     ]
+    count = len(pytree.tree_leaves(module.graph.output_node().args))
     guards = ShapeGuards(mode, {n: inputs[len(constants) + n] for n in dims}, tensors)
     try:
         with tracing(TracingContext(mode)):
-            return Exported(functionalize(module, inputs, options), constants, flat.rebuild, guards)
+            program = functionalize(module, inputs, options)
+            return Exported(program, constants, flat.rebuild, guards, count)
     except OverlapError as error:
         raise CompileError(f"{error}; pass a copy, or {_USE_DYNAMO}") from None
 

@@ -7,8 +7,9 @@ right for all sizes, and a call takes the one whose amount is nearest.
 
 import math
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
-from torch_mlc.indexing import Expr, Symbol
+from torch_mlc.indexing import ONE, Expr, Symbol
 
 # The elements of a graph's usual tensor. With the last, most kernels fill a GPU many times over.
 _AMOUNTS = (1 << 17, 1 << 20, 1 << 23)
@@ -30,10 +31,10 @@ class SizeClasses:
         varying = sorted((v for v in volumes if v.leaves), key=lambda volume: volume.evaluate(own))
         self._symbols, self._typicals = symbols, [own]
         self.example = [symbol.typical for symbol in symbols]
+        self.work = varying[len(varying) // 2] if varying else ONE
         if varying and is_gpu:
-            self._work = varying[len(varying) // 2]
             nearest = min(_AMOUNTS, key=lambda amount: self._distance(own, amount))
-            movable = [symbol for symbol in symbols if symbol in self._work.leaves]
+            movable = [symbol for symbol in symbols if symbol in self.work.leaves]
             movable = [symbol for symbol in movable if symbol not in widths] or movable
             scaled = (self._scaled(own, movable, amount) for amount in _AMOUNTS)
             self._typicals = [
@@ -49,19 +50,22 @@ class SizeClasses:
             for typical in self._typicals
         ]
 
+    @cached_property
+    def amounts(self) -> list[int]:
+        """The `work` of each class."""
+        return [max(self.work.evaluate(typical), 1) for typical in self._typicals]
+
     def nearest(self, sizes: Sequence[int]) -> int:
-        if len(self._typicals) == 1:
-            return 0
-        gaps = [self._distance(sizes, self._work.evaluate(typical)) for typical in self._typicals]
+        gaps = [self._distance(sizes, amount) for amount in self.amounts]
         return gaps.index(min(gaps))
 
     def _distance(self, sizes: Sequence[int], amount: int) -> float:
         """In doublings."""
-        return abs(math.log2(max(self._work.evaluate(sizes), 1) / max(amount, 1)))
+        return abs(math.log2(max(self.work.evaluate(sizes), 1) / max(amount, 1)))
 
     def _scaled(self, start: list[int], movable: list[Symbol], amount: int) -> list[int]:
         """Doubles the least size or halves the greatest, while that brings the amount nearer."""
-        sizes, grows = start, self._work.evaluate(start) < amount
+        sizes, grows = start, self.work.evaluate(start) < amount
         while True:
             order = sorted(movable, key=lambda s: sizes[s.position], reverse=not grows)
             for symbol in order:

@@ -51,14 +51,20 @@ class VariantBuilder:
         self._fixed: set[TracedSize] = set()
 
     def build(
-        self, arguments: Sequence[Any], values: Sequence[int], now: Circumstances, growths: int
+        self,
+        arguments: Sequence[Any],
+        values: Sequence[int],
+        now: Circumstances,
+        growths: int,
+        other: Target | None = None,
     ) -> Variant:
-        """`values` are those of the traced sizes, which have outgrown `growths` other variants."""
-        target = _choose_target(self._options.target, self._device)
+        """`values` are those of the traced sizes, which have outgrown `growths` other variants.
+        Nothing is tuned for an `other` target than that of the options."""
+        target = other or _choose_target(self._options.target, self._device)
         draft = self._draft(values, now, target, _GROWTHS[min(growths, len(_GROWTHS) - 1)])
         imported, products = draft.imported, Products(target, self._options.library_calls)
         try:
-            if self._options.autotune and _can_time(target, self._device):
+            if self._options.autotune and not other and _can_time(target, self._device):
                 settings = products, self._device, arguments, draft.classes
                 imported, built = autotune(draft.import_with, *settings)
             else:
@@ -67,7 +73,7 @@ class VariantBuilder:
             if not draft.assumptions.symbols:
                 raise
             self._fixed.update(self._sizes)
-            variant = self.build(arguments, values, now, growths)
+            variant = self.build(arguments, values, now, growths, other)
             message = f"torch-mlc compiles for each value of the sizes, since for any: {error}"
             warnings.warn(message, stacklevel=1)
             return variant

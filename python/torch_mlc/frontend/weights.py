@@ -41,6 +41,11 @@ class Weights:
     def read(self) -> list[torch.Tensor]:
         return list(map(operator.getitem, self._holders, self._names))
 
+    def names(self) -> dict[int, str]:
+        """As in a `state_dict`, by the tensors' ids."""
+        named = (pair for m in self._modules[:1] for pair in m.state_dict(keep_vars=True).items())
+        return {id(tensor): name for name, tensor in reversed([*named])}
+
     def modes(self) -> tuple[bool, ...]:
         return tuple(map(_is_training, self._modules))
 

@@ -24,8 +24,13 @@ Shortcut = Callable[[Sequence[Any]], list[Any] | None]
 class Executable:
     """Safe to call from several threads."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        load = _loader(plan.target, device)
+    def __init__(
+        self,
+        plan: Plan,
+        device: torch.device,
+        load: Callable[..., launchers.Launcher] | None = None,
+    ) -> None:
+        load = load or _loader(plan.target, device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.plan, self.device = plan, device
@@ -126,6 +131,7 @@ def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Short
 
 def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher]:
     target = find_target(name)
+    load: Callable[..., launchers.Launcher]
     if not target.is_gpu:
         load, kind = launchers.load_on_cpu, "cpu"
     elif target.simulated:

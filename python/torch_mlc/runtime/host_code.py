@@ -48,18 +48,18 @@ def _linker() -> llvm.LLJIT:
 
 
 @functools.cache
-def _builtin_source() -> str:
+def builtin_source() -> str:
     return resources.files("torch_mlc.runtime").joinpath("host_builtins.ll").read_text("utf-8")
 
 
 @functools.cache
 def _builtin_names() -> list[str]:
-    return re.findall(r"^define \w+ @(__\w+)", _builtin_source(), flags=re.MULTILINE)
+    return re.findall(r"^define \w+ @(__\w+)", builtin_source(), flags=re.MULTILINE)
 
 
 @functools.cache
 def _builtins() -> llvm.ResourceTracker:
-    builder = llvm.JITLibraryBuilder().add_ir(_builtin_source())
+    builder = llvm.JITLibraryBuilder().add_ir(builtin_source())
     for name in _builtin_names():
         builder.export_symbol(name)
     return _link(builder)

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -27,10 +28,16 @@ class GpuLauncher:
         self.kernel.launch(blocks, stream, [*map(_address, tensors), *sizes])
 
 
-def load_on_cpu(kernel: Kernel, device: torch.device) -> Launcher:
+def _link_with_llvm(object_code: bytes, symbol: str) -> Any:
     from torch_mlc.runtime.host_code import HostCode  # A GPU user need not load the JIT linker.
 
-    code = HostCode(kernel.binary, kernel.name)
+    return HostCode(object_code, symbol)
+
+
+def load_on_cpu(
+    kernel: Kernel, device: torch.device, link: Callable[[bytes, str], Any] = _link_with_llvm
+) -> Launcher:
+    code = link(kernel.binary, kernel.name)
 
     def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         status = ctypes.c_int32()

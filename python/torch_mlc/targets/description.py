@@ -34,6 +34,8 @@ class Target:
     has_warpgroup_mma: bool = False
     """Whether four warps can multiply matrices that are in shared memory: `wgmma`."""
     simulated: bool = False
+    stops_at_ptx: bool = False
+    """Whether kernels are left as PTX, for the driver of a later GPU to assemble."""
 
     @property
     def row_bytes_per_block(self) -> int:
@@ -79,6 +81,10 @@ _GPUS = {
 }
 
 TARGET_NAMES = ("cpu", *_GPUS, "sim")
+
+
+# Its kernels run on every GPU: the oldest instructions, within the least shared memory.
+PORTABLE_GPU = replace(_GPUS["sm_86"], chip="sm_80", stops_at_ptx=True)
 
 
 def find_target(name: str) -> Target:

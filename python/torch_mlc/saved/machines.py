@@ -1,0 +1,50 @@
+"""Which of a file's builds this machine can run."""
+
+import platform
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_mlc.errors import LoadError
+
+# The flags of the instructions that a compiler may choose by itself.
+_INSTRUCTIONS = re.compile(r"pni|s?sse\w+|avx\w*|fma4?|f16c|bmi\d|gfni|popcnt|abm|movbe|adx|apx\w*")
+
+
+def cpu_flags() -> list[str]:
+    found = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return sorted(filter(_INSTRUCTIONS.fullmatch, found[1].split() if found else ()))
+
+
+def choose_build(
+    builds: Sequence[Any], device: torch.device | None, path: Path
+) -> tuple[Any, torch.device]:
+    """The first build is the one that was asked for."""
+    first = builds[0]
+    wanted = "cpu" if first["code"] == "elf" else "cuda"
+    device = device or torch.device(wanted)
+    if device.type != wanted:
+        raise LoadError(f"{path} was compiled for {first['target']}, and cannot run on {device}")
+    if wanted == "cpu":
+        _check_cpu(first, path)
+        return first, torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise LoadError(f"{path} was compiled for {first['target']}, and torch finds no CUDA GPU")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    major, minor = torch.cuda.get_device_capability(index)
+    have, need = 10 * major + minor, int(first["target"].removeprefix("sm_"))
+    if have < need:
+        raise LoadError(f"{path} needs {first['target']} or a newer GPU, and this is sm_{have}")
+    code = "cubin" if have == need else "ptx"
+    return next(build for build in builds if build["code"] == code), torch.device("cuda", index)
+
+
+def _check_cpu(build: Any, path: Path) -> None:
+    here = f"{platform.system()} on {platform.machine()}"
+    if build["machine"] != here:
+        raise LoadError(f"{path} was compiled for {build['machine']}, and this is {here}")
+    if missing := sorted({*build["flags"]} - {*cpu_flags()}):
+        raise LoadError(f"{path} was compiled for a CPU with {', '.join(missing)}, unlike this one")
