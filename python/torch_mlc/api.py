@@ -1,16 +1,19 @@
 """The functions that `torch_mlc` exports."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from torch_mlc.driver.build import COUNTERS, start_early
+from torch_mlc.errors import CompileError, NotOneGraph
+from torch_mlc.explaining.graphs import Graph, graph_of, graphs_under_dynamo
+from torch_mlc.explaining.page import page_of
 from torch_mlc.frontend.compiled_model import CompiledModel
-from torch_mlc.frontend.control_flow import Subgraph
-from torch_mlc.frontend.recompiles import RECOMPILES
-from torch_mlc.frontend.specialization import Specialization
+from torch_mlc.frontend.recompiles import RECOMPILES, name_of
 from torch_mlc.options import parse_options
-from torch_mlc.report import RecompileReport, Report, report_of
+from torch_mlc.report import GraphBreakReport, RecompileReport, Report
 
 
 def compile(
@@ -47,22 +50,30 @@ def explain(
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
-    """Compiles for inference as `compile` does, runs nothing, and reports each kernel with the
-    ops fused into it, and each library call with its reason."""
-    compiled = compile(model, example_args, example_kwargs, **options)
-    own = tuple(entry for entry in RECOMPILES if entry.function == compiled.function)
-    return replace(_report(compiled.inference), recompiles=own)
+    """Compiles for inference as `compile` does, and reports each kernel with the ops fused into it,
+    and each library call with its reason. With `profile=True`, it also times each.
 
-
-def _report(compiled: Specialization) -> Report:
-    """With the graphs that its calls run, such as the branches of `torch.cond`."""
-    plan, extras = compiled.plan, compiled.extras
-    graphs = {
-        slot: (extra.name, _report(extra.compiled.specialize([])))
-        for slot, extra in enumerate(extras, len(plan.arguments) - len(extras))
-        if isinstance(extra, Subgraph)
-    }
-    return report_of(plan, graphs)
+    A model that is not one graph, or that `torch.compile` has wrapped, is traced as that would, and
+    run once. The report then has its graph breaks too.
+    """
+    if not isinstance(profile := options.pop("profile", False), bool):
+        raise CompileError(f"profile must be True or False, not {profile!r}")
+    call = example_args, example_kwargs or {}
+    parts: list[Graph | GraphBreakReport] = []
+    inner = getattr(model, "_orig_mod", None) or getattr(model, "_torchdynamo_orig_callable", model)
+    if inner is model:
+        with suppress(*[NotOneGraph] * ("dynamic_shapes" not in options)):
+            parts = [graph_of(*compile(model, *call, **options)._program_for(*call), profile)]
+    if not parts:
+        parts = graphs_under_dynamo(inner, call, parse_options(options), profile)
+    steps = [s for p in parts for s in (p.report().steps if isinstance(p, Graph) else [p])]
+    target = next((p.compiled.target.name for p in parts if isinstance(p, Graph)), "no target")
+    own = tuple(entry for entry in RECOMPILES if entry.function == name_of(inner))
+    report, title = (
+        Report(target, tuple(steps), own),
+        getattr(inner, "__name__", type(inner).__name__),
+    )
+    return replace(report, _page=cache(partial(page_of, title, report, parts)))
 
 
 def recompiles() -> list[RecompileReport]:

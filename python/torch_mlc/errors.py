@@ -13,5 +13,9 @@ class CompileError(Exception):
         self.location = location
 
 
+class NotOneGraph(CompileError):
+    """`torch.compile` can run the model, with Python around or between its graphs."""
+
+
 class LoadError(Exception):
     """A saved model is damaged, too new, or for another machine."""

@@ -1,8 +1,11 @@
 """What `torch_mlc.explain` returns: the steps of a plan, in the user's terms."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import html
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 from torch_mlc.library_functions import reasons_not_captured
 from torch_mlc.plan import PYTHON, Launch, LibraryCall, Plan
@@ -18,6 +21,8 @@ class KernelReport:
     sources: tuple[str, ...]
     refusals: tuple[str, ...] = ()
     """Why the kernel was not fused with those that it reads from."""
+    seconds: float | None = None
+    """With `profile`, its measured time."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,15 @@ class LibraryCallReport:
     """On a GPU, why the call cannot be part of a CUDA graph."""
     graphs: "tuple[tuple[str, Report], ...]" = ()
     """The compiled graphs that it calls, such as the branches of `torch.cond`, with their names."""
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class GraphBreakReport:
+    """Where Python runs between two graphs, and why."""
+
+    reason: str
+    sources: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -47,10 +61,11 @@ class RecompileReport:
 @dataclass(frozen=True)
 class Report:
     target: str
-    steps: tuple[KernelReport | LibraryCallReport, ...]
+    steps: tuple[KernelReport | LibraryCallReport | GraphBreakReport, ...]
     """In the order in which they run."""
     recompiles: tuple[RecompileReport, ...] = ()
     """Those of the same function, so far in this process."""
+    _page: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -59,6 +74,22 @@ class Report:
     @property
     def library_calls(self) -> list[LibraryCallReport]:
         return [step for step in self.steps if isinstance(step, LibraryCallReport)]
+
+    @property
+    def graph_breaks(self) -> list[GraphBreakReport]:
+        return [step for step in self.steps if isinstance(step, GraphBreakReport)]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes one page that needs nothing else. Making it compiles the graph once more."""
+        if self._page is None:
+            raise ValueError("only a report that torch_mlc.explain returned has a page")
+        Path(path).write_text(self._page(), encoding="utf-8")
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks. The frame keeps the page's styles and script to itself."""
+        size = "width: 100%; height: 720px; border: 0"
+        page = html.escape(self._page()) if self._page else None
+        return page and f'<iframe sandbox="allow-scripts" style="{size}" srcdoc="{page}"></iframe>'
 
     def __str__(self) -> str:
         return "\n".join([*self._lines(), *map(str, self.recompiles)])
@@ -70,13 +101,16 @@ class Report:
             kernels += f" ({distinct} distinct)"
         yield f"{kernels} and {_counted(len(self.library_calls), 'library call')} for {self.target}"
         for number, step in enumerate(self.steps, 1):
-            if isinstance(step, KernelReport):
-                yield f"{number:4}. kernel {step.name}"
+            if isinstance(step, GraphBreakReport):
+                yield f"{number:4}. graph break"
+                yield f"        because {step.reason}"
+            elif isinstance(step, KernelReport):
+                yield f"{number:4}. kernel {step.name}{_timed(step.seconds)}"
                 yield f"        fuses {', '.join(step.torch_ops) or 'a copy'}"
                 for refusal in step.refusals:
                     yield f"        apart from a kernel that it reads, because {refusal}"
             else:
-                yield f"{number:4}. library call {step.op}"
+                yield f"{number:4}. library call {step.op}{_timed(step.seconds)}"
                 yield f"        because {step.reason}"
                 if step.not_captured:
                     yield f"        runs between CUDA graphs, because {step.not_captured}"
@@ -88,22 +122,31 @@ class Report:
                 yield from (f"        {line}" for line in f"{name}: {graph}".splitlines())
 
 
+def _timed(seconds: float | None) -> str:
+    return "" if seconds is None else f": {1e6 * seconds:.1f} µs"
+
+
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def report_of(plan: Plan, graphs: Mapping[int, tuple[str, Report]] | None = None) -> Report:
-    """`graphs` has the arguments that are compiled graphs, by their slots."""
+def report_of(
+    plan: Plan,
+    graphs: Mapping[int, tuple[str, Report]] | None = None,
+    seconds: Sequence[float] = (),
+) -> Report:
+    """`graphs` has the arguments that are compiled graphs, by their slots. `seconds` has the time
+    of each of the plan's steps, or is empty."""
     steps: list[KernelReport | LibraryCallReport] = []
     target = find_target(plan.target)
     refused = reasons_not_captured(plan) if target.is_gpu and not target.simulated else {}
     for number, step in enumerate(plan.steps):
+        time = seconds[number] if seconds else None
         if isinstance(step, Launch):
-            steps.append(
-                KernelReport(step.kernel.name, step.torch_ops, step.sources, step.refusals)
-            )
+            notes = step.torch_ops, step.sources, step.refusals
+            steps.append(KernelReport(step.kernel.name, *notes, time))
         elif isinstance(step, LibraryCall):
             name, why_not = step.function.removeprefix(PYTHON), refused.get(number)
             called = tuple(graphs[slot] for slot in step.operands if graphs and slot in graphs)
-            steps.append(LibraryCallReport(name, step.reason, step.sources, why_not, called))
+            steps.append(LibraryCallReport(name, step.reason, step.sources, why_not, called, time))
     return Report(plan.target, tuple(steps))

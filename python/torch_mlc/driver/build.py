@@ -64,6 +64,18 @@ def text_at(
         return Build(source, target, progress).run_one(job, f"lowering to {level}")
 
 
+def details_of(
+    source: bytes, target: Target, schedules: jobs.Schedules, sizes: tuple[int, ...]
+) -> tuple[jobs.GraphDetails, list[jobs.KernelDetails]]:
+    with Progress() as progress:
+        build, kernels = Build(source, target, progress), dict[int, jobs.KernelDetails]()
+        graph = build.run_one(jobs.InspectGraph(source, target, schedules), "inspecting the graph")
+        batch = [jobs.InspectKernel(part.source, target, sizes) for part in graph.kernels]
+        progress.activity = "inspecting the kernels"
+        build.run(batch, kernels.__setitem__)
+        return graph, [kernels[number] for number in range(len(batch))]
+
+
 class Build:
     """The steps of compiling one graph."""
 

@@ -6,6 +6,7 @@ from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.plan import Kernel, Plan, TensorSpec
 from torch_mlc.targets.description import Target
+from torch_mlc.targets.sass import Resources
 
 # Between stages, an error is about the request itself, such as a level that does not exist.
 NO_STAGE = ""
@@ -71,6 +72,20 @@ class PrintSource(Job):
 
 
 @dataclass(frozen=True)
+class InspectGraph(Job):
+    """Gives `GraphDetails`."""
+
+    schedules: Schedules
+
+
+@dataclass(frozen=True)
+class InspectKernel(Job):
+    """Gives the `KernelDetails` of the module of one kernel, for these symbolic sizes."""
+
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class KernelPart:
     source: bytes
     digest: str
@@ -102,6 +117,26 @@ class Candidates:
 
 
 @dataclass(frozen=True)
+class GraphDetails:
+    """`levels` has the text of each, and `seconds` the time of each pass."""
+
+    levels: dict[str, str]
+    seconds: dict[str, float]
+    kernels: tuple[KernelPart, ...]
+
+
+@dataclass(frozen=True)
+class KernelDetails:
+    name: str
+    schedule: Schedule | DotSchedule
+    levels: dict[str, str]
+    seconds: dict[str, float]
+    bytes_moved: int
+    operations: int
+    resources: Resources | None
+
+
+@dataclass(frozen=True)
 class Ready:
     """A worker's first message."""
 
@@ -117,7 +152,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class Done:
-    result: Parts | Candidates | tuple[Kernel, ...] | Plan | str | None
+    result: (
+        Parts | Candidates | GraphDetails | KernelDetails | tuple[Kernel, ...] | Plan | str | None
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch_mlc.compiler import Announce
 from torch_mlc.driver import jobs
 from torch_mlc.driver.alternatives import with_alternatives
 from torch_mlc.driver.candidates import list_candidates, remove_checks, set_schedules
+from torch_mlc.driver.inspection import inspect_graph, inspect_kernel
 from torch_mlc.driver.splitting import split_module
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.context import mlir_context, print_module
@@ -57,6 +58,10 @@ def carry_out(job: jobs.Job, announce: Announce) -> Any:
                 return _print_level(module, job, job.level, announce)
             case jobs.DumpLevels():
                 return _dump_levels(module, job, announce)
+            case jobs.InspectGraph():
+                return inspect_graph(module, job)
+            case jobs.InspectKernel():
+                return inspect_kernel(module, job)
             case jobs.PrintSource():
                 announce("the printer")
                 return print_module(module, locations=True)

@@ -15,6 +15,7 @@ from torch_mlc.frontend.aliasing import SharedStorage
 from torch_mlc.frontend.arguments import Arguments
 from torch_mlc.frontend.dynamic_shapes import Dims
 from torch_mlc.frontend.export import Exported, export
+from torch_mlc.frontend.functionalize import Functionalized
 from torch_mlc.frontend.recompiles import name_of, note
 from torch_mlc.frontend.saving import Saveable, save
 from torch_mlc.frontend.specialization import Specialization
@@ -125,6 +126,14 @@ class CompiledModel:
     def ir(self, level: str) -> str:
         """The inference graph of the examples, at a level such as "linalg", "tiled" or "ptx"."""
         return self.inference.ir(level)
+
+    def _program_for(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Functionalized, list[Any]]:
+        """What such a call runs for inference, and on which arguments."""
+        with torch.no_grad():
+            trace, tensors = self._select(*self._arguments.split(args, kwargs))
+        return trace.exported.program, trace.exported.constants + tensors
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the inference graph of the examples, with the weights as they are now, to one

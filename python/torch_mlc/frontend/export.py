@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from torch_mlc.errors import CompileError
+from torch_mlc.errors import CompileError, NotOneGraph
 from torch_mlc.frontend.distributed_export import exporting_collectives, refuse_process_groups
 from torch_mlc.frontend.dynamic_shapes import Dims, ShapeGuards, for_export
 from torch_mlc.frontend.functionalize import Functionalized, functionalize
@@ -59,7 +59,7 @@ def export(
             )
     except GuardOnDataDependentSymNode as error:
         message = f"the model branches on a tensor's value, so it is not one graph; {_USE_DYNAMO}"
-        raise CompileError(message) from error
+        raise NotOneGraph(message) from error
     module = exported.graph_module
     refuse_process_groups(module.graph)
     # These restate the dtypes and devices that were traced, which are checked at each call.
@@ -109,7 +109,7 @@ class _Flattened(nn.Module):
                 result = function(*tensors)
             if layouts != list(map(_shape_and_strides, tensors)):
                 message = "the model changes an argument's shape or strides in place"
-                raise CompileError(f"{message}, which a graph cannot; {_USE_DYNAMO}")
+                raise NotOneGraph(f"{message}, which a graph cannot; {_USE_DYNAMO}")
             outputs, seen["rebuild"] = _flatten_result(result)
             seen["captured"] = _captured_parameters(outputs)
             return outputs
@@ -137,7 +137,7 @@ def _flatten_result(result: Any) -> tuple[tuple[Any, ...], Callable[[Sequence[An
     template = [None if i in computed else leaf for i, leaf in enumerate(leaves)]
     for leaf in template:
         if not isinstance(leaf, _CONSTANTS):
-            raise CompileError(
+            raise NotOneGraph(
                 f"the model returns a {type(leaf).__name__}, which a graph cannot; return tensors "
                 f"and containers of them, or {_USE_DYNAMO}"
             )

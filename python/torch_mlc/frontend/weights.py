@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_mlc.errors import CompileError
+from torch_mlc.errors import NotOneGraph
 
 _is_training = operator.attrgetter("training")
 
@@ -61,7 +61,7 @@ class Weights:
             for table, before in zip(self._tables, given, strict=True):
                 for name, item in table.items():
                     if isinstance(item, torch.Tensor) and item is not before.get(name):
-                        raise CompileError(
+                        raise NotOneGraph(
                             f"the model assigns a tensor to its attribute {name!r}, which a graph "
                             "cannot do; update it in place, or use torch.compile(backend='mlc')"
                         )

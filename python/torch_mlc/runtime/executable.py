@@ -53,9 +53,9 @@ class Executable:
         replay a graph for them."""
         return None if self._given is None else self._run_for(self._given)[1]
 
-    def program(self) -> Program:
-        """A new one, which the caller may alter. The plan must have no symbolic sizes."""
-        return self._bind(())
+    def program(self, sizes: Sizes = ()) -> Program:
+        """A new one, which the caller may alter."""
+        return self._bind(sizes)
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises an error that names the first argument which the plan cannot take."""

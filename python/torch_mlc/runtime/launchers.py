@@ -42,7 +42,9 @@ def load_on_cpu(
     def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         status = ctypes.c_int32()
         arguments = [*map(_address, tensors), *sizes, ctypes.addressof(status), 0, blocks]
-        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(code.address)(*arguments)
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(code.address)
+        with torch._C._profiler._RecordFunctionFast(kernel.name):
+            function(*arguments)
         if status.value & FAULT_BITS["index"]:
             raise IndexError("index out of range")
         if status.value & FAULT_BITS["division"]:

@@ -84,6 +84,7 @@ class Program:
         arguments: Sequence[Any],
         observe: Callable[[Step, Slots], None] | None = None,
         arena: Arena | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> list[Any]:
         """`observe` sees the slots after each step. With no `arena`, the run has its own."""
         slots = [*arguments, *self.spare_slots]
@@ -93,6 +94,8 @@ class Program:
             slots[ARENA] = arena or self.new_arena()
         for slot, conform, what in self._conformers:
             slots[slot] = conform(slots[slot], what)
+        if on_start:
+            on_start()
         for bound in self.steps:
             for maker in bound.makers:
                 slots[maker.slot] = maker.make(slots)

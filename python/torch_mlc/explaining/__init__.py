@@ -1,0 +1,1 @@
+"""What `torch_mlc.explain` gathers, and the page that shows it."""

@@ -1,0 +1,108 @@
+"""The compiled graphs of one call, and the breaks between them."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_mlc.errors import CompileError
+from torch_mlc.frontend.control_flow import Subgraph
+from torch_mlc.frontend.functionalize import Functionalized, functionalize
+from torch_mlc.frontend.specialization import Specialization
+from torch_mlc.frontend.weights import Weights
+from torch_mlc.options import Options
+from torch_mlc.report import GraphBreakReport, Report, report_of
+from torch_mlc.runtime.accuracy import duplicate
+from torch_mlc.runtime.executable import Executable
+from torch_mlc.runtime.profiling import step_seconds
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`seconds` has the time of each step of the plan, if it was profiled."""
+
+    compiled: Specialization
+    seconds: Sequence[float] = ()
+
+    def report(self) -> Report:
+        """With the graphs that its calls run, such as the branches of `torch.cond`."""
+        plan, extras = self.compiled.plan, self.compiled.extras
+        graphs = {
+            slot: (extra.name, Graph(extra.compiled.specialize([])).report())
+            for slot, extra in enumerate(extras, len(plan.arguments) - len(extras))
+            if isinstance(extra, Subgraph)
+        }
+        return report_of(plan, graphs, self.seconds)
+
+
+def graph_of(program: Functionalized, arguments: Sequence[Any], profile: bool) -> Graph:
+    compiled = program.forward.specialize(arguments if program.keeps_arguments else [])
+    if not profile:
+        return Graph(compiled)
+    if compiled.target.is_gpu != (compiled.device.type == "cuda"):
+        raise CompileError(f"kernels for {compiled.target.name} cannot be timed on CPU tensors")
+    if not program.keeps_arguments:
+        raise CompileError("a graph whose arguments overlap, or are of a subclass, cannot be timed")
+
+    def copies() -> list[Any]:
+        own = [duplicate(x) if n in program.mutated else x for n, x in enumerate(arguments)]
+        return own + compiled.filled_extras(own)
+
+    executable = Executable(compiled.plan, compiled.device).at(compiled.sizes)
+    return Graph(compiled, step_seconds(executable, copies))
+
+
+_FOUND = ContextVar[list[Graph | GraphBreakReport]]("found")
+
+
+def graphs_under_dynamo(
+    model: Callable[..., Any],
+    call: tuple[Sequence[Any], Mapping[str, Any]],
+    options: Options,
+    profile: bool,
+) -> list[Graph | GraphBreakReport]:
+    """Only running a model shows which graphs follow a break. It runs in eager, on copies of the
+    arguments, and its buffers and the random state are put back."""
+    buffers = [t for t in Weights(model).read() if not isinstance(t, torch.nn.Parameter)]
+    saved, (args, kwargs) = [tensor.clone() for tensor in buffers], duplicate(call)
+    found: list[Graph | GraphBreakReport] = []
+    _FOUND.set(found)
+    try:
+        with torch.no_grad(), torch.random.fork_rng():
+            torch.compile(model, backend=_backend(options, profile))(*args, **kwargs)
+    finally:
+        _FOUND.set([])
+        for tensor, old in zip(buffers, saved, strict=True):
+            tensor.data.copy_(old)
+    return found
+
+
+@cache  # Dynamo traces again for each new backend, and only so many times.
+def _backend(options: Options, profile: bool) -> Callable[..., Any]:
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        end: Any = module.compile_subgraph_reason
+        eager = fx.GraphModule(module, copy.deepcopy(module.graph))
+        program = functionalize(module, inputs, options)
+
+        def run(*arguments: Any) -> Any:
+            _FOUND.get().append(graph_of(program, arguments, profile))
+            if end.graph_break:
+                places = tuple(f"{frame.filename}:{frame.lineno}" for frame in end.user_stack[-1:])
+                _FOUND.get().append(GraphBreakReport(_reason(end.reason), places))
+            return eager(*arguments)
+
+        return run
+
+    return backend
+
+
+def _reason(text: str) -> str:
+    """Dynamo's has hints and a trace after its first line."""
+    if text.startswith("generic_jump"):
+        return "the code branches on a tensor's value"
+    return text.strip().partition("\n")[0]

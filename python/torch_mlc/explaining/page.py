@@ -1,0 +1,142 @@
+"""Fills the report's page with data. The page's script draws it, and only ever as text."""
+
+import base64
+import gzip
+import json
+import linecache
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+from torch_mlc.driver.build import details_of
+from torch_mlc.driver.jobs import KernelDetails
+from torch_mlc.explaining.graphs import Graph
+from torch_mlc.plan import Launch, LibraryCall, Plan, TensorSpec
+from torch_mlc.report import GraphBreakReport, Report
+from torch_mlc.runtime.profiling import measure_roofs
+from torch_mlc.runtime.sized_plans import with_regions_placed
+from torch_mlc.runtime.tensors import TensorLayout
+
+
+def page_of(title: str, report: Report, parts: Sequence[Graph | GraphBreakReport]) -> str:
+    data = _Data()
+    for part in parts:
+        if isinstance(part, Graph):
+            data.add_graph(part)
+        else:
+            data.add_step("break", "graph break", part.sources, reasons=[part.reason])
+    timed = [part.compiled.device for part in parts if isinstance(part, Graph) and part.seconds]
+    content = {
+        "title": title,
+        "target": report.target,
+        "recompiles": [entry.cause for entry in report.recompiles],
+        "roofs": measure_roofs(timed[0]) if timed else None,
+        **vars(data),
+    }
+    # No "<" is left, so nothing in the data can end its element.
+    text = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    page, style, script = (
+        resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
+        for suffix in ("html", "css", "js")
+    )
+    return page.replace("/*style*/", style).replace("/*script*/", script).replace("/*data*/", text)
+
+
+class _Data:
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.kernels: list[dict[str, Any]] = []
+        self.graphs: list[dict[str, Any]] = []
+        self.lines: dict[str, str] = {}
+        self.passes: Counter[str] = Counter()
+
+    def add_step(self, kind: str, name: str, sources: Sequence[str], **fields: Any) -> None:
+        for source in sources:
+            file, _, line = source.rpartition(":")
+            self.lines[source] = linecache.getline(file, int(line)).strip()
+        self.steps.append({"kind": kind, "name": name, "sources": sources, **fields})
+
+    def add_graph(self, graph: Graph) -> None:
+        compiled, sizes = graph.compiled, graph.compiled.sizes
+        whole, details = details_of(compiled.source, compiled.target, compiled.schedules, sizes)
+        numbers = {kernel.name: len(self.kernels) + n for n, kernel in enumerate(details)}
+        self.kernels += map(_kernel, details)
+        for seconds in (whole.seconds, *(kernel.seconds for kernel in details)):
+            self.passes.update(seconds)
+        plan, reports = compiled.plan, iter(graph.report().steps)
+        specs = dict(enumerate(plan.arguments)) | {s: t for x in plan.steps for s, t in x.outputs}
+        # The row of the step that made each slot's memory, and the slot that owns that memory.
+        makers: dict[int, int] = {}
+        owners = {place.slot: place.over for place in plan.places if place.over is not None}
+        last_uses: dict[int, int] = {}
+        for step in plan.steps:
+            outputs, row = [slot for slot, _ in step.outputs], len(self.steps)
+            if not isinstance(step, Launch | LibraryCall):
+                for operand in step.operands:
+                    owners[outputs[0]] = operand
+                    makers |= {outputs[0]: makers[operand]} if operand in makers else {}
+                continue
+            own: Any = next(reports)
+            shared = {
+                "seconds": own.seconds,
+                "after": sorted({makers[slot] for slot in step.operands if slot in makers}),
+                "reads": [_describe(specs[slot], sizes) for slot in step.operands],
+                "writes": [_describe(specs[slot], sizes) for slot in outputs],
+            }
+            if isinstance(step, Launch):
+                kernel = step.kernel
+                launch = [kernel.blocks.evaluate(sizes), kernel.threads, kernel.shared_bytes]
+                shared |= {"kernel": numbers[kernel.name], "launch": launch, "ops": own.torch_ops}
+                self.add_step("kernel", own.name, own.sources, reasons=own.refusals, **shared)
+            else:
+                inner = [f"{name}: {report}" for name, report in own.graphs]
+                shared |= {"outside": own.not_captured, "inner": inner}
+                self.add_step("library", own.op, own.sources, reasons=[own.reason], **shared)
+            makers |= dict.fromkeys(outputs, row)
+            for slot in (*step.operands, *outputs):
+                while slot in owners:
+                    slot = owners[slot]
+                last_uses[slot] = row
+        layouts = {slot: TensorLayout.of(spec, sizes) for slot, spec in specs.items() if spec}
+        placed = with_regions_placed(plan, layouts)
+        buffers = [
+            [
+                makers[slot],
+                last_uses[slot],
+                offset,
+                layouts[slot].bytes,
+                _describe(specs[slot], sizes),
+            ]
+            for slot, offset in _in_arena(placed)
+        ]
+        self.graphs.append(
+            {"arena": placed.arena_bytes, "buffers": buffers, "levels": _packed(whole.levels)}
+        )
+
+
+def _in_arena(plan: Plan) -> Iterator[tuple[int, int]]:
+    return ((place.slot, place.offset) for place in plan.places if place.offset is not None)
+
+
+def _describe(spec: TensorSpec | None, sizes: Sequence[int]) -> str:
+    return f"{spec.dtype}{[n.evaluate(sizes) for n in spec.shape]}" if spec else "an object"
+
+
+def _kernel(details: KernelDetails) -> dict[str, Any]:
+    return {
+        "schedule": asdict(details.schedule),
+        "resources": details.resources and asdict(details.resources),
+        "bytes": details.bytes_moved,
+        "operations": details.operations,
+        "levels": _packed(details.levels),
+    }
+
+
+def _packed(levels: dict[str, str]) -> dict[str, str]:
+    """IR is most of the page, and shrinks tenfold."""
+    return {
+        level: base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+        for level, text in levels.items()
+    }
