@@ -48,6 +48,7 @@ _BEFORE_LLVM = (
     "convert-vector-to-scf, convert-scf-to-cf"
 )
 _AFTER_LLVM = "convert-arith-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts"
+_LINE_INFO = "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
 
 
 def stages(target: Target) -> dict[str, list[Pass]]:
@@ -99,6 +100,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                     "gpu.module(convert-nvvm-to-llvm, convert-math-to-llvm, "
                     f"convert-vector-to-llvm, {_AFTER_LLVM})"
                 ),
+                *[Upstream(_LINE_INFO)] * target.has_line_info,
             ],
         }
     return shared | {

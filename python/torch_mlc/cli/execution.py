@@ -13,6 +13,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.ir.requirements import Requirement
 from torch_mlc.plan import Plan, TensorSpec
 from torch_mlc.runtime.executable import Executable
+from torch_mlc.runtime.profiling import step_seconds
 from torch_mlc.targets.description import Target, find_target
 
 
@@ -54,6 +55,17 @@ def execute(
         # For a division, the runtime gives only eager's cryptic message.
         reason = str(error).replace("ZeroDivisionError", "integer division by zero")
         raise CompileError("the program failed: " + reason.strip().partition("\n")[0]) from None
+
+
+def measure(plan: Plan, target: Target, arrays: Sequence[NDArray[Any]]) -> list[float]:
+    """The seconds of each step, on inputs that `execute` has accepted."""
+    device, pairs = _device(target), zip(arrays, plan.arguments, strict=True)
+    arguments = [_to_tensor(array, spec).to(device) for array, spec in pairs]
+
+    def copies() -> list[torch.Tensor]:
+        return [x.clone() if n in plan.written else x for n, x in enumerate(arguments)]
+
+    return step_seconds(Executable(plan, device), copies)
 
 
 def _check_sizes(sizes: Sequence[int], requirements: Sequence[Requirement]) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch_mlir import ir
 
 from torch_mlc.cli.arrays import array_bytes, read_array
+from torch_mlc.cli.benchmark import made_up_arrays, time_table
 from torch_mlc.cli.diagnostics import ArgumentParser, counted
 from torch_mlc.cli.isolation import Progress, run_isolated
 from torch_mlc.cli.output import write_outputs
@@ -44,7 +45,7 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
             shapes = [integers_attr(array.shape) for array in arrays]
             entry_function(module).attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get(shapes)
         # These load torch and LLVM, which takes seconds: mistakes above are answered sooner.
-        from torch_mlc.cli.execution import choose_target, execute
+        from torch_mlc.cli.execution import choose_target, execute, measure
         from torch_mlc.compiler import build_plan
 
         target = choose_target(options.target or recorded_target(module))
@@ -56,6 +57,12 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
             assertions = read_requirements(entry_function(module), ASSERTIONS)
 
     count = len(plan.results) - len(assertions)
+    if options.benchmark and target.simulated:
+        raise CompileError("the simulator's time says nothing: use a GPU or cpu with --benchmark")
+    if options.benchmark and not options.input:
+        with _blaming(source):
+            arrays = made_up_arrays(plan)
+        options.input = [source.name] * len(arrays)
     _check_counts(options, len(plan.arguments), count)
     with _blaming(source), progress.stage("the compiled program"):
         results = execute(plan, target, arrays, options.input, requirements)
@@ -64,8 +71,12 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
             raise CompileError(assertion.message, assertion.location)
     if options.output:
         write_outputs(dict(zip(options.output, map(array_bytes, results[:count]), strict=True)))
-    else:
+    elif not options.benchmark:
         write_outputs({"-": "".join(map(_describe, range(count), results)).encode()})
+    if options.benchmark:
+        with progress.stage("the compiled program"):
+            table = time_table(plan, measure(plan, target, arrays))
+        write_outputs({"-": "".join(table).encode()})
     return 0
 
 
@@ -101,6 +112,11 @@ def _parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
         "--target",
         metavar="NAME",
         help="cpu, sm_80, sm_90, ... (default: the GPU if there is one, else cpu)",
+    )
+    parser.add_argument(
+        "--benchmark",
+        action="store_true",
+        help="print the time of each kernel; without --input, on made-up inputs",
     )
     options = parser.parse_args(arguments)
     files = [os.path.realpath(path) for path in options.output if path != os.devnull]

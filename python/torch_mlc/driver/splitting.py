@@ -16,11 +16,14 @@ from torch_mlc.ir.module import fused_kernels
 from torch_mlc.ir.rewriting import attributes_of, erase
 
 
-def split_module(module: ir.Module) -> Parts:
-    """Leaves only the declarations of the kernels in `module`."""
+def split_module(module: ir.Module, keeps_lines: bool = False) -> Parts:
+    """Leaves only the declarations of the kernels in `module`. If a kernel's code `keeps_lines`,
+    the like of it from other lines is another kernel."""
     parts = []
     for kernel in fused_kernels(module):
-        parts.append(_part(kernel, attributes_of(module.operation)))
+        part = _part(kernel, attributes_of(module.operation))
+        digest = hashlib.sha256(part.source).hexdigest() if keeps_lines else part.digest
+        parts.append(KernelPart(part.source, digest))
         with ir.InsertionPoint(kernel), kernel.location:
             builder.create("func.func", attributes=attributes_of(kernel), regions=1)
         erase(kernel)

@@ -34,7 +34,7 @@ def carry_out(job: jobs.Job, announce: Announce) -> Any:
                 later = (ChooseSchedule,)
                 pipeline.lower(module, job.target, "fused", instrument=instrument, without=later)
                 announce("the split into kernels")
-                return split_module(module)
+                return split_module(module, job.target.has_line_info)
             case jobs.WarmUp():
                 return read_libdevice()
             case jobs.BuildKernel():

@@ -24,7 +24,8 @@ class StoredOperands:
         if storage is None:
             return view
         if storage not in self._stored:
-            self._stored[storage] = graph_builder.materialize(*storage)
+            with ir.Location.unknown():  # The kernel that stores it does none of the product.
+                self._stored[storage] = graph_builder.materialize(*storage)
         mapping = {storage.value: self._stored[storage]}
         levels = through_views(view, identity_index(self._shapes.of(view)), self._shapes)
         chain = [level.value for level in levels]

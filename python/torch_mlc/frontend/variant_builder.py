@@ -1,7 +1,9 @@
 """Compiles a graph for one call, and for as many others as it can."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,6 +63,8 @@ class VariantBuilder:
         """`values` are those of the traced sizes, which have outgrown `growths` other variants.
         Nothing is tuned for an `other` target than that of the options."""
         target = other or _choose_target(self._options.target, self._device)
+        if os.environ.get("MLC_LINE_INFO") == "1" and target.is_gpu and not target.simulated:
+            target = replace(target, has_line_info=True)
         draft = self._draft(values, now, target, _GROWTHS[min(growths, len(_GROWTHS) - 1)])
         imported, products = draft.imported, Products(target, self._options.library_calls)
         try:

@@ -9,7 +9,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Atom, Expr, FloorDiv, Index, Mod, Symbol, as_expr
 from torch_mlc.ir.builder import integer_attr
 from torch_mlc.ir.memo import remembered
-from torch_mlc.ir.symbols import size_symbols as size_symbols
+from torch_mlc.ir.symbols import size_symbols
 
 
 def apply_map(

@@ -34,6 +34,8 @@ class Target:
     has_warpgroup_mma: bool = False
     """Whether four warps can multiply matrices that are in shared memory: `wgmma`."""
     simulated: bool = False
+    has_line_info: bool = False
+    """Whether a GPU's code says which line of the user's program each instruction is for."""
     stops_at_ptx: bool = False
     """Whether kernels are left as PTX, for the driver of a later GPU to assemble."""
 

@@ -34,6 +34,7 @@ def assemble(ptx: str, target: Target) -> bytes:
     command = [
         str(toolkit.ptxas()),
         f"--gpu-name={target.chip}",
+        *["--generate-line-info"] * target.has_line_info,
         "kernel.ptx",
         "-o",
         "kernel.cubin",

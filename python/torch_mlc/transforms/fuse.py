@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlc_dialects import DomainAttr
-from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
 from torch_mlc.analysis.fusion_groups import FusionGroups
 from torch_mlc.analysis.memory import is_in_memory, memory_root
+from torch_mlc.analysis.naming import describe, location_of
 from torch_mlc.analysis.nodes import Node
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.placement import Order
@@ -41,7 +41,6 @@ from torch_mlc.ir.rewriting import (
     clone,
     erase,
     is_unused,
-    nested_operations,
     operations,
     produced_by,
     producer,
@@ -91,7 +90,7 @@ class _Outliner:
         self.ops = operations(body(entry))
         self.sizes = size_arguments(entry)
         self.callees = functions(module)
-        self.names = set(self.callees)
+        self.names = {name.rpartition("_")[2]: name for name in self.callees}
         # Values of the old function, and what stands for them in the new.
         self.current: dict[ir.Value, ir.Value] = {}
         self.copies: dict[ir.Value, ir.Value] = {}
@@ -215,7 +214,7 @@ class _Outliner:
         read = {value for anchor in node.anchors for value, _ in anchor.reads}
         read.update(value for write in node.writes for value in write.operands)
         inputs = list(dict.fromkeys(v for op in ops for v in used_values(op) if v in read - own))
-        location = ir.Location.fused([op.location for op in ops if op.name != "arith.constant"])
+        location = location_of(ops)
         nodes = [self.nodes[value] for value in results]
         with location:
             kernel = self._build_kernel(node, ops, inputs, results)
@@ -288,13 +287,13 @@ class _Outliner:
 
     def _keep_one_copy(self, kernel: ir.Operation) -> str:
         text = kernel.get_asm(use_local_scope=True, assume_verified=True)
-        name = f"{_describe(kernel)}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
-        if name in self.names:
+        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+        if digest in self.names:
             erase(kernel)
         else:
-            kernel.attributes["sym_name"] = ir.StringAttr.get(name)
-            self.names.add(name)
-        return name
+            self.names[digest] = f"{describe(kernel)}_{digest}"
+            kernel.attributes["sym_name"] = ir.StringAttr.get(self.names[digest])
+        return self.names[digest]
 
 
 def _in_order_of_use(node: Node) -> list[ir.Operation]:
@@ -328,14 +327,3 @@ def _copy_of_input(argument: ir.Value, spec: TensorSpec) -> ir.Value:
     order = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].typical)
     copy.owner.attributes[ORDER] = ir.ArrayAttr.get([builder.integers_attr(order)])
     return copy
-
-
-def _describe(kernel: ir.Operation) -> str:
-    """A name for profilers: the kind of kernel, and its most telling ops."""
-    ops = list(nested_operations(kernel))
-    names = [op.name.removeprefix("math.") for op in ops if op.name.startswith("math.")]
-    names += ["gather" for op in ops if op.name == "tensor.extract"]
-    names += [op.name.removeprefix("mlc.") for op in ops if op.name in ("mlc.scan", "mlc.scatter")]
-    kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
-    kind = next((op.name.removeprefix("mlc.") for op in ops if op.name in PRODUCT_OPS), kind)
-    return "_".join([kind, *list(dict.fromkeys(names))[:3]])

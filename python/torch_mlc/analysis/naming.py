@@ -1,0 +1,47 @@
+"""What a kernel is called in profiles and reports, and which of the user's ops it stands for."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
+from torch_mlc.ir.casts import implicit_cast
+from torch_mlc.ir.locations import origins
+from torch_mlc.ir.rewriting import nested_operations
+
+_MOST_WORDS = 3
+# These say nothing, or no more than the kind of kernel does.
+_SILENT = {
+    *("view", "unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
+    *("slice", "select", "split", "split_with_sizes", "alias", "detach", "getitem"),
+    *("mm", "addmm", "bmm", "baddbmm", "attention"),
+}
+# These name a kernel only if it has nothing better.
+_PLAIN = {"add", "sub", "mul", "div", "neg", "pow", "clone", "to_copy", "copy", "arange", "full"}
+
+
+def location_of(ops: Sequence[ir.Operation]) -> ir.Location:
+    """Constants and casts are shared among ops, and so have the location of any one of them."""
+    telling = [op for op in ops if op.name not in ("arith.constant", "tensor.empty")]
+    own = [op for op in telling if implicit_cast(op, "arith.extf") is None]
+    return ir.Location.fused([op.location for op in own or telling])
+
+
+def describe(kernel: ir.Operation) -> str:
+    """The kind of kernel, and its most telling ops: the user's, or else those of MLIR."""
+    ops = list(nested_operations(kernel))
+    kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
+    kind = next((op.name.removeprefix("mlc.") for op in ops if op.name in PRODUCT_OPS), kind)
+    if traced := [_word(origin.torch_op) for origin in sorted(origins(kernel.location))]:
+        spoken = [word for word in traced if word not in _SILENT and word.isidentifier()]
+        words = [word for word in spoken if word not in _PLAIN] or spoken
+    else:
+        words = [op.name.removeprefix("math.") for op in ops if op.name.startswith("math.")]
+        words += ["gather" for op in ops if op.name == "tensor.extract"]
+        words += [op.name[4:] for op in ops if op.name in ("mlc.scan", "mlc.scatter")]
+    return "_".join([kind, *list(dict.fromkeys(words))[:_MOST_WORDS]])
+
+
+def _word(torch_op: str) -> str:
+    name = torch_op.rpartition(".")[2].strip("_").removeprefix("native_").removeprefix("fused_")
+    return name.partition("_legit")[0]
