@@ -12,6 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.llvm import translate_module_to_llvmir
 
 from torch_mlc import pipeline
+from torch_mlc.analysis.naming import names_need_locations
 from torch_mlc.ir.context import mlir_context, print_module
 from torch_mlc.ir.locations import error_at, error_from_mlir
 from torch_mlc.ir.module import code_modules
@@ -78,7 +79,9 @@ def build_kernels(
 
 def print_level(module: ir.Module, target: Target, level: str) -> str:
     """The text of a module that has been lowered as far as `level` needs."""
-    return emit_text(module, target, level) if level in _TEXT_LEVELS else print_module(module)
+    if level in _TEXT_LEVELS:
+        return emit_text(module, target, level)
+    return print_module(module, locations=names_need_locations(module))
 
 
 def emit_text(module: ir.Module, target: Target, level: str) -> str:

@@ -7,6 +7,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
 from torch_mlc.ir.casts import implicit_cast
 from torch_mlc.ir.locations import origins
+from torch_mlc.ir.module import KERNEL, code_modules, functions
 from torch_mlc.ir.rewriting import nested_operations
 
 _MOST_WORDS = 3
@@ -25,6 +26,13 @@ def location_of(ops: Sequence[ir.Operation]) -> ir.Location:
     telling = [op for op in ops if op.name not in ("arith.constant", "tensor.empty")]
     own = [op for op in telling if implicit_cast(op, "arith.extf") is None]
     return ir.Location.fused([op.location for op in own or telling])
+
+
+def names_need_locations(module: ir.Module) -> bool:
+    """Whether the module's text, without its locations, would give kernels of other names."""
+    if code_modules(module) or any(KERNEL in f.attributes for f in functions(module).values()):
+        return False
+    return any(any(origins(op.location)) for op in nested_operations(module.operation))
 
 
 def describe(kernel: ir.Operation) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.naming import names_need_locations
 from torch_mlc.cli.diagnostics import Diagnostic
 from torch_mlc.cli.isolation import Progress
 from torch_mlc.cli.opt_arguments import Options
@@ -109,7 +110,7 @@ class Driver:
         module.operation.print(
             file=text,
             binary=True,
-            enable_debug_info=self._options.mlir_print_debuginfo,
+            enable_debug_info=self._options.mlir_print_debuginfo or names_need_locations(module),
             print_generic_op_form=self._options.mlir_print_op_generic,
             use_local_scope=self._options.mlir_print_local_scope,
             assume_verified=True,

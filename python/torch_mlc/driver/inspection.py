@@ -37,9 +37,9 @@ class _Clock:
 
 
 def inspect_graph(module: ir.Module, job: jobs.InspectGraph) -> jobs.GraphDetails:
-    clock, levels = _Clock(), {"torch": print_module(module)}
+    clock, levels = _Clock(), {"torch": compiler.print_level(module, job.target, "torch")}
     clock.lower(module, job, "linalg")
-    levels["linalg"] = print_module(module)
+    levels["linalg"] = compiler.print_level(module, job.target, "linalg")
     clock.lower(module, job, "fused")
     set_schedules(module, job.schedules)
     parts = split_module(module)
