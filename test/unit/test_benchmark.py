@@ -5,7 +5,7 @@ import torch
 from tools.benchmark import matmuls, table
 from tools.benchmark.accuracy import Reference
 from tools.benchmark.plot import Point, draw
-from tools.benchmark.workloads import WORKLOADS
+from tools.benchmark.workloads import WORKLOADS, Scale
 
 import torch_mlc
 
@@ -14,7 +14,7 @@ import torch_mlc
 @torch.no_grad()
 def test_eager_matches_and_a_tenth_more_does_not(name):
     torch.manual_seed(0)
-    workload = WORKLOADS[name](small=True)
+    workload = WORKLOADS[name](Scale.SMALL)
     reference = Reference(workload.program, workload.make_arguments(), workload.trains)
     workload.program(*workload.make_arguments())  # As timing does, this changes the buffers.
     assert reference.judge(workload.program).matches
@@ -24,7 +24,7 @@ def test_eager_matches_and_a_tenth_more_does_not(name):
 
 @torch.no_grad()
 def test_a_cache_that_is_not_updated_does_not_match():
-    workload = WORKLOADS["llama_1b_decode"](small=True)
+    workload = WORKLOADS["llama_1b_decode"](Scale.SMALL)
     model, arguments = workload.program, workload.make_arguments()
     saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     result = model(*arguments)
@@ -41,7 +41,7 @@ def test_saved_rows_rewrite_only_the_table(tmp_path, run_tool):
 
     text = page.read_text()
     assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
-    assert f"CPU, torch {torch.__version__}" in text
+    assert f"threads, torch {torch.__version__}" in text
     assert all(row.speed() in text for row in table.load_rows(rows))
     assert "| 1 + 0 |" in text
 

@@ -15,7 +15,7 @@ import torch
 from . import table
 from .measure import BACKENDS, measure
 from .turns import in_turns
-from .workloads import GROUPS, WORKLOADS
+from .workloads import GROUPS, WORKLOADS, Scale
 
 _PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
 
@@ -38,8 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         choices=BACKENDS,
         default=["eager", "inductor", "mlc", "mlc-direct"],
     )
-    add("--device", choices=["cuda", "cpu"], default="cuda")
-    add("--scale", choices=["full", "small"], default="full")
+    add("--device", choices=["cuda", "cpu"], help="default: the GPU, if there is one")
+    add("--scale", type=Scale, choices=[*Scale], help="default: full on a GPU, and otherwise cpu")
     add("--together", action="store_true", help="compile all workloads at once, a process each")
     add("--json", type=Path, metavar="FILE", help="save the rows here, after each workload")
     add("--from-json", type=Path, nargs="+", metavar="FILE", help="read rows; measure nothing")
@@ -58,7 +58,7 @@ def _select(names: list[str]) -> list[str]:
 
 
 def _measure(names: list[str], options: argparse.Namespace) -> list[table.Row]:
-    cases = [(name, options.backends, options.device, options.scale == "small") for name in names]
+    cases = [(name, options.backends, options.device, options.scale) for name in names]
     rows: list[table.Row] = []
     for measured in in_turns(measure, cases) if options.together else starmap(measure, cases):
         print(*measured, sep="\n", flush=True)
@@ -73,11 +73,13 @@ def _measure(names: list[str], options: argparse.Namespace) -> list[table.Row]:
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    options.scale = options.scale or (Scale.FULL if options.device == "cuda" else Scale.CPU)
     try:  # Find every mistake before minutes are spent on measuring.
         names = _select(options.names)
         rows = [row for path in options.from_json or [] for row in table.load_rows(path)]
         if not options.from_json and options.device == "cuda" and not torch.cuda.is_available():
-            raise ValueError("torch finds no GPU; try --device cpu --scale small")
+            raise ValueError("torch finds no GPU; try --device cpu")
         if options.write:
             table.split_page(options.page)
         if options.json:

@@ -2,11 +2,13 @@
 
 import itertools
 import random
+import re
 import statistics
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from .accuracy import Reference
 from .table import Row
 from .turns import Turn
-from .workloads import WORKLOADS, Arguments, Workload
+from .workloads import WORKLOADS, Arguments, Scale, Workload
 
 # The arguments of torch.compile. `eager` and `mlc-direct` (torch_mlc.compile) do without it.
 _TORCH_COMPILE: dict[str, dict[str, Any]] = {
@@ -33,25 +35,25 @@ _TURNS = 15
 _SECONDS_A_TURN = 0.04
 
 
-def copy_bytes_per_second(device: str, *, small: bool) -> float:
-    source, destination = torch.randn(2, 1 << (20 if small else 28), device=device)
+def copy_bytes_per_second(device: str, scale: Scale) -> float:
+    source, destination = torch.randn(2, 1 << scale.pick(28, 25, 20), device=device)
     return 2 * source.nbytes / min(_time(destination.copy_, [(source,)], 10) for _ in range(3))
 
 
 @torch.no_grad()
 def measure(
-    name: str, backends: Sequence[str], device: str, small: bool, turn: Turn | None = None
+    name: str, backends: Sequence[str], device: str, scale: Scale, turn: Turn | None = None
 ) -> list[Row]:
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.device(device):
-        workload = WORKLOADS[name](small)
+        workload = WORKLOADS[name](scale)
         # With two sets, no backend gains from seeing the same addresses in every call.
         inputs = [workload.make_arguments(), workload.make_arguments()]
     torch.set_grad_enabled(workload.trains)
     reference = Reference(workload.program, inputs[1], workload.trains)
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    setup = card, str(torch.__version__), "small" if small else "full"
+    card = torch.cuda.get_device_name() if device == "cuda" else _processor()
+    setup = card, str(torch.__version__), scale.value
     rows = [Row(*setup, name, backend) for backend in backends]
     ready = []
     for row in rows:
@@ -70,13 +72,19 @@ def measure(
     moved = workload.weight_bytes + sum(x.nbytes for x in inputs[0])
     moved += workload.program(*inputs[0]).nbytes
     with turn.take() if turn else nullcontext():
-        copy_rate = copy_bytes_per_second(device, small=small)
-        times = _time_all([run for _, run in ready], inputs)
+        copy_rate = copy_bytes_per_second(device, scale)
+        times = time_in_turns([run for _, run in ready], inputs)
     for (row, _), seconds in zip(ready, times, strict=True):
         row.microseconds = seconds * 1e6
         if workload.memory_bound:
             row.percent_of_copy = 100 * moved / seconds / copy_rate
     return rows
+
+
+def _processor() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    kind = torch.backends.cpu.get_cpu_capability()
+    return f"{model[1] if model else 'CPU'} ({kind}), {torch.get_num_threads()} threads"
 
 
 def _prepare(
@@ -90,11 +98,12 @@ def _prepare(
     return workload.step(run)
 
 
-def _time_all(runs: Sequence[Callable[..., Tensor]], inputs: list[Arguments]) -> list[float]:
+def time_in_turns(runs: Sequence[Callable[..., Tensor]], inputs: list[Arguments]) -> list[float]:
     """Taking turns spreads any drift of the clocks over all backends. The order is shuffled,
     because a backend that follows a hungry one finds the card slowed down."""
     usual = [min(_time(run, inputs, 6) for _ in range(2)) for run in runs]
-    calls = [min(max(int(_SECONDS_A_TURN / seconds), 10), 2000) for seconds in usual]
+    fewest = 10 if inputs[0][0].is_cuda else 4
+    calls = [min(max(int(_SECONDS_A_TURN / seconds), fewest), 2000) for seconds in usual]
     times: list[list[float]] = [[] for _ in runs]
     chance = random.Random(0)
     for _ in range(_TURNS):

@@ -16,8 +16,8 @@ from torch import Tensor
 import torch_mlc
 
 from .accuracy import Reference
-from .measure import _time_all
-from .workloads import WORKLOADS, Arguments
+from .measure import time_in_turns
+from .workloads import WORKLOADS, Arguments, Scale
 
 _Shape = tuple[int, int]
 _NUMBERS = itertools.count()
@@ -40,7 +40,7 @@ def _compiled(model: Callable[..., Tensor], **settings: Any) -> Callable[..., Te
 @torch.no_grad()
 def compare(device: str, small: bool, count: int) -> Iterator[str]:
     with torch.device(device):
-        model = WORKLOADS["bert_b1"](small).program
+        model = WORKLOADS["bert_b1"](Scale.SMALL if small else Scale.FULL).program
     batches, lengths = (range(2, 5), range(2, 9)) if small else (range(2, 33), range(16, 513))
     shapes = random.Random(0).sample([(b, n) for b in batches for n in lengths], count)
     by_size = sorted(shapes, key=lambda shape: shape[0] * shape[1])
@@ -59,7 +59,7 @@ def compare(device: str, small: bool, count: int) -> Iterator[str]:
         for name, run in timed.items():
             if not all(reference.judge(run).matches for _ in range(6)):
                 raise AssertionError(f"{name} is wrong for the shape {shape}")
-        times = zip(timed, _time_all([*timed.values()], inputs), strict=True)
+        times = zip(timed, time_in_turns([*timed.values()], inputs), strict=True)
         yield f"{shape}: " + "; ".join(f"{name} {1e6 * seconds:.0f} µs" for name, seconds in times)
 
 

@@ -1,23 +1,29 @@
-"""Times the first call of a model, and measures its GPU memory, in a process for each backend.
+"""Times the first call of a model in a process for each backend. On a GPU, also gives its memory.
 
 python -m tools.benchmark.startup gpt2_b1 bert_b1 resnet50_b1 gpt2_train
 """
 
 import argparse
 import gc
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .measure import compile_with
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS, Arguments, Scale
 
 # The second `mlc` finds the cache that the first one filled.
-_BACKENDS = ("trace-only", "inductor", "reduce-overhead", "mlc", "mlc")
+_BACKENDS = {
+    "cuda": ("trace-only", "inductor", "reduce-overhead", "mlc", "mlc"),
+    "cpu": ("trace-only", "inductor", "mlc", "mlc"),
+}
 _CACHES = ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -32,37 +38,47 @@ def _peak_mib() -> str:
     return f"{torch.cuda.max_memory_reserved() >> 20} ({torch.cuda.max_memory_allocated() >> 20})"
 
 
-@torch.no_grad()
-def _measure(name: str, backend: str) -> None:
-    """Gets ready, and then waits for a line of input, so that only one process works at a time."""
-    with torch.device("cuda"):
-        workload = WORKLOADS[name](False)
-        inputs = [workload.make_arguments(), workload.make_arguments()]
-    torch.set_grad_enabled(workload.trains)
-    workload.step(workload.program)(*inputs[0])  # Loads the libraries, which every backend needs.
-    _reset_peak()
-    resident = _peak_mib()
-    print("ready", flush=True)
-    sys.stdin.readline()
-    start = time.perf_counter()
-    run = workload.step(compile_with(backend, workload.program, inputs[0], not workload.trains))
-    run(*inputs[0])
-    torch.cuda.synchronize()
-    seconds, peaks = time.perf_counter() - start, []
+def _later_peaks(run: Callable[..., Any], inputs: list[Arguments]) -> str:
+    peaks = []
     for _ in range(2):
         for arguments in inputs * 5:
             run(*arguments)
         peaks.append(_peak_mib())
         _reset_peak()
-    line = f"{name:<14} {backend:<16} first call {seconds:5.2f} s; MiB reserved (allocated):"
-    line += f" {resident} before, at most {peaks[0]} in the first calls, {peaks[1]} later"
+    return f"at most {peaks[0]} in the first calls, {peaks[1]} later"
+
+
+@torch.no_grad()
+def _measure(name: str, backend: str, device: str) -> None:
+    """Gets ready, and then waits for a line of input, so that only one process works at a time."""
+    is_gpu = device == "cuda"
+    with torch.device(device):
+        workload = WORKLOADS[name](Scale.FULL if is_gpu else Scale.CPU)
+        inputs = [workload.make_arguments(), workload.make_arguments()]
+    torch.set_grad_enabled(workload.trains)
+    workload.step(workload.program)(*inputs[0])  # Loads the libraries, which every backend needs.
+    if is_gpu:
+        _reset_peak()
+        resident = _peak_mib()
+    print("ready", flush=True)
+    sys.stdin.readline()
+    start = time.perf_counter()
+    run = workload.step(compile_with(backend, workload.program, inputs[0], not workload.trains))
+    run(*inputs[0])
+    if is_gpu:
+        torch.cuda.synchronize()
+    line = f"{name:<14} {backend:<16} first call {time.perf_counter() - start:5.2f} s"
+    if is_gpu:
+        line += f"; MiB reserved (allocated): {resident} before, {_later_peaks(run, inputs)}"
     if package := sys.modules.get("torch_mlc"):
         line += f"; {package.counters()['kernels_compiled']} kernels compiled"
     print(line, flush=True)
 
 
 def _start(name: str, backend: str, folder: str) -> subprocess.Popen[str]:
-    caches = {variable: os.path.join(folder, name, variable) for variable in _CACHES}
+    # Inductor keeps its precompiled headers in the temporary folder, whatever its cache is.
+    caches = {"TMPDIR": folder}
+    caches |= {variable: os.path.join(folder, name, variable) for variable in _CACHES}
     command = [sys.executable, "-m", __spec__.name, name, "--only", backend]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=os.environ | caches, stdin=pipe, stdout=pipe, text=True)
@@ -77,13 +93,13 @@ def main() -> int:
     parser.add_argument("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
     parser.add_argument("--only", metavar="BACKEND", help="in this process, with the usual caches")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     if options.only:
-        _measure(options.names[0], options.only)
+        _measure(options.names[0], options.only, device)
         return 0
     with tempfile.TemporaryDirectory(prefix="mlc-startup-", ignore_cleanup_errors=True) as folder:
-        processes = [_start(name, each, folder) for name in options.names for each in _BACKENDS]
+        cases = itertools.product(options.names, _BACKENDS[device])
+        processes = [_start(name, backend, folder) for name, backend in cases]
         for process in processes:
             assert process.stdout
             process.stdout.readline()

@@ -19,6 +19,7 @@ from .accuracy import Reference
 from .measure import copy_bytes_per_second
 from .plot import Point, draw
 from .turns import Turn, in_turns
+from .workloads import Scale
 
 WIDTHS = (
     *(16, 17, 33, 64, 100, 127, 256, 333, 768, 1001, 2048, 3001, 4096, 5120, 8192, 12289),
@@ -60,7 +61,7 @@ def _measure(name: str, dtype: str, turn: Turn) -> list[Point]:
         ready.append((width, torch_mlc.compile(program, arguments), arguments))
     points = []
     with turn.take():
-        copy_rate = copy_bytes_per_second("cuda", small=False)
+        copy_rate = copy_bytes_per_second("cuda", Scale.FULL)
         for width, compiled, arguments in ready:
             if not Reference(program, arguments).judge(compiled).matches:
                 raise AssertionError(f"{name} of {dtype} is wrong at width {width}")
