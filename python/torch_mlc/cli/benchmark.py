@@ -6,23 +6,41 @@ from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
+from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
+from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.requirements import EXAMPLE_SHAPES
+from torch_mlc.ir.rewriting import integers
 from torch_mlc.plan import Launch, LibraryCall, Plan
 
 
-def made_up_arrays(plan: Plan) -> list[NDArray[np.generic]]:
-    """Of typical sizes. Integers are zero, which is in range as an index."""
+def example_shapes(function: ir.Operation) -> list[tuple[int, ...]]:
+    try:
+        return [*map(integers, function.attributes.get(EXAMPLE_SHAPES, ()))]
+    except (TypeError, ValueError):
+        raise error_at(function, f"'{EXAMPLE_SHAPES}' must hold lists of integers") from None
+
+
+def made_up_arrays(plan: Plan, examples: Sequence[Sequence[int]]) -> list[NDArray[np.generic]]:
+    """Of the examples' sizes, or typical ones. Integers are zero, which is in range as an index."""
     import ml_dtypes  # noqa: F401  Gives NumPy its bfloat16.
 
-    sizes = [plan.size_source(number).symbol.typical for number in range(plan.size_count)]
+    given = {(n, axis): size for n, shape in enumerate(examples) for axis, size in enumerate(shape)}
+    sizes = [
+        given.get((position, axis), symbol.typical * scale) // scale
+        for symbol, position, axis, scale in map(plan.size_source, range(plan.size_count))
+    ]
     generator, arrays = np.random.default_rng(0), []
     for position, spec in enumerate(plan.arguments):
         if spec is None:
-            raise CompileError(f"argument {position} is no tensor, so it cannot be made up")
-        shape = [size.evaluate(sizes) for size in spec.shape]
-        numbers = generator.random(shape, np.float32) if "float" in spec.dtype else np.zeros(shape)
-        arrays.append(np.asarray(numbers).astype(spec.dtype))
+            raise CompileError(f"argument {position} is no plain tensor, so cannot be made up")
+        shape, is_float = [size.evaluate(sizes) for size in spec.shape], "float" in spec.dtype
+        try:
+            numbers = generator.random(shape, np.float32) if is_float else np.zeros(shape, np.int8)
+            arrays.append(np.asarray(numbers).astype(spec.dtype, copy=False))
+        except (MemoryError, ValueError) as error:
+            raise CompileError(f"argument {position} cannot be made up: {error}") from None
     return arrays
 
 

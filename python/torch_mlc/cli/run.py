@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch_mlir import ir
 
 from torch_mlc.cli.arrays import array_bytes, read_array
-from torch_mlc.cli.benchmark import made_up_arrays, time_table
+from torch_mlc.cli.benchmark import example_shapes, made_up_arrays, time_table
 from torch_mlc.cli.diagnostics import ArgumentParser, counted
 from torch_mlc.cli.isolation import Progress, run_isolated
 from torch_mlc.cli.output import write_outputs
@@ -37,18 +37,22 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
     if source.is_llvm:
         raise CompileError("the input is LLVM IR, and only MLIR can be run", source.name)
     arrays = [read_array(path) for path in options.input]
+    makes_up = options.benchmark and not arrays
 
     with mlir_context():
         module = parse_module(source, progress)
         check_signatures(module)
         with _blaming(source):
-            shapes = [integers_attr(array.shape) for array in arrays]
-            entry_function(module).attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get(shapes)
+            entry = entry_function(module)
+        shapes = example_shapes(entry) if makes_up else [array.shape for array in arrays]
+        entry.attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get([*map(integers_attr, shapes)])
         # These load torch and LLVM, which takes seconds: mistakes above are answered sooner.
         from torch_mlc.cli.execution import choose_target, execute, measure
         from torch_mlc.compiler import build_plan
 
         target = choose_target(options.target or recorded_target(module))
+        if options.benchmark and target.simulated:
+            raise CompileError("the simulator's time says nothing: use --benchmark on a GPU or cpu")
         with _blaming(source), progress.stage("the compiler"):
             plan = build_plan(
                 module, target, lambda step, _: progress.stage(f"pass '{step.label}'")
@@ -57,18 +61,17 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
             assertions = read_requirements(entry_function(module), ASSERTIONS)
 
     count = len(plan.results) - len(assertions)
-    if options.benchmark and target.simulated:
-        raise CompileError("the simulator's time says nothing: use a GPU or cpu with --benchmark")
-    if options.benchmark and not options.input:
+    if makes_up:
         with _blaming(source):
-            arrays = made_up_arrays(plan)
+            arrays = made_up_arrays(plan, shapes)
         options.input = [source.name] * len(arrays)
     _check_counts(options, len(plan.arguments), count)
-    with _blaming(source), progress.stage("the compiled program"):
+    hint = " (the inputs were made up: give your own with --input)" * makes_up
+    with _blaming(source, hint), progress.stage("the compiled program"):
         results = execute(plan, target, arrays, options.input, requirements)
-    for assertion, held in zip(assertions, results[count:], strict=True):
-        if not held.all():
-            raise CompileError(assertion.message, assertion.location)
+        for assertion, held in zip(assertions, results[count:], strict=True):
+            if not held.all():
+                raise CompileError(assertion.message, assertion.location)
     if options.output:
         write_outputs(dict(zip(options.output, map(array_bytes, results[:count]), strict=True)))
     elif not options.benchmark:
@@ -81,11 +84,11 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
 
 
 @contextmanager
-def _blaming(source: Source) -> Iterator[None]:
+def _blaming(source: Source, hint: str = "") -> Iterator[None]:
     try:
         yield
     except CompileError as error:
-        raise CompileError(error.message, error.location or source.name) from None
+        raise CompileError(error.message + hint, error.location or source.name) from None
 
 
 def _parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
@@ -111,7 +114,7 @@ def _parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--target",
         metavar="NAME",
-        help="cpu, sm_80, sm_90, ... (default: the GPU if there is one, else cpu)",
+        help="cpu, sim, sm_80, sm_90, ... (default: the file's, else the GPU, else cpu)",
     )
     parser.add_argument(
         "--benchmark",
