@@ -246,9 +246,21 @@ def test_a_save_that_fails_leaves_the_old_file(path, monkeypatch):
 
     path.write_bytes(b"old")
     monkeypatch.setattr(safetensors.torch, "save_file", fail)
+    compiled = torch_mlc.compile(torch.sin, (torch.ones(2),))
     with pytest.raises(OSError, match="No space left"):
-        torch_mlc.compile(torch.sin, (torch.ones(2),)).save(path)
+        compiled.save(path)
+    with pytest.raises(FileNotFoundError, match=r"absent/model\.mlc, since there is no folder"):
+        compiled.save(path.parent / "absent" / path.name)
     assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name]
+
+
+def test_an_op_that_only_a_cpu_has_is_not_saved_for_a_gpu(path, monkeypatch):
+    model, x = nn.LSTM(4, 4), torch.ones(1, 2, 4)
+    with pytest.raises(CompileError, match=r"chose aten\.mkldnn_rnn_layer\.default, which no GPU"):
+        torch_mlc.compile(model, (x,), target="sm_90").save(path)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch_mlc.compile(model, (x,), target="sm_90").save(path)
+    assert "mkldnn" not in json.dumps(container.read(path)[0])
 
 
 def test_what_cannot_be_saved(path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,20 @@ def save(model: Saveable, path: Path, other: Target | None = None) -> None:
     container.write(path, description, writer.tensors)
 
 
+def _check_call(call: LibraryCall, is_cross: bool) -> None:
+    """If it `is_cross`, the model was traced on the CPU and will run on a GPU."""
+    source = call.sources[0] if call.sources else ""
+    if call.function.startswith(("python.", "operator.call", "mlc.")):
+        raise CompileError(f"{call.function} needs Python code, so cannot be saved", source)
+    # A build of torch without CUDA cannot say which ops a GPU has, so the name must tell.
+    if is_cross and re.search(r"^aten\.\w*(mkldnn|nnpack|_for_cpu)", call.function):
+        raise CompileError(
+            f"tracing on CPU tensors chose {call.function}, which no GPU has: compile with the "
+            "examples on a GPU, or with torch.backends.mkldnn.enabled = False",
+            source,
+        )
+
+
 class _Writer:
     def __init__(self, model: Saveable) -> None:
         self._model, self._keys = model, dict[int, str]()
@@ -69,9 +84,7 @@ class _Writer:
         inputs = [*map(Numbered, range(len(model.arguments.input_names)))]
         given = [*model.exported.constants, *inputs, *model.weights, *first.extras]
         for call in (step for step in first.plan.steps if isinstance(step, LibraryCall)):
-            if call.function.startswith(("python.", "operator.call", "mlc.")):
-                source = call.sources[0] if call.sources else ""
-                raise CompileError(f"{call.function} needs Python code, so cannot be saved", source)
+            _check_call(call, is_cross=first.target.is_gpu and first.device.type == "cpu")
         for number in range(first.plan.size_count):
             first.plan.size_source(number)
         specs = first.plan.arguments[len(model.exported.constants) :]

@@ -32,6 +32,8 @@ def write(path: Path, description: Any, tensors: Mapping[str, Tensor]) -> None:
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise OSError(f"cannot save to {path}, which is no regular file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}, since there is no folder {path.parent}")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".torch-mlc-") as folder:
         draft = Path(folder, "draft")
         draft.touch()  # For the permissions that any new file gets.
