@@ -150,6 +150,16 @@ def test_a_wrapped_model_is_traced_as_torch_compile_does():
     assert html.escape("<h1") in report._repr_html_()
 
 
+def test_a_shared_constant_lends_a_kernel_neither_its_name_nor_its_line():
+    def function(x):
+        y = F.layer_norm(x, (8,)).sort().values
+        return y.softmax(-1)
+
+    _, last = torch_mlc.explain(function, (torch.ones(4, 8),)).kernels
+    assert last.name.startswith("reduce_softmax_") and last.torch_ops == ("aten._softmax",)
+    assert last.sources == (f"{__file__}:{function.__code__.co_firstlineno + 2}",)
+
+
 def test_kernels_show_in_the_profiler(target):
     if target.name == "sim":
         pytest.skip("the simulator is not profiled")

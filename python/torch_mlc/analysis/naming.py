@@ -8,9 +8,11 @@ from torch_mlc.analysis.accesses import PRODUCT_OPS, is_reduction
 from torch_mlc.ir.casts import implicit_cast
 from torch_mlc.ir.locations import origins
 from torch_mlc.ir.module import KERNEL, code_modules, functions
-from torch_mlc.ir.rewriting import nested_operations
+from torch_mlc.ir.rewriting import nested_operations, produced_by
 
 _MOST_WORDS = 3
+_CONSTANTS = ("arith.constant", "tensor.empty")
+_VARYING = ("linalg.index", "tensor.extract")
 # These say nothing, or no more than the kind of kernel does.
 _SILENT = {
     *("view", "unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
@@ -23,9 +25,29 @@ _PLAIN = {"add", "sub", "mul", "div", "neg", "pow", "clone", "to_copy", "copy", 
 
 def location_of(ops: Sequence[ir.Operation]) -> ir.Location:
     """Constants and casts are shared among ops, and so have the location of any one of them."""
-    telling = [op for op in ops if op.name not in ("arith.constant", "tensor.empty")]
-    own = [op for op in telling if implicit_cast(op, "arith.extf") is None]
+    telling = [op for op in ops if op.name not in _CONSTANTS]
+    uniform: set[ir.Value] = set()
+    own = []
+    for op in telling:
+        if _only_spreads(op, uniform):
+            uniform.update(op.results)
+        elif implicit_cast(op, "arith.extf") is None:
+            own.append(op)
     return ir.Location.fused([op.location for op in own or telling])
+
+
+def _only_spreads(op: ir.Operation, uniform: set[ir.Value]) -> bool:
+    """Whether it makes a tensor of nothing but constants, such as the start of a sum."""
+
+    def is_constant(value: ir.Value) -> bool:
+        is_size = isinstance(value.type, ir.IndexType)
+        return is_size or value in uniform or any(produced_by(value, n) for n in _CONSTANTS)
+
+    return (
+        op.name in ("linalg.generic", "mlc.view")
+        and all(map(is_constant, op.operands))
+        and not any(inner.name in _VARYING for inner in nested_operations(op))
+    )
 
 
 def names_need_locations(module: ir.Module) -> bool:
