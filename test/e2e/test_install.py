@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
+SUFFIXES = (".py", ".ll", ".html", ".css", ".js")
 
 PROGRAM = """
 import sys
@@ -47,7 +48,7 @@ def source(tmp_path):
 
 
 def files_of(package):
-    files = [path for path in package.rglob("*") if path.suffix in (".py", ".ll")]
+    files = [path for path in package.rglob("*") if path.suffix in SUFFIXES]
     return {path.relative_to(package): path.read_bytes() for path in files}
 
 
@@ -58,6 +59,7 @@ def install(requirement, folder):
     assert files_of(site / "torch_mlc") == files_of(ROOT / "python/torch_mlc")
     assert files_of(site / "mlc_dialects") == files_of(ROOT / "dialects/mlc_dialects")
     assert (site / "torch_mlc/runtime/host_builtins.ll").is_file()
+    assert all((site / f"torch_mlc/explaining/page{each}").is_file() for each in SUFFIXES[2:])
     assert "mlc = " in next(site.glob("torch_mlc-*.dist-info/entry_points.txt")).read_text()
 
     settings = {"PYTHONPATH": str(site), "MLC_CACHE_DIR": str(folder / "cache")}
