@@ -102,6 +102,12 @@ def test_containers_constants_and_writes(real, path):
         loaded(pair, named)
 
 
+def test_the_fields_of_torchs_own_results(path):
+    x = torch.tensor([[1.0, 4.0], [3.0, 2.0]])
+    largest = reloaded(path, lambda x: x.max(0), x)(x)
+    assert largest.values.tolist() == [3, 4] and largest.indices.tolist() == [1, 0]
+
+
 def test_changing_sizes(real, path):
     def function(x):
         return x.softmax(0) if x.shape[0] % 3 else x

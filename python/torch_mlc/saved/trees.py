@@ -29,8 +29,9 @@ def write_tree(item: Any, name: str, is_argument: bool) -> Any:
         return {"tensor": item.number}
     if isinstance(item, Mapping) and all(type(key) in _PLAIN for key in item):
         return {"dict": [[key, inner(part)] for key, part in item.items()]}
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return {"tuple": [*map(inner, item)], "fields": item._fields}
+    # Named tuples have this, and so have torch's own results, such as that of `max`.
+    if isinstance(item, tuple) and hasattr(item, "__match_args__"):
+        return {"tuple": [*map(inner, item)], "fields": item.__match_args__}
     if isinstance(item, tuple | list):
         return {"tuple" if isinstance(item, tuple) else "list": [*map(inner, item)]}
     if is_argument and "Numbered(" not in repr(item):
