@@ -5,16 +5,14 @@
 Run it once for each new version. It never replaces the file of an earlier one.
 """
 
-from dataclasses import replace
+import os
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import torch_mlc
-from torch_mlc.frontend.saving import save
 from torch_mlc.saved.container import VERSION
-from torch_mlc.targets.description import find_target
 
 
 class _Model(nn.Module):
@@ -34,9 +32,10 @@ def main() -> None:
     path = Path(__file__).parents[1] / "test" / "Inputs" / f"version-{VERSION}.mlc"
     if path.exists():
         raise SystemExit(f"error: {path} exists, and must stay as it is")
+    os.environ["ATEN_CPU_CAPABILITY"] = "default"  # So that any x86-64 processor runs it.
     shapes = {"x": {0: torch.export.Dim("rows", max=1000)}}
     compiled = torch_mlc.compile(_Model(), (torch.ones(5, 4), torch.ones(3)), dynamic_shapes=shapes)
-    save(compiled._saveable(), path, replace(find_target("cpu"), chip="x86-64", features=""))
+    compiled.save(path)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 from torch_mlir import ir
 
+from torch_mlc.conversion.bfloat_as_bits import BfloatAsBits
 from torch_mlc.conversion.matrix_ops_to_nvvm import MatrixOpsToNvvm
+from torch_mlc.conversion.pack_arguments import PackArguments
 from torch_mlc.conversion.special_ops_to_nvvm import SpecialOpsToNvvm
 from torch_mlc.conversion.tensor_maps_by_value import TensorMapsByValue
 from torch_mlc.conversion.tile_to_gpu import TileToGpu
 from torch_mlc.conversion.tile_to_vector import TileToVector
+from torch_mlc.conversion.vectorize_math import VectorizeMath
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.module import DOT_SCHEDULE, KERNEL, TARGET, code_modules, functions, tile_programs
 from torch_mlc.ir.passes import Instrument, Pass, Upstream, run_passes
@@ -33,6 +36,7 @@ from torch_mlc.transforms.pool_shared_memory import PoolSharedMemory
 from torch_mlc.transforms.resolve_sizes import ResolveSizes
 from torch_mlc.transforms.split_reductions import SplitReductions
 from torch_mlc.transforms.start_loads_early import StartLoadsEarly
+from torch_mlc.transforms.stream_memory import StreamMemory
 from torch_mlc.transforms.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.transforms.tile import Tile
 from torch_mlc.transforms.widen_bytes import WidenBytes
@@ -104,13 +108,22 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             ],
         }
     return shared | {
-        "vector": [AssignLayouts(), TileToVector(), Upstream(f"builtin.module({_CLEAN_UP})")],
+        "vector": [
+            StreamMemory(),
+            AssignLayouts(),
+            TileToVector(),
+            Upstream(f"builtin.module({_CLEAN_UP})"),
+        ],
         "llvm-dialect": [
+            BfloatAsBits(),
+            Upstream("builtin.module(math-extend-to-supported-types)"),
+            *[VectorizeMath(target.vector_bytes, target.scales_floats)] * target.has_vector_math,
             Upstream(f"builtin.module({_BEFORE_LLVM}, arith-expand{{include-bf16}})"),
             Upstream("builtin.module(convert-math-to-llvm{approximate-log1p=false})"),
             Upstream("builtin.module(convert-math-to-libm, convert-vector-to-llvm)"),
             Upstream("builtin.module(convert-func-to-llvm{use-bare-ptr-memref-call-conv})"),
             Upstream(f"builtin.module(finalize-memref-to-llvm, convert-cf-to-llvm, {_AFTER_LLVM})"),
+            PackArguments(),
         ],
     }
 

@@ -84,6 +84,7 @@ class Kernel:
     alternatives: "tuple[Kernel, ...]" = ()
     """The same kernel under other schedules. A call takes whichever has the least `cost`."""
     cost: Expr = ZERO
+    """On a CPU it counts additions, and is zero if one thread must run all blocks in order."""
 
 
 @dataclass(frozen=True)

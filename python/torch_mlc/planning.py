@@ -8,13 +8,14 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.memory import is_dense_constant, memory_root, memory_specs
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import round_up
+from torch_mlc.indexing import ZERO, round_up
 from torch_mlc.ir import builder
 from torch_mlc.ir.library import read_library_call
 from torch_mlc.ir.locations import error_at, origins
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
+    COST,
     LIBRARY,
     NODES,
     OVERLAPS,
@@ -109,7 +110,8 @@ def read_kernel(code: ir.Operation, binary: bytes) -> Kernel:
     shared = attributes.get(SHARED_BYTES)
     shared_bytes = shared.value if isinstance(shared, ir.IntegerAttr) else 0
     name, overlaps, maps = kernel_name(code), OVERLAPS in attributes, read_tensor_maps(code)
-    return Kernel(name, binary, count, threads.value, overlaps, shared_bytes, maps)
+    (cost,) = apply_map(attributes[COST].value) if COST in attributes else (ZERO,)
+    return Kernel(name, binary, count, threads.value, overlaps, shared_bytes, maps, cost=cost)
 
 
 def _arena_bytes(entry: ir.Operation, steps: list[Step], places: list[Place]) -> int:

@@ -22,10 +22,60 @@ module {
 
   module @strided_code {
     // CHECK-LABEL: func.func @strided
-    // CHECK-COUNT-16: vector.load {{.*}} vector<1xf32>
+    // CHECK: %[[SPAN:.*]] = vector.load {{.*}} vector<31xf32>
+    // CHECK: vector.shuffle %[[SPAN]], %[[SPAN]] [0, 2, 4,
     func.func @strided(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[16, 1], [1, 1], [16, 1]>} {
       %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (2 * i)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<16x1xf32>
       "mlc.store"(%tile, %y) {offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<16x1xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @scattered_code {
+    // CHECK-LABEL: func.func @scattered
+    // CHECK: vector.gather
+    // CHECK: vector.scatter
+    func.func @scattered(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[16, 1], [1, 1], [16, 1]>} {
+      %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (9 * i)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<16x1xf32>
+      "mlc.store"(%tile, %y) {offset = affine_map<(i, j) -> (2 * i)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<16x1xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @square_code {
+    // Each of the four threads in turn transposes a square, in two rounds of shuffles.
+    // CHECK-LABEL: func.func @square
+    // CHECK: %[[FOUR:.*]] = arith.constant 4 : index
+    // CHECK: scf.for
+    // CHECK: scf.for %{{.*}} to %[[FOUR]]
+    // CHECK-COUNT-4: vector.load {{.*}} vector<4xf32>
+    // CHECK-COUNT-4: vector.shuffle {{.*}} [2, 6, 3, 7]
+    // CHECK-COUNT-4: vector.store {{.*}} vector<4xf32>
+    func.func @square(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[8, 8], [2, 2], [4, 4]>} {
+      %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (i + 8 * j)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<8x8xf32>
+      "mlc.store"(%tile, %y) {offset = affine_map<(i, j) -> (8 * i + j)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<8x8xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @streamed_code {
+    // CHECK-LABEL: func.func @streamed
+    // CHECK-COUNT-2: memref.prefetch
+    // CHECK: vector.store {{.*}}nontemporal
+    // CHECK: llvm.fence seq_cst
+    func.func @streamed(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 1], [1, 1], [32, 1]>} {
+      %tile = "mlc.load"(%x) {mlc.ahead = 256, offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<32x1xf32>
+      "mlc.store"(%tile, %y) {mlc.bypasses, offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x1xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
+  module @part_of_a_line_code {
+    // CHECK-LABEL: func.func @part_of_a_line
+    // CHECK-NOT: nontemporal
+    func.func @part_of_a_line(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 1], [1, 1], [32, 1]>} {
+      %tile = "mlc.load"(%x) {offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<32x1xf32>
+      "mlc.store"(%tile, %y) {mlc.bypasses, offset = affine_map<(i, j) -> (i + 4)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x1xf32>, memref<1024xf32>) -> ()
       return
     }
   }
@@ -60,8 +110,7 @@ module {
     // CHECK-LABEL: func.func @bad_divisor
     // CHECK: %[[FAILED:.*]] = vector.reduction <or>
     // CHECK: scf.if %[[FAILED]]
-    // CHECK: %[[STATUS:.*]] = arith.ori
-    // CHECK: memref.store %[[STATUS]], %arg1[]
+    // CHECK: memref.atomic_rmw ori %{{.*}}, %arg1[]
     func.func @bad_divisor(%flags: memref<1024xi8>) attributes {mlc.schedule = #mlc.schedule<[16, 1], [1, 1], [16, 1]>} {
       %tile = "mlc.load"(%flags) {offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xi8>) -> tensor<16x1xi1>
       "mlc.check"(%tile) {fault = "division"} : (tensor<16x1xi1>) -> ()
@@ -74,8 +123,11 @@ module {
 
 module {
   module @code {
-    // expected-error @below {{a schedule for a CPU must have threads [1, 1]}}
-    func.func @kernel() attributes {mlc.schedule = #mlc.schedule<[32, 1], [32, 1], [1, 1]>} {
+    // expected-error @below {{on a CPU, a reduction, a scan or a scatter needs threads [n, 1]}}
+    func.func @kernel() attributes {mlc.schedule = #mlc.schedule<[1, 32], [1, 32], [1, 1]>} {
+      %tile = arith.constant dense<1.0> : tensor<1x32xf32>
+      %zero = arith.constant dense<0.0> : tensor<1xf32>
+      %sum = linalg.reduce { arith.addf } ins(%tile : tensor<1x32xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
       return
     }
   }

@@ -30,13 +30,13 @@ def test_no_layout_changes_between_convolutions(target, dtype, monkeypatch):
     steps = compiled.inference.plan.steps
     calls = [step for step in steps if isinstance(step, LibraryCall)]
     assert [call.function for call in calls] == ["aten.convolution.default"] * 3
-    is_channels_last = [call.outputs[0][1].strides[1] == 1 for call in calls]
-    assert is_channels_last == [target.name != "cpu"] * 3
+    is_channels_last = target.name != "cpu" or dtype == torch.float32
+    assert [call.outputs[0][1].strides[1] == 1 for call in calls] == [is_channels_last] * 3
     # One for the input and one for the filters; then the activation, the pool and the residual.
     assert sum(isinstance(step, Launch) for step in steps) <= 5
     assert calls[2].operands[0] == calls[1].outputs[0][0]
     in_arena = {place.slot for place in compiled.inference.plan.places if place.offset is not None}
-    assert [call.outputs[0][0] in in_arena for call in calls] == is_channels_last
+    assert [call.outputs[0][0] in in_arena for call in calls] == [target.name != "cpu"] * 3
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)

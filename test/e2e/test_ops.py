@@ -203,6 +203,19 @@ aten.slice_backward(x, [3, 4, 25], 2, 2, 22, 2); aten.select_backward(x, [3, 2, 
 aten.nll_loss_backward(y[0, 0, 0], x.view(12, 10)[:5], index, None, 1, 3, y[0, 0, 1])
 """
 
+OTHER_GRADIENTS = """
+aten._prelu_kernel_backward(x, y, y[0]); aten.glu_backward(x[..., :5], y, 2)
+aten.hardshrink_backward(x, y, 0.5); aten.softshrink_backward(x, y, 0.5)
+aten.hardswish_backward(x, y); aten.log_sigmoid_backward(x, y, aten.log_sigmoid_forward(y)[1])
+aten.huber_loss_backward(y[0, 0, 0], x, y, 1, 0.5); aten.smooth_l1_loss_backward(y, x, y, 0, 2.0)
+aten.diagonal_backward(x, [3, 4, 10, 12], 1, 2, 3)
+aten.embedding_dense_backward(x.view(12, 10)[:5], index, 11, 7, False)
+aten.avg_pool2d_backward(x[:, :2, :5], y, [2, 2], [2, 2], [0, 0], False, True, None)
+aten.max_pool2d_with_indices_backward(x[:, :2, :5], y, 2, 2, 0, 1, False, peaks(y))
+aten.native_batch_norm_backward(x, y, *batch_norm_state(y), True, 0.1, [True] * 3)
+aten.batch_norm_backward(x, y, *batch_norm_state(y), False, 0.1, [True] * 3, index[:0].byte())
+"""
+
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 INTEGER_TYPES = torch.int64, torch.int32, torch.int8, torch.uint8
 ONE_OF_A_KIND = torch.float32, torch.bfloat16, torch.int64, torch.bool
@@ -235,6 +248,7 @@ TABLES = {
     "normalizations": (NORMALIZATIONS, FLOAT_TYPES),
     "losses": (LOSSES, (torch.float32, torch.bfloat16)),
     "gradients": (GRADIENTS, (torch.float32, torch.bfloat16)),
+    "other_gradients": (OTHER_GRADIENTS, (torch.float32,)),
 }
 
 # Tracing makes these of other ops. The tests of models, of gradients and of conformance meet them.
@@ -242,7 +256,7 @@ MADE_BY_TRACING = """
 aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
 aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
 aten._fused_rms_norm_backward aten.native_group_norm_backward
-aten._batch_norm_with_update_functional
+aten._batch_norm_with_update_functional aten.true_divide
 """
 
 
@@ -250,11 +264,21 @@ def like(x):
     return {"dtype": x.dtype, "device": x.device}
 
 
+def peaks(x):
+    return F.max_pool2d(x, 2, return_indices=True)[1]
+
+
+def batch_norm_state(x):
+    """The weight, the running mean and variance, and the saved mean and scale."""
+    return [x[0, :, n].abs() + 1 for n in range(5)]
+
+
 def function_of(table):
     """The result is a dictionary, so that a failure names the expression."""
     expressions = [part.strip() for line in table.strip().splitlines() for part in line.split(";")]
     entries = ", ".join(f"{expression!r}: {expression}" for expression in expressions)
-    names = {"torch": torch, "F": F, "math": math, "like": like}
+    names = {"torch": torch, "F": F, "math": math, "like": like, "peaks": peaks}
+    names |= {"batch_norm_state": batch_norm_state}
     names |= {"aten": torch.ops.aten, "prims": torch.ops.prims}
     return eval(f"lambda x, y, mask, index: {{{entries}}}", names)
 
@@ -326,4 +350,6 @@ def test_the_tables_have_every_decomposed_op(host):
     for table, dtypes in TABLES.values():
         with Recorder():
             function_of(table)(*operands(host, dtypes[0]))
-    assert sorted(registry._RULES.keys() - seen) == sorted(MADE_BY_TRACING.split())
+    # The front end's own ops come from those of training and of random numbers, in their tests.
+    of_torch = {name for name in registry._RULES if not name.startswith("mlc.")}
+    assert sorted(of_torch - seen) == sorted(MADE_BY_TRACING.split())

@@ -77,7 +77,7 @@ def test_an_edited_schedule_is_run_and_timed(benchmark, timed, softmax, tmp_path
     [
         ("[1, 24], [1, 1], [1, 16]", "a tile of 24 is no multiple of 1 x 16"),
         ("[1, 48], [1, 1], [1, 3]", "must be powers of two"),
-        ("[4, 64], [4, 4], [1, 16]", r"a schedule for a CPU must have threads \[1, 1\]"),
+        ("[4, 64], [4, 4], [1, 16]", r"on a CPU, a reduction.* needs threads \[n, 1\]"),
     ],
 )
 def test_an_impossible_schedule_gets_a_diagnostic(benchmark, softmax, schedule, message):

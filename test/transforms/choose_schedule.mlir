@@ -21,7 +21,7 @@ func.func @pointwise(%x: tensor<4096x1024xbf16>) -> tensor<4096x1024xbf16> {
 
 // The vector lies along the axis that is contiguous in memory, whichever is reduced.
 // CHECK-LABEL: @row_sums(
-// CHECK: #mlc.schedule<{{\[[0-9, ]+\], \[[0-9, ]+\]}}, [1, {{[2-9]|[0-9][0-9]}}]>
+// CHECK: #mlc.schedule<{{\[[0-9, ]+\], \[[0-9, ]+\]}}, [1, {{[2-9]|[0-9][0-9]+}}]>
 func.func @row_sums(%x: tensor<4096x1024xf32>, %start: tensor<4096xf32>) -> tensor<4096xf32> {
   %y = linalg.reduce { arith.addf } ins(%x : tensor<4096x1024xf32>) outs(%start : tensor<4096xf32>) dimensions = [1]
   return %y : tensor<4096xf32>
@@ -30,7 +30,7 @@ func.func @row_sums(%x: tensor<4096x1024xf32>, %start: tensor<4096xf32>) -> tens
 // -----
 
 // CHECK-LABEL: @column_sums(
-// CHECK: #mlc.schedule<{{\[[0-9, ]+\], \[[0-9, ]+\]}}, [{{[2-9]|[0-9][0-9]}}, 1]>
+// CHECK: #mlc.schedule<{{\[[0-9, ]+\], \[[0-9, ]+\]}}, [{{[2-9]|[0-9][0-9]+}}, 1]>
 func.func @column_sums(%x: tensor<1024x4096xf32>, %start: tensor<4096xf32>) -> tensor<4096xf32> {
   %y = linalg.reduce { arith.addf } ins(%x : tensor<1024x4096xf32>) outs(%start : tensor<4096xf32>) dimensions = [0]
   return %y : tensor<4096xf32>

@@ -1,9 +1,12 @@
 // DEFINE: %{opt} = mlc-opt %s --split-input-file --linalg-generalize-named-ops --mlc-bind-sizes --mlir-print-local-scope
 // RUN: %{opt} --mlc-split-reductions=target=sm_90 | FileCheck %s
 
-// A CPU has no idle blocks to fill.
 // RUN: %{opt} --mlc-split-reductions=target=cpu | FileCheck %s --check-prefix=CPU
 // CPU: @stretches
+// CPU: mlc.view
+// CPU-LABEL: @interleaved
+// CPU: mlc.view
+// CPU-LABEL: @many_rows
 // CPU-NOT: mlc.view
 
 // The initial value is counted once, by the second reduction.

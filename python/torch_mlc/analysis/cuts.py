@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch_mlc.analysis.access_patterns import Pattern, aligned_width, patterns_of
 from torch_mlc.analysis.kernel import FusedKernel
+from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.ir.schedule import Sizes
 from torch_mlc.targets.description import Target
 
 BLOCK_THREADS = 128
-CPU_LANES = 16
 
 
 class Cut(NamedTuple):
@@ -26,6 +26,10 @@ class Problem:
         self.rows, self.columns = kernel.rows.typical, kernel.columns.typical
         # With less work than this, latency counts for more than the bytes in flight.
         self.fills_gpu = self.rows * self.columns >= 16_384 * target.processors
+        reductions = [anchor for anchor in kernel.anchors.values() if anchor.reduces]
+        self.reduces, self.scans = bool(reductions), any(a.scans for a in kernel.anchors.values())
+        in_order = any(combiner_of(anchor.value) is None for anchor in reductions)
+        self.takes_one_column = self.columns <= 1 or in_order
 
     def lies_down(self) -> bool:
         """Whether memory is contiguous from row to row, rather than along a row."""

@@ -6,7 +6,7 @@ A row is held in registers if it fits, else in shared memory, and is otherwise r
 from collections.abc import Iterator
 
 from torch_mlc.analysis.access_patterns import Pattern, row_shift
-from torch_mlc.analysis.cuts import BLOCK_THREADS, CPU_LANES, Cut, Problem, power_of_two
+from torch_mlc.analysis.cuts import BLOCK_THREADS, Cut, Problem, power_of_two
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir.schedule import RESIDENT_THREADS
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -27,10 +27,6 @@ _LONGEST_UNSLID = {8: 16_384, 4: 1024}
 
 
 def row_cuts(problem: Problem) -> Iterator[Cut]:
-    if not problem.target.is_gpu:
-        for lanes in (CPU_LANES, 2 * CPU_LANES):
-            yield Cut((1, 1), (1, min(lanes, power_of_two(problem.columns))))
-        return
     for vector in _vectors(problem):
         yield from _Row(problem, vector).cuts()
 

@@ -10,9 +10,9 @@ from itertools import chain
 from itertools import product as combinations
 
 from torch_mlc.analysis.access_patterns import aligned_width
-from torch_mlc.analysis.cuts import BLOCK_THREADS, CPU_LANES, Cut, Problem, power_of_two
+from torch_mlc.analysis.cpu_schedules import cpu_cuts
+from torch_mlc.analysis.cuts import BLOCK_THREADS, Cut, Problem, power_of_two
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.row_schedules import row_cuts
 from torch_mlc.analysis.vector_schedules import vector_product_cuts
 from torch_mlc.errors import CompileError
@@ -34,31 +34,27 @@ def candidate_schedules(kernel: FusedKernel, target: Target) -> list[Schedule]:
 
 
 def _schedules(problem: Problem) -> Iterator[Schedule]:
-    anchors = problem.kernel.anchors.values()
-    reductions = [anchor for anchor in anchors if anchor.reduces]
-    if problem.columns <= 1 or any(combiner_of(anchor.value) is None for anchor in reductions):
-        cuts = _pointwise(problem)
-    elif any(anchor.scans for anchor in anchors):
-        cuts = _scan(problem)
-    elif not reductions and any(p.step(problem.kernel.column) != 1 for p in problem.streams):
-        cuts = _transpose(problem)
-    elif problem.lies_down():
-        cuts = _column_reduction(problem)
-    elif problem.target.is_gpu and problem.kernel.multiplies_vector():
-        cuts = chain(vector_product_cuts(problem), row_cuts(problem))
-    else:
-        cuts = row_cuts(problem)
-    for cut in cuts:
+    for cut in _gpu_cuts(problem) if problem.target.is_gpu else cpu_cuts(problem):
         with suppress(CompileError):  # Some combinations are beyond the hardware.
             yield Schedule(tuple(map(math.prod, zip(*cut, strict=True))), cut.threads, cut.vector)
 
 
+def _gpu_cuts(problem: Problem) -> Iterator[Cut]:
+    if problem.takes_one_column:
+        return _pointwise(problem)
+    if problem.scans:
+        return _scan(problem)
+    if not problem.reduces and any(p.step(problem.kernel.column) != 1 for p in problem.streams):
+        return _transpose(problem)
+    if problem.lies_down():
+        return _column_reduction(problem)
+    if problem.kernel.multiplies_vector():
+        return chain(vector_product_cuts(problem), row_cuts(problem))
+    return row_cuts(problem)
+
+
 def _pointwise(problem: Problem) -> Iterator[Cut]:
     rows = power_of_two(problem.rows)
-    if not problem.target.is_gpu:
-        for lanes in (CPU_LANES, CPU_LANES // 2, CPU_LANES * 2):
-            yield Cut((1, 1), (min(lanes, rows), 1))
-        return
     widest = problem.width(0, problem.patterns)
     # With many accesses, repeats would only make a long kernel longer.
     is_repeated = problem.fills_gpu and len(problem.patterns) <= _MANY_ACCESSES
@@ -73,8 +69,8 @@ def _transpose(problem: Problem) -> Iterator[Cut]:
     """With aligned vectors both ways, each thread transposes a square in its registers. Otherwise
     the tile goes through shared memory."""
     kernel, rows, columns = problem.kernel, *map(power_of_two, (problem.rows, problem.columns))
-    if not problem.target.is_gpu or rows == 1:
-        yield Cut((1, 1), (1, min(CPU_LANES, columns)))
+    if rows == 1:
+        yield Cut((1, 1), (1, min(16, columns)))
         return
     tall = aligned_width(problem.streams, kernel.row, kernel.rows)
     wide = aligned_width(problem.streams, kernel.column, kernel.columns)
@@ -90,9 +86,6 @@ def _transpose(problem: Problem) -> Iterator[Cut]:
 def _column_reduction(problem: Problem) -> Iterator[Cut]:
     """The threads of a warp take different rows."""
     rows, target = power_of_two(problem.rows), problem.target
-    if not target.is_gpu:
-        yield from (Cut((1, 1), (min(CPU_LANES, rows), 1), (1, n)) for n in (4, 2, 8))
-        return
     vector = min(max(problem.width(0, problem.streams), 2), rows)
     fewest = max(32 // vector, 4)
     # Whole warps across read best, if the rows are enough to give every SM such a block.
@@ -110,14 +103,13 @@ def _column_reduction(problem: Problem) -> Iterator[Cut]:
 def _scan(problem: Problem) -> Iterator[Cut]:
     """A row stays within a warp, so that its totals pass through shuffles alone."""
     rows, columns = power_of_two(problem.rows), power_of_two(problem.columns)
-    is_gpu = problem.target.is_gpu
     if problem.lies_down():
-        vector = min(max(problem.width(0, problem.streams), 2) if is_gpu else CPU_LANES, rows)
-        across = min(rows // vector, BLOCK_THREADS) if is_gpu else 1
+        vector = min(max(problem.width(0, problem.streams), 2), rows)
+        across = min(rows // vector, BLOCK_THREADS)
         yield Cut((across, 1), (vector, 1), (1, min(columns, 8)))
         return
-    vector = problem.width(1, problem.streams) if is_gpu else min(columns, CPU_LANES)
+    vector = problem.width(1, problem.streams)
     threads = min(columns // vector, problem.target.warp_size)
-    down = min(rows, BLOCK_THREADS // threads) if is_gpu else 1
-    for repeats in (4, 2, 1) if is_gpu else (8,):
+    down = min(rows, BLOCK_THREADS // threads)
+    for repeats in (4, 2, 1):
         yield Cut((down, threads), (1, vector), (1, min(repeats, columns // vector // threads)))

@@ -17,6 +17,7 @@ from torch_mlc.ir.locations import error_at, error_from_mlir
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
+    COST,
     KERNEL,
     LIBRARY,
     OUTPUTS,
@@ -53,6 +54,7 @@ def _is_sizes(attribute: ir.Attribute, count: int) -> bool:
 
 _EXPECTED: dict[str, tuple[str, Callable[[ir.Attribute], bool]]] = {
     BLOCKS: ("a map from symbols to one size", lambda a: _is_sizes(a, 1)),
+    COST: ("a map from symbols to one size", lambda a: _is_sizes(a, 1)),
     KERNEL: (
         "a #mlc.domain of two sizes",
         lambda a: isinstance(a, DomainAttr) and _is_sizes(a.sizes, 2),

@@ -4,15 +4,18 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.distribution.distributor import Combine, Distributor
+from torch_mlc.distribution.cpu import CpuDistributor
 from torch_mlc.distribution.thread import Thread
+from torch_mlc.indexing import ZERO
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
-from torch_mlc.ir.module import THREADS, symbol_name, tile_programs
+from torch_mlc.ir.maps import sizes_attr
+from torch_mlc.ir.module import BYPASSES, COST, THREADS, symbol_name, tile_programs
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.rewriting import body, erase
-from torch_mlc.ir.schedule import schedule_of
-from torch_mlc.plan import FAULT_BITS
+from torch_mlc.ir.rewriting import body, erase, nested_operations
+from torch_mlc.ir.schedule import Schedule, schedule_of
+
+_IN_SEQUENCE = 7  # LLVM's ordering `seq_cst`.
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,9 @@ class TileToVector(Pass):
 
         func @k(%x, %y)   ->   func @k(%x, %y, %status, %first, %stop) { scf.for %block = ... }
 
-    A check that fails sets a bit of `%status`.
+    A schedule's threads run one after another, so its tile is what stays in the cache, and a
+    thread's part what stays in registers. A check that fails sets a bit of `%status`. A scatter
+    gets an `mlc.cost` of zero, so that one core runs it, and duplicate indices act as in eager.
     """
 
     name = "mlc-tile-to-vector"
@@ -31,44 +36,42 @@ class TileToVector(Pass):
             with ir.InsertionPoint(program), program.location:
                 _build_function(program)
             program.parent.attributes[THREADS] = builder.integer_attr(1)
+            if any(op.name == "mlc.store_at" for op in nested_operations(program)):
+                program.parent.attributes[COST] = sizes_attr([ZERO])
             erase(program)
 
 
 def _build_function(program: ir.Operation) -> None:
     schedule, index = schedule_of(program), ir.IndexType.get()
-    if schedule.thread_count != 1:
-        raise error_at(program, "a schedule for a CPU must have threads [1, 1]")
+    _check_threads(program, schedule)
     types = [argument.type for argument in body(program).arguments]
     types += [ir.MemRefType.get([], builder.integer_type(32)), index, index]
     block = builder.entry_block(builder.function(symbol_name(program), types, []), types)
     *arguments, status, first, stop = block.arguments
     with ir.InsertionPoint(block):
-        _, inside = builder.loop(first, stop, builder.constant(index, 1))
+        zero, one, threads = (builder.constant(index, n) for n in (0, 1, schedule.thread_count))
+        _, each_block = builder.loop(first, stop, one)
+        if any(BYPASSES in op.attributes for op in nested_operations(program)):
+            # Such stores may still be on their way when another core comes to read them.
+            builder.create(
+                "llvm.fence", attributes={"ordering": builder.integer_attr(_IN_SEQUENCE)}
+            )
         builder.create("func.return")
-    with ir.InsertionPoint(inside):
-        distributor = _CpuDistributor(Thread(schedule.layout(), None), inside.arguments[0], status)
+    with ir.InsertionPoint(each_block):
+        _, each_thread = builder.loop(zero, threads, one)
+        builder.create("scf.yield")
+    with ir.InsertionPoint(each_thread):
+        thread = Thread(schedule.layout(), each_thread.arguments[0])
+        distributor = CpuDistributor(thread, each_block.arguments[0], status)
         distributor.lower_program(program, arguments)
         builder.create("scf.yield")
 
 
-class _CpuDistributor(Distributor):
-    widest_access = None
-
-    def __init__(self, thread: Thread, block_id: ir.Value, status: ir.Value) -> None:
-        super().__init__(thread, block_id)
-        self._status = status
-
-    def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
-        return partial
-
-    def exchange(self, vector: ir.Value, distance: int) -> ir.Value:
-        raise AssertionError("a CPU's block has one thread")
-
-    def redistribute(self, op: ir.Operation) -> ir.Value:
-        return self.values[op.operands[0]]
-
-    def fail_if(self, failed: ir.Value, fault: str) -> None:
-        with builder.only_if(failed):
-            bits = builder.value("memref.load", [self._status], builder.integer_type(32))
-            bit = builder.constant(bits.type, FAULT_BITS[fault])
-            builder.create("memref.store", [builder.value("arith.ori", [bits, bit]), self._status])
+def _check_threads(program: ir.Operation, schedule: Schedule) -> None:
+    """Threads that run one after another cannot wait for each other."""
+    meetings = {"linalg.reduce", "mlc.prefix", "mlc.store_at"}
+    names = {op.name for op in nested_operations(program)}
+    if "mlc.convert_layout" in names and schedule.thread_count > 1:
+        raise error_at(program, "on a CPU, a schedule with threads needs a vector wider than one")
+    if schedule.threads[1] > 1 and names & meetings:
+        raise error_at(program, "on a CPU, a reduction, a scan or a scatter needs threads [n, 1]")

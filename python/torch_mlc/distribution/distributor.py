@@ -13,7 +13,7 @@ from torch_mlc.distribution.philox import random_words
 from torch_mlc.distribution.prefixes import running_totals
 from torch_mlc.distribution.scatters import store_at
 from torch_mlc.distribution.thread import Thread
-from torch_mlc.indexing import as_expr, variable
+from torch_mlc.indexing import Expr, as_expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import results_of
@@ -30,11 +30,11 @@ _CARRIED = 1 << 16
 class Distributor(ABC):
     """What GPUs and CPUs share. A subclass says how threads cooperate and how a check fails."""
 
-    widest_access: int | None
+    access: type[Access]
 
     def __init__(self, thread: Thread, block_id: ir.Value) -> None:
         self.thread, self.values, self.block_id = thread, thread.values, block_id
-        self._loop_depth = 0
+        self._trips: list[Expr] = []  # Of each loop around the op at hand.
 
     @abstractmethod
     def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
@@ -141,10 +141,10 @@ class Distributor(ABC):
         return [vectors.pick(self.values[op.operands[0]], positions)]
 
     def _load(self, op: ir.Operation) -> list[ir.Value]:
-        return [Access(op, self.thread.holder_of(op.result.type), self.widest_access).load()]
+        return [self.access(op, self.thread.holder_of(op.result.type)).load()]
 
     def _store_at(self, op: ir.Operation) -> list[ir.Value]:
-        store_at(op, self.thread)
+        store_at(op, self.thread, is_atomic=True)
         return []
 
     def _prefix(self, op: ir.Operation) -> list[ir.Value]:
@@ -153,20 +153,16 @@ class Distributor(ABC):
         return running_totals(op, self.thread, self.exchange)
 
     def _convert_layout(self, op: ir.Operation) -> list[ir.Value]:
-        if self._loop_depth:
+        if self._trips:
             raise error_at(op, "a layout cannot be converted inside a loop")
         return [self.redistribute(op)]
 
     def _store(self, op: ir.Operation) -> list[ir.Value]:
-        Access(op, self.thread, self.widest_access).store()
+        self.access(op, self.thread).store()
         return []
 
     def _check(self, op: ir.Operation) -> list[ir.Value]:
-        failed, kind = self.values[op.operands[0]], ir.Attribute.parse("#vector.kind<or>")
-        any_failed = builder.value(
-            "vector.reduction", [failed], failed.type.element_type, kind=kind
-        )
-        self.fail_if(any_failed, op.attributes["fault"].value)
+        self.fail_if(vectors.any_of(self.values[op.operands[0]]), op.attributes["fault"].value)
         return []
 
     def _for(self, op: ir.Operation) -> list[ir.Value]:
@@ -176,21 +172,21 @@ class Distributor(ABC):
         bounds = [thread.indices.index(size) for size in (as_expr(0), steps, as_expr(1))]
         carried = [self._carried(op, operand) for operand in operands[3:]]
         loop, block = builder.loop(bounds[0], bounds[1], bounds[2], carried)
-        step = variable(f"step{self._loop_depth}", steps)
+        step = variable(f"step{len(self._trips)}", steps)
         position, *running = body(op).arguments
         thread.exprs[position] = start + step * stride
         thread.indices.define(step, block.arguments[0])
         self.values.update(zip(running, list(block.arguments)[1:], strict=True))
         for number, argument in enumerate(running):
             if isinstance(argument.type, ir.IndexType):
-                thread.exprs[argument] = variable(f"carried{self._loop_depth}.{number}", _CARRIED)
+                thread.exprs[argument] = variable(f"carried{len(self._trips)}.{number}", _CARRIED)
                 thread.indices.define(thread.exprs[argument], self.values[argument])
-        self._loop_depth += 1
+        self._trips.append(steps)
         with ir.InsertionPoint(block), thread.indices.scope():
             self._lower_block(body(op))
             results = terminator(body(op)).operands
             builder.create("scf.yield", [self._carried(op, value) for value in results])
-        self._loop_depth -= 1
+        self._trips.pop()
         return list(loop.results)
 
     def _carried(self, loop: ir.Operation, value: ir.Value) -> ir.Value:
@@ -203,7 +199,7 @@ class Distributor(ABC):
     def _reduce(self, op: ir.Operation) -> list[ir.Value]:
         count, tile = len(op.results), op.operands[0].type
         # Warps exchange their results through a buffer that is safe to use only once.
-        is_shared = self._loop_depth and not self.thread.layout.keeps_rows_in_warps
+        is_shared = self._trips and not self.thread.layout.keeps_rows_in_warps
         if list(op.attributes["dimensions"]) != [1] or tile.rank != 2 or is_shared:
             raise error_at(op, "a reduction must be along the columns, and outside any loop")
         operands = [self.values[operand] for operand in op.operands]
@@ -255,14 +251,14 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.broadcast": Distributor._broadcast,
     "mlc.check": Distributor._check,
     "mlc.convert_layout": Distributor._convert_layout,
-    "mlc.index": Distributor._index_or_mask,
+    "mlc.index": lambda self, op: self._index_or_mask(op),
     "mlc.load": Distributor._load,
-    "mlc.mask": Distributor._index_or_mask,
+    "mlc.mask": lambda self, op: self._index_or_mask(op),
     "mlc.philox": lambda self, op: [random_words(op, self.thread)],
-    "mlc.prefix": Distributor._prefix,
+    "mlc.prefix": lambda self, op: self._prefix(op),
     "mlc.stash": lambda self, op: self.stash(op),
     "mlc.store": Distributor._store,
-    "mlc.store_at": Distributor._store_at,
+    "mlc.store_at": lambda self, op: self._store_at(op),
     "mlc.unstash": lambda self, op: self.unstash(op),
     "scf.for": Distributor._for,
 }

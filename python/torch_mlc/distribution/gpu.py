@@ -7,15 +7,15 @@ from torch_mlir import ir
 from torch_mlc.distribution.block import Block
 from torch_mlc.distribution.distributor import Combine, Distributor
 from torch_mlc.distribution.endings import ending_in_one_warp
+from torch_mlc.distribution.gpu_accesses import GpuAccess
 from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import produced_by
-from torch_mlc.plan import FULL_ALIGNMENT
 
 
 class GpuDistributor(Distributor):
-    widest_access = FULL_ALIGNMENT
+    access = GpuAccess
 
     def __init__(self, thread: Thread, block_id: ir.Value, block: Block) -> None:
         super().__init__(thread, block_id)

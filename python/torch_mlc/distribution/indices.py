@@ -39,7 +39,7 @@ class Indices:
         if expr.constant is not None:
             return builder.constant(index, shift)
         rest = expr - shift
-        base = builder.cast("arith.index_cast", self.integer(rest, _width(rest)), index)
+        base = builder.cast("arith.index_cast", self.integer(rest, bits_of(rest)), index)
         return (
             builder.value("arith.addi", [base, builder.constant(index, shift)]) if shift else base
         )
@@ -48,17 +48,20 @@ class Indices:
         """Whether no guard is negative."""
         tests = []
         for guard in guards:
-            limit, width = guard.terms.get((), 0), _width(guard)
+            limit, width = guard.terms.get((), 0), bits_of(guard)
             sides = (self.integer(limit - guard, width), self.integer(as_expr(limit), width))
             tests.append(builder.compare("sle", *sides))
         if not tests:
-            return builder.constant(builder.integer_type(1), 1)
+            return builder.constant(self._type(1), 1)
         return reduce(lambda left, right: builder.value("arith.andi", [left, right]), tests)
 
+    def _type(self, width: int) -> ir.Type:
+        return builder.integer_type(width)
+
     def _build(self, expr: Expr, width: int) -> ir.Value:
-        type_, needed = builder.integer_type(width), _width(expr)
+        type_, needed = builder.integer_type(width), bits_of(expr)
         if expr.constant is not None:
-            return builder.constant(type_, expr.constant)
+            return builder.constant(self._type(width), expr.constant)
         if needed != width:
             resize = "arith.extsi" if needed < width else "arith.trunci"
             return builder.cast(resize, self.integer(expr, needed), type_)
@@ -74,7 +77,7 @@ class Indices:
         (atom,) = monomial
         if not isinstance(atom, FloorDiv | Mod):
             return builder.cast("arith.index_cast", self._variables[atom], type_)
-        inner = max(_width(atom.dividend), _width(atom.divisor))
+        inner = max(bits_of(atom.dividend), bits_of(atom.divisor))
         result = divide(atom, self.integer(atom.dividend, inner), self.integer(atom.divisor, inner))
         return result if inner == width else builder.cast("arith.trunci", result, type_)
 
@@ -82,7 +85,7 @@ class Indices:
         return builder.value(name, [self.integer(left, width), self.integer(right, width)])
 
 
-def _width(expr: Expr) -> int:
+def bits_of(expr: Expr) -> int:
     """The bits that hold the value and every partial sum."""
     terms = (Expr({monomial: factor}) for monomial, factor in expr.terms.items())
     return 32 if sum(max(-term.low, term.high) for term in terms) < 1 << 31 else 64

@@ -7,15 +7,15 @@ from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
 
 # The numbers of `arith`'s atomic kinds.
-_ADD_FLOAT, _ADD_INTEGER, _OR = 0, 1, 14
+_ATOMIC_KINDS = {"arith.addf": 0, "arith.addi": 1, "arith.ori": 14}
 
 
-def store_at(op: ir.Operation, thread: Thread) -> None:
+def store_at(op: ir.Operation, thread: Thread, *, is_atomic: bool) -> None:
     data, buffer, offsets = (thread.values[operand] for operand in op.operands)
     tile, element = op.operands[0].type, buffer.type.element_type
-    kind = _ADD_FLOAT if isinstance(element, ir.FloatType) else _ADD_INTEGER
+    adder = "arith.addf" if isinstance(element, ir.FloatType) else "arith.addi"
     if element != tile.element_type:
-        data, kind = builder.cast("arith.extui", data, element), _OR
+        data, adder = builder.cast("arith.extui", data, element), "arith.ori"
     is_owner = thread.indices.holds(thread.owner_guards(tile))
     for position in range(vectors.length_of(data)):
         offset = vectors.element_at(offsets, position)
@@ -23,8 +23,7 @@ def store_at(op: ir.Operation, thread: Thread) -> None:
         with builder.only_if(builder.value("arith.andi", [is_owner, is_inside])):
             place = [buffer, builder.cast("arith.index_cast", offset, ir.IndexType.get())]
             if op.attributes["combine"].value == "add":
-                operands = [vectors.element_at(data, position), *place]
-                builder.value("memref.atomic_rmw", operands, kind=builder.integer_attr(kind))
+                _add(adder, vectors.element_at(data, position), place, is_atomic)
             else:
                 attributes = {
                     "alignment": builder.integer_attr(element.width // 8),
@@ -32,3 +31,16 @@ def store_at(op: ir.Operation, thread: Thread) -> None:
                 }
                 operands = [vectors.pick(data, [position]), *place]
                 builder.create("vector.store", operands, [], attributes)
+
+
+def _add(adder: str, term: ir.Value, place: list[ir.Value], is_atomic: bool) -> None:
+    if is_atomic:
+        kind = builder.integer_attr(_ATOMIC_KINDS[adder])
+        builder.value("memref.atomic_rmw", [term, *place], kind=kind)
+    else:
+        total = builder.value(adder, [builder.value("memref.load", place, term.type), term])
+        builder.create("memref.store", [total, *place])
+
+
+def atomic_or(bits: ir.Value, place: list[ir.Value]) -> None:
+    _add("arith.ori", bits, place, is_atomic=True)

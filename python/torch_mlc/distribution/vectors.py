@@ -21,6 +21,19 @@ def from_elements(scalars: Sequence[ir.Value]) -> ir.Value:
     )
 
 
+def constant(element: ir.Type, numbers: Sequence[int]) -> ir.Value:
+    type_, each = (
+        vector_type(len(numbers), element),
+        [ir.IntegerAttr.get(element, n) for n in numbers],
+    )
+    return builder.value("arith.constant", [], type_, value=ir.DenseElementsAttr.get(each, type_))
+
+
+def any_of(flags: ir.Value) -> ir.Value:
+    kind = ir.Attribute.parse("#vector.kind<or>")
+    return builder.value("vector.reduction", [flags], flags.type.element_type, kind=kind)
+
+
 def element_at(vector: ir.Value, position: int) -> ir.Value:
     static = ir.DenseI64ArrayAttr.get([position])
     return builder.value(
@@ -28,7 +41,7 @@ def element_at(vector: ir.Value, position: int) -> ir.Value:
     )
 
 
-def _shuffle(first: ir.Value, second: ir.Value, positions: Sequence[int]) -> ir.Value:
+def shuffle(first: ir.Value, second: ir.Value, positions: Sequence[int]) -> ir.Value:
     type_ = vector_type(len(positions), first.type.element_type)
     mask = ir.DenseI64ArrayAttr.get(list(positions))
     return builder.value("vector.shuffle", [first, second], type_, mask=mask)
@@ -37,7 +50,7 @@ def _shuffle(first: ir.Value, second: ir.Value, positions: Sequence[int]) -> ir.
 def pick(vector: ir.Value, positions: Sequence[int]) -> ir.Value:
     if list(positions) == list(range(length_of(vector))):
         return vector
-    return _shuffle(vector, vector, positions)
+    return shuffle(vector, vector, positions)
 
 
 def concatenate(vectors: Sequence[ir.Value]) -> ir.Value:
@@ -45,7 +58,27 @@ def concatenate(vectors: Sequence[ir.Value]) -> ir.Value:
         return vectors[0]
     half = len(vectors) // 2
     first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
-    return _shuffle(first, second, range(length_of(first) + length_of(second)))
+    return shuffle(first, second, range(length_of(first) + length_of(second)))
+
+
+def split(vector: ir.Value, length: int) -> list[ir.Value]:
+    return [pick(vector, range(n, n + length)) for n in range(0, length_of(vector), length)]
+
+
+def transpose(vector: ir.Value, rows: int) -> ir.Value:
+    """Of a matrix that lies row by row. Each round interleaves its two halves, by shuffles of two
+    registers. Given one shuffle of the whole, LLVM would build each register from all others."""
+    length = length_of(vector)
+    columns = length // rows
+    if 1 in (rows, columns) or length & (length - 1):
+        return pick(vector, [r * columns + c for c in range(columns) for r in range(rows)])
+    width = max(rows, columns)
+    mixed = [n // 2 + n % 2 * width for n in range(2 * width)]
+    parts = split(vector, width)
+    for _ in range(rows.bit_length() - 1):
+        pairs = zip(parts, parts[len(parts) // 2 :], strict=False)
+        parts = [shuffle(*pair, half) for pair in pairs for half in (mixed[:width], mixed[width:])]
+    return concatenate(parts)
 
 
 def slide(window: ir.Value, distance: ir.Value) -> ir.Value:

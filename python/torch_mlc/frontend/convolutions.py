@@ -1,7 +1,7 @@
-"""Runs convolutions channels-last, the order in which a GPU's tensor cores take them.
+"""Runs convolutions channels-last, the order in which tensor cores and oneDNN take them.
 
-Given any other, cuDNN converts the operands and the result at each call. Here the kernels between
-convolutions read and write that order directly, and eager's is made only where something needs it.
+Given any other, a library converts the operands and the result at each call. Here the kernels
+between convolutions read and write that order, and eager's is made only where something needs it.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
 from torch_mlc.frontend.values import Value
 from torch_mlc.library_functions import CONVOLUTION, FILLS
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def gains_by_channels_last(node: fx.Node, arguments: Any, metadata: Metadata) -> bool:
@@ -38,28 +38,40 @@ def suits_channels_last(image: torch.Tensor, is_transposed: bool, groups: int) -
 
 
 def convolve_channels_last(
-    node: fx.Node, arguments: Any, main: EntryFunction, metadata: Metadata, reason: str
+    node: fx.Node,
+    arguments: Any,
+    main: EntryFunction,
+    metadata: Metadata,
+    reason: str,
+    *,
+    fills: bool = True,
 ) -> Value:
+    """If it `fills`, the call writes into the arena."""
     x, weight, bias, *settings = arguments
     eager = metadata.layout(traced_value(node))
     assert eager is not None
-    ours = Layout.dense(eager.dtype, eager.shape, _CHANNELS_LAST)
+    ours = Layout.dense(eager.dtype, eager.shape, CHANNELS_LAST)
     (result,) = main.call_library(
         CONVOLUTION,
-        [x.reordered(_CHANNELS_LAST), weight.reordered(_CHANNELS_LAST), None, *settings],
+        [x.reordered(CHANNELS_LAST), weight.reordered(CHANNELS_LAST), None, *settings],
         {},
         [ours],
         reason=reason,
-        marks=[*library_ops.effect_marks(node), FILLS],
+        marks=[*library_ops.effect_marks(node), *[FILLS] * fills],
     )
-    tensor = result.tensor
-    assert tensor is not None
+    return with_bias(node, result, bias, eager)
+
+
+def with_bias(node: fx.Node, result: Value, bias: Value | None, eager: Layout) -> Value:
+    """The value of a convolution, given its channels-last `result` without the bias."""
+    tensor, ours = result.tensor, result.layout
+    assert tensor is not None and ours is not None
     value = Value(traced_value(node), eager, tensor, location=ir.Location.current)
     if bias is not None:  # cuDNN would add it in a kernel of its own.
         shift = per_channel(bias.tensor, tensor)
         value.tensor = affine(tensor.widened(), None, shift).rounded(ours.dtype)
     else:
-        value.copies[_CHANNELS_LAST] = result
+        value.copies[CHANNELS_LAST] = result
         if eager.is_like(ours):
             value.stored = result.alias(eager, 0)
     return value

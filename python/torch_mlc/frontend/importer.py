@@ -17,6 +17,7 @@ from torch_mlc.frontend import library_ops
 from torch_mlc.frontend.attention import KEPT_ATTENTION, with_defaults
 from torch_mlc.frontend.attention_choice import written_out_products
 from torch_mlc.frontend.convolutions import convolve_channels_last, gains_by_channels_last
+from torch_mlc.frontend.cpu_libraries import CpuLibraries
 from torch_mlc.frontend.decompositions import (
     Declined,
     Scatter,
@@ -299,6 +300,10 @@ class _Importer:
                 return convolve_channels_last(node, arguments, self.main, self.metadata, reason)
             if gains_by_splitting(node, arguments, self.metadata):
                 return multiply_in_two(node, arguments, keywords, self.main, self.metadata, reason)
+        else:
+            libraries = CpuLibraries(self.main, self.metadata, self.products.target)
+            if value := libraries.call(node, arguments, keywords, reason):
+                return value
         in_place = self.mutations.claim_in_place(node)
         target = in_place or node.target
         name = library_ops.function_name(target)

@@ -18,7 +18,7 @@ from torch_mlc.frontend.size_formulas import computed
 from torch_mlc.frontend.specialization import Variant
 from torch_mlc.plan import LibraryCall
 from torch_mlc.saved import container
-from torch_mlc.saved.machines import cpu_flags
+from torch_mlc.saved.machines import flags_needed
 from torch_mlc.saved.plan_format import write_plan, write_size
 from torch_mlc.saved.trees import Numbered, write_tree
 from torch_mlc.targets.description import PORTABLE_GPU, Target
@@ -38,10 +38,9 @@ class Saveable:
     names: Mapping[int, str]
 
 
-def save(model: Saveable, path: Path, other: Target | None = None) -> None:
-    """For the target that it was compiled for, or an `other`."""
+def save(model: Saveable, path: Path) -> None:
     program, count = model.exported.program, len(model.arguments.input_names)
-    variant = program.forward.first_variant(other)
+    variant = program.forward.first_variant()
     first, constants = variant.specializations[0], len(model.exported.constants)
     if first.target.simulated:
         raise CompileError("a model for the simulator cannot be saved")
@@ -110,12 +109,11 @@ class _Writer:
         if (here := f"{platform.system()} on {platform.machine()}") != _CPU:
             raise CompileError(f"a model for the CPU can be saved for {_CPU}, and this is {here}")
         builtins = self._keep(to_object(builtin_source(), target))
-        flags = cpu_flags() if target.features else []
         return {
             "target": "cpu",
             "code": "elf",
             "machine": here,
-            "flags": flags,
+            "flags": flags_needed(target.chip),
             "builtins": builtins,
         }
 

@@ -11,7 +11,10 @@ from torch_mlc.errors import CompileError
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body, integers, operations
 
+AHEAD = "mlc.ahead"
 BLOCKS = "mlc.blocks"
+BYPASSES = "mlc.bypasses"
+COST = "mlc.cost"
 DOT_SCHEDULE = "mlc.dot_schedule"
 EARLY = "mlc.early"
 KERNEL = "mlc.domain"

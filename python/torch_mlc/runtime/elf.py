@@ -10,6 +10,7 @@ import struct
 from typing import NamedTuple
 
 from torch_mlc.errors import CompileError
+from torch_mlc.runtime.torch_library import VECTOR_MATH, address_of
 
 _SYMBOLS, _RELOCATIONS, _UNWINDING = 2, 4, 0x70000001
 _WRITTEN, _ALLOCATED = 1, 2
@@ -33,7 +34,7 @@ class _Section(NamedTuple):
 
 class ObjectCode:
     """`address`, that of `symbol`, is valid for as long as this lives. What the code does not
-    define comes from `library`, or else from the C and math libraries."""
+    define comes from `library`, PyTorch, or the C and math libraries."""
 
     def __init__(self, elf: bytes, symbol: str = "", library: "ObjectCode | None" = None) -> None:
         (start,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
@@ -85,6 +86,10 @@ class ObjectCode:
         known = {**(self._library.symbols if self._library else {}), "": 0}
         if name in known:
             return known[name]
+        if name.startswith(VECTOR_MATH):
+            if not (address := address_of(name)):
+                raise CompileError(f"a kernel calls {name}, which this build of PyTorch lacks")
+            return address
         # This handle also reaches the C library.
         if (function := getattr(ctypes.CDLL("libm.so.6"), name, None)) is None:
             raise CompileError(f"a kernel calls {name}, which this system's C library lacks")

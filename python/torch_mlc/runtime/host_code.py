@@ -11,6 +11,10 @@ from importlib import resources
 import llvmlite.binding as llvm
 
 from torch_mlc.errors import CompileError
+from torch_mlc.runtime.torch_library import VECTOR_MATH, address_of
+
+# LLVM's own reader of objects crashes on a damaged one.
+_OWN_NAME = rb"(?:__|%b)\w+" % VECTOR_MATH.encode()
 
 _lock = threading.Lock()
 _library_numbers = itertools.count()
@@ -22,15 +26,22 @@ class HostCode:
     def __init__(self, object_code: bytes, symbol: str) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).export_symbol(symbol)
         with _lock:
-            for name in _builtin_names():
-                if name.encode() in object_code:
-                    builder.import_symbol(name, _builtins()[name])
+            for name in {*map(bytes.decode, re.findall(_OWN_NAME, object_code))}:
+                if address := _own_address(name):
+                    builder.import_symbol(name, address)
             try:
                 self._library = _link(builder)
             except RuntimeError as error:
                 cause = _explain(object_code, error)
                 raise CompileError(f"cannot load the kernel {symbol}: {cause}") from None
         self.address: int = self._library[symbol]
+
+
+def _own_address(name: str) -> int | None:
+    """Of a function that the linker would not find in the process."""
+    if name.startswith(VECTOR_MATH):
+        return address_of(name)
+    return _builtins()[name] if name in _builtin_names() else None
 
 
 def _link(builder: llvm.JITLibraryBuilder) -> llvm.ResourceTracker:
@@ -73,7 +84,7 @@ def _explain(object_code: bytes, error: RuntimeError) -> str:
     missing = [
         name
         for name in _undefined_symbols(object_code)
-        if name not in _builtin_names() and not hasattr(process, name)
+        if not _own_address(name) and not hasattr(process, name)
     ]
     return f"it calls {', '.join(missing)}, which nothing defines" if missing else str(error)
 

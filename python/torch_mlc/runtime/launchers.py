@@ -2,14 +2,20 @@
 
 import copy
 import ctypes
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from torch_mlc.indexing import ceil_div
 from torch_mlc.plan import FAULT_BITS, Kernel
+from torch_mlc.runtime.torch_library import parallel_for
 
 Launcher = Callable[[int, Sequence[torch.Tensor], Sequence[int]], None]
+
+# The additions that take a core a few microseconds, which is what it costs to hand them over.
+_LEAST_SHARE = 400_000
 
 
 class GpuLauncher:
@@ -37,14 +43,17 @@ def _link_with_llvm(object_code: bytes, symbol: str) -> Any:
 def load_on_cpu(
     kernel: Kernel, device: torch.device, link: Callable[[bytes, str], Any] = _link_with_llvm
 ) -> Launcher:
-    code = link(kernel.binary, kernel.name)
+    code, run, name = link(kernel.binary, kernel.name), parallel_for(), kernel.name
+    fixed_cost = kernel.cost.constant
 
     def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         status = ctypes.c_int32()
-        arguments = [*map(_address, tensors), *sizes, ctypes.addressof(status), 0, blocks]
-        function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(code.address)
-        with torch._C._profiler._RecordFunctionFast(kernel.name):
-            function(*arguments)
+        words = array("q", [*map(_address, tensors), *sizes, ctypes.addressof(status)])
+        shares = (fixed_cost or kernel.cost.evaluate(sizes)) // _LEAST_SHARE
+        grain = ceil_div(blocks, shares) if shares > 1 else blocks
+        with torch._C._profiler._RecordFunctionFast(name):
+            if run(0, blocks, grain, code.address, words.buffer_info()[0]):
+                raise RuntimeError(f"PyTorch's thread pool could not run the kernel {name}")
         if status.value & FAULT_BITS["index"]:
             raise IndexError("index out of range")
         if status.value & FAULT_BITS["division"]:

@@ -1,5 +1,6 @@
 """A plan's steps as Python closures, for one device and one value of its symbolic sizes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_mlc.plan import Alias, Constant, Launch, LibraryCall, Plan, Step, TensorSpec
+from torch_mlc.runtime.huge_pages import LARGE_BYTES, in_huge_pages
 from torch_mlc.runtime.launchers import GpuLauncher, Launcher
 from torch_mlc.runtime.library import bind_library_call
 from torch_mlc.runtime.sized_plans import with_regions_placed, with_sizes_given
@@ -77,6 +79,8 @@ class Program:
 
     def new_arena(self) -> Arena:
         memory = torch.empty(self.plan.arena_bytes, dtype=torch.uint8, device=self.device)
+        if memory.is_cpu:
+            in_huge_pages(memory)
         return {dtype: memory.view(dtype) for dtype in self._arena_dtypes}
 
     def run(
@@ -123,8 +127,10 @@ class Program:
             # This one allocates on the current device, in a third of the time.
             allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
             return Maker(slot, lambda _: allocate_here(shape, strides, dtype), None)
-        allocate = torch.empty_strided
-        return Maker(slot, lambda _: allocate(shape, strides, dtype=dtype, device=device), None)
+        allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+        if math.prod(shape) * dtype.itemsize >= LARGE_BYTES:
+            return Maker(slot, lambda _: in_huge_pages(allocate(shape, strides, dtype)), None)
+        return Maker(slot, lambda _: allocate(shape, strides, dtype), None)
 
     def _view(self, slot: int, source: int, offset: int) -> Maker:
         shape, strides = self.layouts[slot].shape, self.layouts[slot].strides

@@ -12,6 +12,15 @@ from torch_mlc.errors import LoadError
 
 # The flags of the instructions that a compiler may choose by itself.
 _INSTRUCTIONS = re.compile(r"pni|s?sse\w+|avx\w*|fma4?|f16c|bmi\d|gfni|popcnt|abm|movbe|adx|apx\w*")
+# What the chips that stand for no one processor need beyond any x86-64.
+_LEVELS = {
+    "x86-64": "",
+    "x86-64-v3": "abm avx avx2 bmi1 bmi2 f16c fma movbe pni popcnt sse4_1 sse4_2 ssse3",
+}
+
+
+def flags_needed(chip: str) -> list[str]:
+    return _LEVELS[chip].split() if chip in _LEVELS else cpu_flags()
 
 
 def cpu_flags() -> list[str]:

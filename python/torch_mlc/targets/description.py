@@ -33,6 +33,12 @@ class Target:
     """Whether it has a copy engine for boxes of strided tensors: TMA."""
     has_warpgroup_mma: bool = False
     """Whether four warps can multiply matrices that are in shared memory: `wgmma`."""
+    has_vector_math: bool = False
+    """Whether a CPU has fused multiply-adds, and PyTorch has SLEEF's functions for its vectors."""
+    scales_floats: bool = False
+    """Whether multiplying a vector by any powers of two is one instruction: `vscalefps`."""
+    slows_mkl: bool = False
+    """Whether a CPU has AVX-512, which MKL uses only on those from Intel."""
     simulated: bool = False
     has_line_info: bool = False
     """Whether a GPU's code says which line of the user's program each instruction is for."""
@@ -89,6 +95,10 @@ TARGET_NAMES = ("cpu", *_GPUS, "sim")
 PORTABLE_GPU = replace(_GPUS["sm_86"], chip="sm_80", stops_at_ptx=True)
 
 
+# PyTorch's own switch for doing without a processor's newer instructions: a chip, and its features.
+_LESSER_CPUS = {"avx2": ("x86-64-v3", ("avx", "avx2", "fma")), "default": ("x86-64", ("sse2",))}
+
+
 def find_target(name: str) -> Target:
     """Return the description of the target called `name`."""
     if name == "cpu":
@@ -104,17 +114,24 @@ def find_target(name: str) -> Target:
 def _host() -> Target:
     import llvmlite.binding as llvm  # Slow to load, and GPU descriptions do without it.
 
-    features = llvm.get_host_cpu_features()
+    chip, features = llvm.get_host_cpu_name(), dict(llvm.get_host_cpu_features())
     # These instructions flush subnormal bf16 to zero, and LLVM uses them even to move a value.
     features.update({name: False for name in ("avx512bf16", "avxneconvert") if name in features})
+    lesser = _LESSER_CPUS.get(os.environ.get("ATEN_CPU_CAPABILITY", ""))
+    if lesser and all(map(features.get, lesser[1])):
+        chip, features = lesser[0], dict.fromkeys(lesser[1], True)
+    has_avx2, has_avx512 = features.get("avx2", False), features.get("avx512f", False)
     return Target(
         name="cpu",
         is_gpu=False,
-        chip=llvm.get_host_cpu_name(),
-        features=features.flatten(),
+        chip=chip,
+        features=",".join(f"{'-+'[has]}{name}" for name, has in sorted(features.items())),
         processors=len(os.sched_getaffinity(0)),
         warp_size=1,
         max_threads_per_block=1,
         shared_memory_bytes=0,
-        vector_bytes=64 if features.get("avx512f") else 32 if features.get("avx") else 16,
+        vector_bytes=64 if has_avx512 else 32 if features.get("avx") else 16,
+        has_vector_math=has_avx2 and features.get("fma", False),
+        scales_floats=has_avx512,
+        slows_mkl=has_avx512 and chip.startswith("znver"),
     )

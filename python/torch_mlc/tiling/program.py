@@ -153,8 +153,7 @@ class TileProgram:
                 partial[:] = map(tiles.apply, names, zip(partial, terms, strict=True))
             return partial
 
-        # A cascade may run past the end of the row, and only a wider tile is masked.
-        cascades = "arith.addf" in names and tiles.tile[1] > 1
+        cascades = "arith.addf" in names
         partial = accumulate(
             _cascade(tiles.steps, tiles.tile[1]) if cascades else [(tiles.steps, 1)]
         )

@@ -72,13 +72,14 @@ class TileBuilder:
 
     @staticmethod
     def of_rows(
-        kernel: FusedKernel, schedule: Schedule, arguments: Sequence[ir.Value]
+        kernel: FusedKernel, schedule: Schedule, arguments: Sequence[ir.Value], aligns: bool
     ) -> "TileBuilder":
-        """For a kernel whose tiles all lie on its rows and columns."""
+        """For a kernel whose tiles all lie on its rows and columns. If it `aligns`, rows may start
+        early, so that their vectors are aligned."""
         tile, width = schedule.tile, schedule.vector[1]
         reduces = any(anchor.reduces for anchor in kernel.anchors.values())
         scans = any(anchor.scans for anchor in kernel.anchors.values())
-        shift = row_shift(kernel, width) if schedule.thread_count > 1 else ZERO
+        shift = row_shift(kernel, width) if aligns and schedule.thread_count > 1 else ZERO
         steps = (kernel.columns + (width - 1) * (shift != 0)).ceil_div(tile[1])
         # Without a reduction or a scan, nothing ties the tiles of a row to one block.
         loops = steps != 1 and (reduces or scans)
@@ -144,7 +145,8 @@ class TileBuilder:
             yield carried
             return
         outside, trips = self._origin, self.steps if trips is None else trips
-        if self.steps.constant is None and trips.constant is not None:  # Stop at the row's end.
+        # Stop at the row's end, unless that is known to be near and a mask can do it.
+        if (self.steps.constant is None or self.tile[1] == 1) and trips.constant is not None:
             left = self.steps - outside[1] // self.tile[1]
             trips = self.least(trips, self.greatest(left.ceil_div(stride)))
         with self.loop(carried, trips) as step:

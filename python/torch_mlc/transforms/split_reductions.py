@@ -1,4 +1,4 @@
-"""Splits reductions that have too few results to keep a GPU busy."""
+"""Splits reductions that have too few results to keep all processors busy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +39,8 @@ _FEWEST_ELEMENTS = 1 << 18
 _FEWEST_COLUMNS = 2048
 _FEWEST_WIDE_ELEMENTS = 1 << 25
 _CHUNK = 16_384
+# These do not follow the number of a CPU's cores, so that no result does.
+_CPU_BLOCKS, _CPU_BLOCK_ROWS, _CPU_CHUNK = 16, 128, 32_768
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class SplitReductions(Pass):
         entry, target = entry_function(module), find_target(self.target)
         shapes = Shapes(entry)
         large = {op for op in operations(body(entry)) if is_reduction(op) and _is_long(op, shapes)}
-        if not target.is_gpu or not large:
+        if not large:
             return
         strides = {value: s.strides for value, s in memory_specs(entry, functions(module)).items()}
         # Finding the anchors of a whole model takes time, so the usual case is told without them.
@@ -95,10 +97,8 @@ def _is_plain_row(
     """Whether it reads a buffer along rows that are short enough to need no split."""
     loops, reduced = shapes.loops(op), reduced_axes(op)
     point = identity_index(loops)
-    if (
-        product(loops[axis] for axis in reduced).typical
-        > ROW_ELEMENTS * target.max_threads_per_cluster
-    ):
+    longest = ROW_ELEMENTS * target.max_threads_per_cluster if target.is_gpu else _CPU_CHUNK
+    if product(loops[axis] for axis in reduced).typical > longest:
         return False
     for operand, affine_map in zip(op.operands, indexing_maps(op), strict=True):
         *_, base = through_views(operand, apply_map(affine_map, point), shapes)
@@ -113,22 +113,35 @@ def _is_plain_row(
 def _part_count(anchor: Anchor, target: Target, lies_down: bool) -> int | None:
     rows, length = product(anchor.shape).typical, product(anchor.space[len(anchor.shape) :])
     columns = length.typical
+    wanted = (
+        _gpu_parts(rows, columns, lies_down, target)
+        if target.is_gpu
+        else _cpu_parts(rows, columns, lies_down)
+    )
+    if wanted < 2:
+        return None
+    # Parts that divide the row need no mask, and multiples of 8 keep vectors aligned.
+    exact = [n for n in range(wanted, 2 * wanted + 1) if length.is_multiple_of(n)]
+    aligned = [n for n in exact if (n * rows if lies_down else columns // n) % 8 == 0]
+    return (aligned or [round_up(wanted, 8)])[0]
+
+
+def _gpu_parts(rows: int, columns: int, lies_down: bool, target: Target) -> int:
     if lies_down:
         # A block takes 256 rows, and each SM should have two. A small problem is better served by
         # narrower blocks than by a second kernel.
         is_small = rows * columns < _FEWEST_WIDE_ELEMENTS
         if rows >= (28 if is_small else 230) * target.processors:
-            return None
-        wanted = max(min(480 * target.processors // rows, columns // 64), 2)
-    else:
-        fits_registers = columns <= ROW_ELEMENTS * target.max_threads_per_cluster
-        if fits_registers or rows >= 2 * target.processors:
-            return None
-        wanted = ceil_div(columns, _CHUNK)
-    # Parts that divide the row need no mask, and multiples of 8 keep vectors aligned.
-    exact = [n for n in range(wanted, 2 * wanted + 1) if length.is_multiple_of(n)]
-    aligned = [n for n in exact if (n * rows if lies_down else columns // n) % 8 == 0]
-    return (aligned or [round_up(wanted, 8)])[0]
+            return 1
+        return max(min(480 * target.processors // rows, columns // 64), 2)
+    fits_registers = columns <= ROW_ELEMENTS * target.max_threads_per_cluster
+    return 1 if fits_registers or rows >= 2 * target.processors else ceil_div(columns, _CHUNK)
+
+
+def _cpu_parts(rows: int, columns: int, lies_down: bool) -> int:
+    if lies_down:
+        return min(_CPU_BLOCKS * _CPU_BLOCK_ROWS // rows, columns // 64)
+    return columns // _CPU_CHUNK if rows < _CPU_BLOCKS else 1
 
 
 def _terms(anchor: Anchor, combiner: Combiner, shapes: Shapes) -> ir.Value:

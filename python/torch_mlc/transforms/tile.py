@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.analysis.attention_problem import AttentionProblem
+from torch_mlc.analysis.cpu_schedules import cpu_cost
 from torch_mlc.analysis.dot_schedules import problem_for
 from torch_mlc.analysis.kernel import FusedKernel
 from torch_mlc.errors import CompileError
@@ -13,8 +14,10 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import stored_element
 from torch_mlc.ir.dot_schedule import dot_schedule_of
 from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.maps import sizes_attr
 from torch_mlc.ir.module import (
     BLOCKS,
+    COST,
     DOT_SCHEDULE,
     OUTPUTS,
     SCHEDULE,
@@ -62,6 +65,8 @@ class Tile(Pass):
 def _build_code(function: ir.Operation, module: ir.Module) -> str:
     """Returns the name of the schedule's attribute, which the program takes over."""
     kernel, name = FusedKernel(function), symbol_name(function)
+    recorded = module.operation.attributes.get(TARGET)
+    is_cpu = isinstance(recorded, ir.StringAttr) and not find_target(recorded.value).is_gpu
     types = [*map(_buffer_type, kernel.buffers, kernel.elements)]
     types += [size.type for size in size_arguments(function)]
     symbol = {"sym_name": ir.StringAttr.get(code_name(name))}
@@ -77,24 +82,26 @@ def _build_code(function: ir.Operation, module: ir.Module) -> str:
         tiles = (
             _multiply(kernel, arguments, module)
             if kernel.matmuls
-            else _walk_rows(kernel, arguments)
+            else _walk_rows(kernel, arguments, is_cpu)
         )
         builder.create("func.return")
     program.attributes[schedule] = function.attributes[schedule]
     code.attributes[BLOCKS] = tiles.block_count
+    if is_cpu:
+        code.attributes[COST] = sizes_attr([cpu_cost(kernel)])
     fresh = len(kernel.buffers) - len(kernel.inputs) - len(tied_operands(function))
     code.attributes[OUTPUTS] = builder.integer_attr(fresh)
     return schedule
 
 
-def _walk_rows(kernel: FusedKernel, arguments: list[ir.Value]) -> TileBuilder:
+def _walk_rows(kernel: FusedKernel, arguments: list[ir.Value], is_cpu: bool) -> TileBuilder:
     schedule = schedule_of(kernel.function)
     sizes = zip((kernel.rows, kernel.columns), schedule.tile, strict=True)
     if any(size == 1 and n > 1 for size, n in sizes):
         raise error_at(kernel.function, "along an axis of size one, the tile must have size one")
     if updates := separate_updates(kernel):
         return build_updates(kernel, updates, schedule, arguments)
-    tiles = TileBuilder.of_rows(kernel, schedule, arguments)
+    tiles = TileBuilder.of_rows(kernel, schedule, arguments, aligns=not is_cpu)
     if tiles.blocks != 0:
         TileProgram(kernel, tiles).build()
     return tiles

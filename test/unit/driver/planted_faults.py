@@ -10,6 +10,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.ir.context import print_module
 from torch_mlc.ir.module import fused_kernels
 from torch_mlc.targets import nvptx
+from torch_mlc.targets.description import find_target
 from torch_mlc.transforms.fuse import Fuse
 from torch_mlc.transforms.tile import Tile
 
@@ -46,7 +47,7 @@ def plant(kind, name, applies):
     def run_with_fault(self, module):
         text = print_module(module, locations=True)
         if f"{name}-narrow.py" in text:  # Only one of the autotuner's candidates.
-            if "#mlc.schedule<[8, 1]" in text:
+            if f"#mlc.schedule<[{find_target('cpu').vector_bytes // 4}, 1]" in text:
                 abort()
         elif (found := re.search(rf"{name}-(\w+)\.py", text)) and applies(module):
             FAULTS[found[1]]()

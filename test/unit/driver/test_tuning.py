@@ -95,7 +95,7 @@ def test_a_candidate_that_crashes_the_compiler_is_left_out(monkeypatch):
     finally:
         POOL.stop()
     (field,) = candidates_of(graph(64))
-    wide = [str(schedule) for schedule in field.schedules if schedule.tile != (8, 1)]
+    wide = [str(each) for each in field.schedules if each.tile != (CPU.vector_bytes // 4, 1)]
     assert list(referee.fields[0]) == wide and len(wide) < len(field.schedules)
 
 

@@ -1,0 +1,1 @@
+"""exp, log and their kin for a CPU, as arithmetic on vectors."""

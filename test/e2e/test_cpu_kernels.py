@@ -1,0 +1,94 @@
+"""The strategies that only a CPU has, at the sizes that bring them in."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_mlc
+from torch_mlc.frontend import variant_builder
+from torch_mlc.plan import LibraryCall
+from torch_mlc.targets.description import find_target
+
+LINEAR = "mkldnn._linear_pointwise.default"
+needs_onednn = pytest.mark.skipif(
+    not torch.backends.mkldnn.is_available(), reason="this build of torch lacks oneDNN"
+)
+
+
+def checked(host, function, *arguments, **options):
+    compiled = torch_mlc.compile(function, arguments, **options)
+    host.check(function, *arguments, compiled=compiled)
+    return compiled
+
+
+def calls_of(compiled):
+    return [step.function for step in compiled.inference.plan.steps if type(step) is LibraryCall]
+
+
+def test_a_result_that_bypasses_the_cache_is_whole(host):
+    def function(x, y):
+        y.mul_(x[1:])  # An argument may have any alignment, and is in the cache already.
+        return x[1:] + y
+
+    x, y = torch.randn(2_500_002), torch.randn(2_500_002)[1:]
+    code = checked(host, function, x, y).ir("vector")
+    assert code.count("nontemporal") == 1 and "memref.prefetch" in code
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+def test_ragged_transposes_take_no_gather(host, dtype):
+    x, y = (host.randint(0, 99, *shape).to(dtype) for shape in ((75, 133), (133, 75)))
+    assert "gather" not in checked(host, lambda x, y: x * y.T, x, y).ir("vector")
+
+
+def test_odd_rows_are_read_as_vectors(host):
+    x, scale = torch.randn(2, 5, 7, 37), torch.randn(5, 1, 1)
+    for function in (lambda x, y: F.pad(x * y, (1, 2)), lambda x, y: x[..., ::3] + y):
+        code = checked(host, function, x, scale).ir("vector")
+        assert "maskedload" in code and "vector.gather" not in code
+
+
+def test_long_sums_down_columns_stay_accurate(host):
+    checked(host, lambda x: (x.sum(0), x[:, :5].mean(0), x.cumsum(0)), torch.rand(9001, 33) + 1)
+
+
+@needs_onednn
+@pytest.mark.parametrize("slows_mkl", [False, True])
+def test_products_go_to_the_faster_library(host, monkeypatch, slows_mkl):
+    def function(x, weight, bias):
+        faster = F.linear(x, weight, bias), x @ weight[:256].contiguous()
+        return faster, x[:2] @ weight.T, torch.addmm(bias, x, weight.T, beta=2), x.T @ x
+
+    target = replace(find_target("cpu"), slows_mkl=slows_mkl)
+    monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
+    arguments = torch.randn(65, 256), torch.randn(300, 256), torch.randn(300)
+    assert calls_of(checked(host, function, *arguments)).count(LINEAR) == 2 * slows_mkl
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        assert LINEAR not in calls_of(torch_mlc.compile(function, arguments))
+
+
+def test_deep_sums_keep_eagers_accuracy(host):
+    def function(x, weight, image, filters):
+        return F.linear(x, weight), F.conv2d(image, filters), F.conv2d(image, filters[..., :1, :1])
+
+    shapes = (128, 3072), (768, 3072), (1, 1024, 14, 14), (64, 1024, 3, 3)
+    checked(host, function, *map(torch.randn, shapes))
+
+
+@needs_onednn
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("changes", [False, True], ids=["fixed", "symbolic"])
+def test_a_window_of_one_is_a_product(host, layout, changes):
+    def function(x, weight, bias):
+        return F.conv2d(x[1:], weight, bias, stride=(2, 3)).relu(), F.conv2d(x[1:], weight)
+
+    x = torch.randn(4, 128, 27, 31).contiguous(memory_format=layout)
+    weight, bias = torch.randn(96, 128, 1, 1), torch.randn(96)
+    shapes = ({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}, None, None)
+    compiled = checked(host, function, x, weight, bias, dynamic_shapes=shapes if changes else None)
+    assert calls_of(compiled) == [LINEAR] * 2
+    if changes:
+        other = torch.randn(3, 128, 8, 31).contiguous(memory_format=layout)
+        host.check(function, other, weight, bias, compiled=compiled)
