@@ -47,16 +47,21 @@ def _draw(rng: random.Random, kernel: FusedKernel, target: Target) -> Schedule |
     in_order = any(combiner_of(anchor.value) is None for anchor in reductions)
     is_free = (kernel.rows != 1, kernel.columns != 1 and not in_order)
     counts = [1 << n for n in range(target.max_threads_per_cluster.bit_length())]
+    widths, most = (1, 2, 4, 8), _MOST_ELEMENTS
+    if not target.is_gpu:
+        counts, widths, most = [1, 1, 2, 4], (1, 2, 4, 16), 4 * most
+    meets = bool(reductions) or scans or any(a.scatters for a in kernel.anchors.values())
     for _ in range(100):
         threads, vector, repeats = (
             tuple(rng.choice(choices) if free else 1 for free in is_free)
-            for choices in (counts, (1, 2, 4, 8), (1, 1, 2, 3))
+            for choices in (counts, widths, (1, 1, 2, 3))
         )
         tile = tuple(map(math.prod, zip(threads, vector, repeats, strict=True)))
         with suppress(CompileError):  # Too many threads.
             schedule = Schedule(tile, threads, vector)
             if (
-                math.prod(vector + repeats) <= _MOST_ELEMENTS
+                math.prod(vector + repeats) <= most
+                and (target.is_gpu or not meets or threads[1] == 1)
                 and (not scans or threads[1] * schedule.layout().strides[1] <= target.warp_size)
                 and (not reductions or kernel.columns.high <= _MOST_STEPS * tile[1])
                 and max(kernel.rows.high, tile[0]) * max(kernel.columns.high, tile[1])

@@ -72,6 +72,6 @@ def _check_threads(program: ir.Operation, schedule: Schedule) -> None:
     meetings = {"linalg.reduce", "mlc.prefix", "mlc.store_at"}
     names = {op.name for op in nested_operations(program)}
     if "mlc.convert_layout" in names and schedule.thread_count > 1:
-        raise error_at(program, "on a CPU, a schedule with threads needs a vector wider than one")
+        raise error_at(program, "on a CPU, threads cannot exchange the elements of a tile")
     if schedule.threads[1] > 1 and names & meetings:
         raise error_at(program, "on a CPU, a reduction, a scan or a scatter needs threads [n, 1]")

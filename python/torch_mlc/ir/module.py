@@ -60,6 +60,12 @@ def entry_function(module: ir.Module) -> ir.Operation:
     return entry
 
 
+def is_for_cpu(module: ir.Module) -> bool:
+    """Whether its schedules were chosen for one."""
+    recorded = module.operation.attributes.get(TARGET)
+    return isinstance(recorded, ir.StringAttr) and recorded.value == "cpu"
+
+
 def fused_kernels(module: ir.Module) -> list[ir.Operation]:
     """The kernels that are not yet tiled."""
     return [op for op in functions(module).values() if KERNEL in op.attributes and has_body(op)]

@@ -10,7 +10,7 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.module import tile_programs
+from torch_mlc.ir.module import is_for_cpu, tile_programs
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, nested_operations, operations
 from torch_mlc.ir.schedule import Schedule, schedule_of
@@ -42,7 +42,8 @@ class AssignLayouts(Pass):
                     if type_.rank > 2 or any(size not in (1, whole) for size, whole in pairs):
                         raise error_at(op, f"{type_} does not fit the tile {list(schedule.tile)}")
                 set_layout(op, layout)
-            _transpose_loads(program, schedule)
+            if not is_for_cpu(module):
+                _transpose_loads(program, schedule)
 
 
 def _transpose_loads(program: ir.Operation, schedule: Schedule) -> None:

@@ -24,6 +24,7 @@ from torch_mlc.ir.module import (
     TARGET,
     code_name,
     fused_kernels,
+    is_for_cpu,
     size_arguments,
     symbol_name,
     tied_operands,
@@ -65,8 +66,7 @@ class Tile(Pass):
 def _build_code(function: ir.Operation, module: ir.Module) -> str:
     """Returns the name of the schedule's attribute, which the program takes over."""
     kernel, name = FusedKernel(function), symbol_name(function)
-    recorded = module.operation.attributes.get(TARGET)
-    is_cpu = isinstance(recorded, ir.StringAttr) and not find_target(recorded.value).is_gpu
+    is_cpu = is_for_cpu(module)
     types = [*map(_buffer_type, kernel.buffers, kernel.elements)]
     types += [size.type for size in size_arguments(function)]
     symbol = {"sym_name": ir.StringAttr.get(code_name(name))}
