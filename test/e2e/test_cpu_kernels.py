@@ -92,3 +92,40 @@ def test_a_window_of_one_is_a_product(host, layout, changes):
     if changes:
         other = torch.randn(3, 128, 8, 31).contiguous(memory_format=layout)
         host.check(function, other, weight, bias, compiled=compiled)
+
+
+def test_a_function_of_a_row_is_computed_once(host):
+    def function(x):
+        return F.layer_norm(F.gelu(x), x.shape[1:]).softmax(1)
+
+    for columns, exponentials in ((1001, 1), (70_001, 2)):  # The second is too long for the stack.
+        tiled = checked(host, function, torch.randn(17, columns)).ir("tiled")
+        assert tiled.count("math.exp") == exponentials
+        assert (tiled.count("math.erf") == 1) == (exponentials == 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.flip(1),
+        lambda x: F.pad(x.repeat_interleave(2, 1), (3, 2)),
+        lambda x: torch.stack([x[:, 1::2], -x[:, ::2]], 2),
+        lambda x: F.embedding(torch.arange(9).square() % 23, x),
+    ],
+)
+def test_elements_that_lie_close_are_not_gathered(host, function):
+    assert "vector.gather" not in checked(host, function, torch.randn(23, 128)).ir("vector")
+
+
+@pytest.mark.parametrize("width", [5, 11, 49])
+def test_vectors_that_span_the_ends_of_rows(host, width):
+    checked(host, lambda x: (x.softmax(1), x.roll(3, 2)), torch.randn(7, 6, width))
+
+
+@pytest.mark.parametrize("width", [1, 64, 100])
+def test_scatters_of_whole_rows(host, width):
+    def function(x, index, rows):
+        return x.index_add(0, index, rows), x.index_copy(0, index[:3], rows[:3])
+
+    index = torch.tensor([4, 0, 5, 4, 4, 1, 2])
+    checked(host, function, torch.randn(6, width), index, torch.randn(7, width))

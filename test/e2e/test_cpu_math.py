@@ -14,8 +14,8 @@ from torch_mlc.runtime.host_code import _undefined_symbols
 from torch_mlc.targets.description import find_target
 
 # With the most ulp that each may be out by.
-WRITTEN_OUT = {"exp": 1, "log": 1, "tanh": 3, "erf": 2, "sin": 2, "cos": 2}
-FROM_THE_LIBRARY = "expm1 exp2 log2 log10 log1p tan asin acos atan sinh cosh asinh acosh atanh erfc"
+WRITTEN_OUT = {"exp": 1, "log": 1, "log1p": 2, "tanh": 3, "erf": 2, "sin": 2, "cos": 2}
+FROM_THE_LIBRARY = "expm1 exp2 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh erfc"
 LIMITS = WRITTEN_OUT | dict.fromkeys(FROM_THE_LIBRARY.split(), 1.5)
 SPECIAL = [0.0, 1.0, math.inf, math.nan, 1e-45, 1e-38, 3.4028235e38, 88.72283, 88.72284, 103.97]
 

@@ -10,8 +10,6 @@ from torch_mlc.indexing import Expr, ceil_div, round_up
 from torch_mlc.ir.rewriting import body, operations
 
 _ALONE = (1, 1)
-# A longer kernel has enough to overlap in two registers' worth, and would spill with more.
-_SHORT_KERNEL = 24
 _ACCESS = 5  # In additions.
 _SQUARE = 16  # Of f32, a cache line each way.
 
@@ -19,18 +17,14 @@ _SQUARE = 16  # Of f32, a cache line each way.
 def cpu_cost(kernel: FusedKernel) -> Expr:
     """Of the whole kernel, in additions of one element."""
     accesses = len(kernel.loads()) + len(kernel.stores)
-    return kernel.rows * kernel.columns * (_instructions(kernel) + _ACCESS * accesses)
-
-
-def _instructions(kernel: FusedKernel) -> int:
-    return sum(map(instruction_count, operations(body(kernel.function))))
+    instructions = sum(map(instruction_count, operations(body(kernel.function))))
+    return kernel.rows * kernel.columns * (instructions + _ACCESS * accesses)
 
 
 def cpu_cuts(problem: Problem) -> Iterator[Cut]:
     """One schedule serves all values of a symbolic size, so it goes by the greatest."""
     kernel, lanes = problem.kernel, problem.target.vector_bytes // 4
-    is_short = _instructions(kernel) <= _SHORT_KERNEL
-    widths = [lanes * n for n in ((4, 2, 1) if is_short else (2, 4, 1))]
+    widths = [4 * lanes, 2 * lanes, lanes]
     rows, columns = kernel.rows.high, kernel.columns.high
     if problem.takes_one_column:
         yield from (Cut(_ALONE, (min(width, power_of_two(rows)), 1)) for width in widths)

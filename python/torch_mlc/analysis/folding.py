@@ -57,8 +57,8 @@ def _odd_rows(kernel: FusedKernel, widths: list[Expr], patterns: list[Pattern]) 
 def _even_steps(
     kernel: FusedKernel, widths: list[Expr], patterns: list[Pattern], lanes: int
 ) -> Expr | None:
-    """The greatest width along which the most accesses take even steps. None if a vector of `lanes`
-    does no better than as it is."""
+    """The greatest width along which the most accesses take even steps, unless vectors of `lanes`
+    do better as it is. What is the same along a row is then computed once for a vector."""
     size = kernel.rows
 
     def even(columns: Expr) -> int:
@@ -69,7 +69,9 @@ def _even_steps(
 
     fitting = [w for w in widths if w.typical >= _SHORTEST_ROW and w != size and size % w == 0]
     best = max(reversed(fitting), key=even, default=None)
-    return best if best is not None and even(best) > even(as_expr(lanes)) else None
+    if best is None or even(best) <= even(size):
+        return None
+    return best if (even(best), best.typical) >= (even(as_expr(lanes)), lanes) else None
 
 
 def _is_linear(offset: Expr, axis: Expr) -> bool:

@@ -32,6 +32,11 @@ def is_slow(op: ir.Operation) -> bool:
     return not _SLOW_OPS.isdisjoint(_payload_names(op))
 
 
+def is_function(op: ir.Operation) -> bool:
+    """Whether an op on scalars or tiles takes many instructions."""
+    return op.name.startswith(("math.", "mlc.")) and _instructions(op) > 1
+
+
 def instruction_count(op: ir.Operation) -> int:
     return sum(map(_instructions, operations(body(op))[:-1])) if op.regions else 0
 

@@ -43,6 +43,7 @@ class VectorizeMath(Pass):
         rules: dict[str, Callable[[Numbers], Numbers]] = {
             "math.exp": partial(functions.exp, scales_floats=self.scales_floats),
             "math.log": functions.log,
+            "math.log1p": functions.log1p,
             "math.tanh": functions.tanh,
             "math.erf": functions.erf,
             "math.sin": lambda x: _at_any_angle(op.name, x, functions.sin(x), sleef),

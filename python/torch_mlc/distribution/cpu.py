@@ -6,8 +6,9 @@ from torch_mlc.analysis.reductions import identity_of
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.cpu_accesses import CpuAccess
 from torch_mlc.distribution.distributor import Combine, Distributor
+from torch_mlc.distribution.gathers import scatter_stretch
 from torch_mlc.distribution.lanes import lanes_of
-from torch_mlc.distribution.scatters import atomic_or, store_at
+from torch_mlc.distribution.scatters import atomic_or, store_at, stored_updates
 from torch_mlc.distribution.thread import Thread
 from torch_mlc.ir import builder
 from torch_mlc.plan import FAULT_BITS
@@ -19,6 +20,14 @@ class CpuDistributor(Distributor):
     def __init__(self, thread: Thread, block_id: ir.Value, status: ir.Value) -> None:
         super().__init__(thread, block_id)
         self._status = status
+
+    def lower(self, op: ir.Operation) -> None:
+        if op.name != "memref.alloca":
+            super().lower(op)
+            return
+        # Inside the loop over blocks, the stack would grow with each.
+        with ir.InsertionPoint.at_block_begin(self._status.owner):
+            self.values[op.result] = op.clone().result
 
     def combine_threads(self, partial: list[ir.Value], combine: Combine) -> list[ir.Value]:
         return partial
@@ -41,7 +50,15 @@ class CpuDistributor(Distributor):
         return [lanes.holds([guard for guard in guards if not guard.is_nonnegative()])]
 
     def _store_at(self, op: ir.Operation) -> list[ir.Value]:
-        store_at(op, self.thread, is_atomic=False)
+        thread, (_, buffer, offsets) = self.thread, map(self.values.__getitem__, op.operands)
+        data, adder = stored_updates(op, thread)
+
+        def one_by_one() -> None:
+            with thread.indices.scope():
+                store_at(op, thread, is_atomic=False)
+
+        with builder.only_if(thread.indices.holds(thread.owner_guards(op.operands[0].type))):
+            scatter_stretch(data, buffer, offsets, adder, one_by_one)
         return []
 
     def _prefix(self, op: ir.Operation) -> list[ir.Value]:

@@ -1,19 +1,24 @@
 """A CPU's loads and stores. None need be aligned, and each can take a mask.
 
-A mask is slow on some processors, so only a run that is partly outside takes one. Elements that
-form no runs are gathered.
+A mask is slow on some processors, so only a run that is partly outside takes one. Elements that lie
+close together in any fixed pattern, such as reversed or every other, are read as one stretch and
+shuffled. The rest are gathered.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from itertools import pairwise, zip_longest
 
 from torch_mlir import ir
 
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
+from torch_mlc.distribution.gathers import gather, gather_stretches
 from torch_mlc.distribution.indices import bits_of
 from torch_mlc.distribution.lanes import Lanes, lanes_of
 from torch_mlc.distribution.runs import Run
-from torch_mlc.indexing import ZERO, bind
+from torch_mlc.indexing import ZERO, Expr, Symbol, as_expr, bind
 from torch_mlc.ir import builder
 from torch_mlc.ir.module import AHEAD, BYPASSES
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -27,16 +32,18 @@ _MOST_SHORT_RUNS = 4
 
 class CpuAccess(Access):
     def _read(self) -> ir.Value:
-        if (found := self._runs()) is None:
-            type_ = vectors.vector_type(len(self.thread.elements(self.tile)), self.element)
-            return self._indexed("vector.gather", builder.constant(type_, 0), [type_]).result
-        axis, runs = found
-        data = vectors.concatenate([*map(self._load, runs)])
-        return data if axis else vectors.transpose(data, self._columns)
+        if found := self._runs(lambda run: run.repeats or _is_dense(run)) or self._runs(_is_close):
+            axis, runs = found
+            data = vectors.concatenate([*map(self._load, runs)])
+            return data if axis else vectors.transpose(data, self._columns)
+        offsets, mask, is_mostly_dense = self._scattered()
+        read = gather_stretches if is_mostly_dense and self.item >= 4 else gather
+        return read(self.buffer, offsets, mask)
 
     def _write(self, data: ir.Value) -> None:
-        if (found := self._runs()) is None:
-            self._indexed("vector.scatter", data, [])
+        if (found := self._runs(_is_dense)) is None:
+            operands = [self.buffer, self.thread.indices.index(ZERO), *self._scattered()[:2], data]
+            builder.create("vector.scatter", operands, [], self._alignment(1))
             return
         axis, runs = found
         data = data if axis else vectors.transpose(data, vectors.length_of(data) // self._columns)
@@ -47,68 +54,46 @@ class CpuAccess(Access):
     def _columns(self) -> int:
         return self.thread.held(self.tile)[-1]
 
-    def _runs(self) -> tuple[int, list[Run]] | None:
+    def _runs(self, suits: Callable[[Run], bool]) -> tuple[int, list[Run]] | None:
         """Their axis, and the runs row by row, or column by column if they lie down the tile."""
         count = len(self.thread.elements(self.tile))
-        widths = [
-            (w, axis) for w, axis in self._widths() if w >= 4 or count <= w * _MOST_SHORT_RUNS
-        ]
-        gaps = range(2, _WIDEST_STRIDE + 1) if self.op.name == "mlc.load" else ()
-        for allowed in ((0, 1), gaps):
-            for width, axis in widths:
-                runs = []
-                for run in self._runs_of(axis, width):
-                    if self._stride(run) not in allowed:
-                        break
-                    runs.append(run)
-                else:
-                    by_column = sorted(runs, key=lambda run: run.positions[0] % self._columns)
-                    return axis, runs if axis else by_column
-        return (1, [*self._runs_of(0, 1)]) if count <= _MOST_SHORT_RUNS else None
-
-    def _stride(self, run: Run) -> int | None:
-        """How far apart the elements lie, if evenly."""
-        if run.repeats:
-            return 0 if self.op.name == "mlc.load" else None
-        gaps = run.start - _first(run).start
-        return next((n + 1 for n in range(_WIDEST_STRIDE) if gaps == run.lane * n), None)
+        for width, axis in [*self._widths(), (1, self.tile.rank - 1)]:
+            if width < 4 and count > width * _MOST_SHORT_RUNS:
+                break
+            runs = []
+            for run in self._runs_of(axis, width):
+                if not suits(run):
+                    break
+                runs.append(run)
+            else:
+                by_column = sorted(runs, key=lambda run: run.positions[0] % self._columns)
+                return axis, runs if axis else by_column
+        return None
 
     def _load(self, run: Run) -> ir.Value:
-        if run.repeats and not run.is_uniform:
-            return self._load_for_some(run)
-        stride, lanes = self._stride(run) or 0, range(len(run.positions))
-        place = [self.buffer, self._address(_first(run))]
-        type_ = vectors.vector_type(lanes[-1] * stride + 1, self.element)
+        distances = _distances(run)
+        assert distances is not None
+        places = [distance - min(distances) for distance in distances]
+        start = _at_lane(run.start, run, 0) + min(distances)
+        place = [self.buffer, self._address(replace(run, start=start))]
+        type_ = vectors.vector_type(max(places) + 1, self.element)
+        zero = builder.constant(vectors.vector_type(len(places), self.element), 0)
 
         def whole() -> list[ir.Value]:
-            return [builder.value("vector.load", place, type_, **self._alignment(1))]
+            self._prefetch(place[1], type_.shape[0])
+            stretch = builder.value("vector.load", place, type_, **self._alignment(1))
+            return [vectors.pick(stretch, places)]
 
         def part() -> list[ir.Value]:
-            zero = builder.constant(type_, 0)
             if run.is_uniform:
                 return [zero]
             mask = self._mask(run)
-            spread = [len(lanes) if n % stride else n // stride for n in range(type_.shape[0])]
-            operands = [*place, vectors.shuffle(mask, builder.constant(mask.type, 0), spread), zero]
-            return [builder.value("vector.maskedload", operands, type_, **self._alignment(1))]
+            operands = [*place, _wanted(mask, places), builder.constant(type_, 0)]
+            stretch = builder.value("vector.maskedload", operands, type_, **self._alignment(1))
+            data = vectors.pick(stretch, places)
+            return [data if len(set(places)) == len(places) else builder.select(mask, data, zero)]
 
-        self._prefetch(place[1], type_.shape[0])
-        (data,) = self._guarded(run, [type_], whole, part)
-        return vectors.pick(data, [lane * stride for lane in lanes])
-
-    def _load_for_some(self, run: Run) -> ir.Value:
-        """One element, which exists if any lane wants it."""
-        mask, one = self._mask(run), builder.constant(vectors.vector_type(1, self.element), 0)
-        operands = [
-            self.buffer,
-            self._address(run),
-            vectors.from_elements([vectors.any_of(mask)]),
-            one,
-        ]
-        element = builder.value("vector.maskedload", operands, one.type, **self._alignment(1))
-        return builder.select(
-            mask, *(vectors.pick(v, [0] * len(run.positions)) for v in (element, one))
-        )
+        return self._guarded(replace(run, repeats=False), [zero.type], whole, part)[0]
 
     def _prefetch(self, start: ir.Value, length: int) -> None:
         """Past the end of the buffer, this does nothing."""
@@ -150,22 +135,66 @@ class CpuAccess(Access):
     def _mask(self, run: Run) -> ir.Value:
         return Lanes(self.thread.indices, {run.lane: range(len(run.positions))}).holds(run.guards)
 
-    def _indexed(self, name: str, data: ir.Value, results: list[ir.Type]) -> ir.Operation:
-        """A gather or a scatter of all the elements."""
+    def _scattered(self) -> tuple[ir.Value, ir.Value, bool]:
+        """Each element's offset, whether it is wanted, and whether most follow the one before."""
         thread = self.thread
         lanes, point = lanes_of(thread, self.tile)
         (offset,) = thread.apply(self.op, "offset", point)
         guards = (*thread.apply(self.op, "guards", point), *self.owner)
         mask = lanes.holds([guard for guard in guards if not guard.is_nonnegative()])
-        offsets = lanes.integer(offset, bits_of(offset) if self.displacement is None else 64)
-        if self.displacement is not None:
-            positions = thread.source_positions(self.displacement.type, self.tile)
-            moved = vectors.pick(thread.values[self.displacement], positions)
-            offsets = builder.value("arith.addi", [offsets, moved])
-        operands = [self.buffer, thread.indices.index(ZERO), offsets, mask, data]
-        return builder.create(name, operands, results, self._alignment(1))
+        if self.displacement is None:
+            return lanes.integer(offset, bits_of(offset)), mask, self._starts_densely()
+        positions = thread.source_positions(self.displacement.type, self.tile)
+        moved = vectors.pick(thread.values[self.displacement], positions)
+        return builder.value("arith.addi", [lanes.integer(offset, 64), moved]), mask, False
+
+    def _starts_densely(self) -> bool:
+        elements = self.thread.elements(self.tile)[:8]
+        points = (self.thread.coordinates(self.tile, element) for element in elements)
+        offsets = [_typical(self.thread.apply(self.op, "offset", point)[0]) for point in points]
+        return sum(b - a == 1 for a, b in pairwise(offsets)) >= 6
 
 
-def _first(run: Run) -> Run:
-    """The run, with a start that is free of the lane even if the elements have gaps."""
-    return replace(run, start=run.start.substitute(bind([run.lane], [ZERO])))
+def _typical(offset: Expr) -> Expr:
+    """In the first block and the first step."""
+    return offset.substitute(
+        {leaf: as_expr(leaf.typical if isinstance(leaf, Symbol) else 0) for leaf in offset.leaves}
+    )
+
+
+def _at_lane(expr: Expr, run: Run, lane: int) -> Expr:
+    return expr.substitute(bind([run.lane], [as_expr(lane)]))
+
+
+def _is_dense(run: Run) -> bool:
+    return not run.repeats and not run.start.depends_on(run.lane)
+
+
+def _distances(run: Run) -> list[int] | None:
+    """Of each element from the first, if they are the same for all threads."""
+    lanes = range(len(run.positions))
+    if run.repeats or _is_dense(run):
+        return [0 if run.repeats else lane for lane in lanes]
+    gaps = run.start - _at_lane(run.start, run, 0)
+    if gaps.leaves != run.lane.leaves:
+        return None
+    return [lane + _at_lane(gaps, run, lane).high for lane in lanes]
+
+
+def _is_close(run: Run) -> bool:
+    found = _distances(run)
+    return found is not None and max(found) - min(found) < _WIDEST_STRIDE * len(found)
+
+
+def _wanted(mask: ir.Value, places: list[int]) -> ir.Value:
+    """For each element of a stretch, whether any of the lanes that take it is on."""
+    if max(places) == 0:
+        return vectors.from_elements([vectors.any_of(mask)])
+    takers = [
+        [n for n, own in enumerate(places) if own == place] for place in range(max(places) + 1)
+    ]
+    off = builder.constant(mask.type, 0)
+    turns = [
+        vectors.shuffle(mask, off, turn) for turn in zip_longest(*takers, fillvalue=len(places))
+    ]
+    return reduce(lambda left, right: builder.value("arith.ori", [left, right]), turns)

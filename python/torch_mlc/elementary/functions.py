@@ -105,6 +105,14 @@ def log(x: Numbers) -> Numbers:
     return result.replaced(x.test("<", 0), math.nan).replaced(x.test("==", 0), -math.inf)
 
 
+def log1p(x: Numbers) -> Numbers:
+    """The logarithm of the rounded sum, corrected by its slope for what the rounding lost."""
+    total = x + 1
+    result = log(total)
+    corrected = result + (x - (total - 1)) / total
+    return result.replaced(abs(result).test("<", math.inf), corrected.apply("math.copysign", x))
+
+
 def _sine(size: Numbers, quarter_turns: int) -> Numbers:
     """sin(size + quarter_turns π/2). The sine and the cosine of one angle share all but the end."""
     rounded = size.fma(2 / math.pi, _ROUNDER)

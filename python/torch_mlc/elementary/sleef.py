@@ -18,9 +18,7 @@ _WHOLE_RANGE = (
 _NAMES = {f"math.{name}": f"{name}{{}}_u10" for name in _WHOLE_RANGE}
 _NAMES |= {"math.powf": "pow{}_u10", "math.erfc": "erfc{}_u15"}
 # These overflow early, near the end of their type's range. So they serve only a narrower type.
-_WIDENED = {
-    f"math.{name}": f"{name}{{}}_u10" for name in ("sinh", "cosh", "asinh", "acosh", "log1p")
-}
+_WIDENED = {f"math.{name}": f"{name}{{}}_u10" for name in ("sinh", "cosh", "asinh", "acosh")}
 _WIDENED |= {"arith.remf": "fmod{}"}
 
 

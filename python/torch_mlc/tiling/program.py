@@ -3,6 +3,7 @@
 A reduction's stage is the number of reductions that must finish before it can start. Each stage is
 one pass over the row, and a last pass stores the results. If the row fits in a tile, the passes
 share their tiles, so memory is read once. Otherwise each is a loop that loads what it needs.
+A CPU keeps what is dear to compute from one loop to the next.
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body
 from torch_mlc.tiling.elements import Elements
+from torch_mlc.tiling.kept_rows import KeptRows
 from torch_mlc.tiling.multiply_adds import chain_sums, mask_product
 from torch_mlc.tiling.tile_builder import TileBuilder
 
@@ -29,7 +31,8 @@ _MOST_CASCADED = 1 << 16
 
 
 class TileProgram:
-    def __init__(self, kernel: FusedKernel, tiles: TileBuilder) -> None:
+    def __init__(self, kernel: FusedKernel, tiles: TileBuilder, stack_bytes: int = 0) -> None:
+        self._kept = KeptRows(tiles, stack_bytes) if stack_bytes and tiles.loops else None
         self.kernel, self.tiles, self.elements = kernel, tiles, Elements(kernel, tiles)
         self.is_per_row, self._sources = kernel.placement.is_per_row, kernel.sources
 
@@ -76,7 +79,11 @@ class TileProgram:
     def compute(self, wanted: Iterable[Anchor]) -> None:
         needed, known = set(wanted), self.elements.anchors
         for anchor in reversed(self.kernel.anchors.values()):
-            if anchor in needed and anchor not in known:
+            if anchor not in needed or anchor in known:
+                continue
+            if self._kept and anchor in self._kept.rows:
+                known[anchor] = self._kept.recall(anchor)
+            else:
                 needed.update(self._sources(anchor))
         for anchor in self.kernel.anchors.values():
             if anchor in needed and anchor not in known:
@@ -139,6 +146,7 @@ class TileProgram:
 
         def contributions() -> Iterator[ir.Value]:
             self.compute(source for anchor in combiners for source in self._sources(anchor))
+            self._keep_for_later(combiners)
             for (anchor, combiner), other in zip(combiners.items(), neutral, strict=True):
                 with anchor.op.location:
                     loops = loop_index(anchor.value, self.kernel.point(anchor))
@@ -164,6 +172,17 @@ class TileProgram:
         for (anchor, combiner), total in zip(combiners.items(), totals, strict=True):
             operands = [self._initial(anchor, anchor.value), total]
             self.elements.anchors[anchor] = tiles.apply(combiner.name, operands)
+
+    def _keep_for_later(self, reductions: Iterable[Anchor]) -> None:
+        if not self._kept:
+            return
+        known = self.elements.anchors
+        later = set(self.kernel.anchors.values()) - known.keys() - set(reductions)
+        wanted = {source for anchor in later for source in self._sources(anchor)}
+        wanted.update(store.anchor for store in self.kernel.stores)
+        for anchor in (a for a in known if a in wanted and not self.is_per_row(a)):
+            with anchor.op.location:
+                self._kept.offer(anchor, known[anchor])
 
     def _reduce_in_order(self, anchor: Anchor) -> None:
         tiles, op, results = self.tiles, anchor.op, carried_results(anchor.value)

@@ -37,6 +37,7 @@ from torch_mlc.ir.maps import map_attr, size_list_attr
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.ir.schedule import Schedule, Sizes
 from torch_mlc.ir.symbols import size_symbols
+from torch_mlc.plan import FULL_ALIGNMENT
 
 Guards = tuple[Expr, ...]
 """Conditions, each of which holds where its expression is not negative."""
@@ -270,6 +271,14 @@ class TileBuilder:
         groups = [[tile], [self._buffers[buffer]], self._symbol_values()]
         builder.segmented("mlc.store", groups, [], attributes)
 
+    def store_row(self, row: ir.Value, tile: ir.Value) -> None:
+        """Into a buffer that has an element for each column."""
+        groups = [[tile], [row], self._symbol_values()]
+        builder.segmented("mlc.store", groups, [], self._row_access())
+
+    def load_row(self, row: ir.Value, type_: ir.Type) -> ir.Value:
+        return self._create("mlc.load", [[row], []], type_, self._row_access())
+
     def store_at(
         self, buffer: int, offsets: ir.Value, tile: ir.Value, guards: Guards, combine: ir.Attribute
     ) -> None:
@@ -354,10 +363,18 @@ class TileBuilder:
         return [value for _, value in self._symbols]
 
     def _access(self, buffer: int, offset: Expr, guards: Guards) -> dict[str, ir.Attribute]:
+        return self._aligned_access(self.kernel.buffers[buffer].alignment, offset, guards)
+
+    def _row_access(self) -> dict[str, ir.Attribute]:
+        return self._aligned_access(FULL_ALIGNMENT, self.kernel.column, self.inside(self.tile))
+
+    def _aligned_access(
+        self, alignment: int, offset: Expr, guards: Guards
+    ) -> dict[str, ir.Attribute]:
         return {
             "offset": self._map([self._local(offset)]),
             "guards": self._map(self._open(guards)),
-            "alignment": builder.integer_attr(self.kernel.buffers[buffer].alignment),
+            "alignment": builder.integer_attr(alignment),
         }
 
     def _create(

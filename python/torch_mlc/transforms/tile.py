@@ -35,6 +35,7 @@ from torch_mlc.ir.schedule import schedule_of
 from torch_mlc.plan import TensorSpec
 from torch_mlc.targets.description import find_target
 from torch_mlc.tiling.attention_program import AttentionProgram
+from torch_mlc.tiling.kept_rows import STACK_BYTES
 from torch_mlc.tiling.matmul_program import MatmulProgram
 from torch_mlc.tiling.program import TileProgram
 from torch_mlc.tiling.separate_updates import build_updates, separate_updates
@@ -103,7 +104,7 @@ def _walk_rows(kernel: FusedKernel, arguments: list[ir.Value], is_cpu: bool) -> 
         return build_updates(kernel, updates, schedule, arguments)
     tiles = TileBuilder.of_rows(kernel, schedule, arguments, aligns=not is_cpu)
     if tiles.blocks != 0:
-        TileProgram(kernel, tiles).build()
+        TileProgram(kernel, tiles, STACK_BYTES if is_cpu and not kernel.is_bundled else 0).build()
     return tiles
 
 
