@@ -2,7 +2,7 @@
 
 from torch_mlc.analysis.access_patterns import Pattern, patterns_of
 from torch_mlc.analysis.kernel import FusedKernel
-from torch_mlc.indexing import ZERO, Expr, as_expr, bind, dense_strides, product, variable
+from torch_mlc.indexing import ONE, ZERO, Expr, as_expr, bind, dense_strides, product, variable
 from torch_mlc.targets.description import Target
 
 # Accesses that are fewer elements apart than this share cache lines well enough.
@@ -57,23 +57,29 @@ def _odd_rows(kernel: FusedKernel, widths: list[Expr], patterns: list[Pattern]) 
 def _even_steps(
     kernel: FusedKernel, widths: list[Expr], patterns: list[Pattern], lanes: int
 ) -> Expr | None:
-    """The greatest width along which the most accesses take even steps, unless vectors of `lanes`
-    do better as it is. What is the same along a row is then computed once for a vector."""
-    size = kernel.rows
+    """The greatest width at which the most accesses have the same shape in each vector of `lanes`,
+    and then the most take even steps. What is the same along a row is computed once a vector."""
+    size, lane = kernel.rows, variable("lane", lanes)
 
-    def even(columns: Expr) -> int:
-        column = variable("across", columns)
-        folded = bind([kernel.row], [variable("down", size.ceil_div(columns)) * columns + column])
-        offsets = (pattern.offset.substitute(folded) for pattern in patterns)
-        return sum(_is_linear(offset, column) for offset in offsets)
+    def score(columns: Expr) -> tuple[int, int]:
+        row, column = variable("down", size.ceil_div(columns)), variable("across", columns)
+        offsets = [_at(p.offset, kernel.row, row * columns + column) for p in patterns]
+        start = variable("vector", columns.ceil_div(lanes)) * lanes
+        shapes = (_at(o, column, start + lane) - _at(o, column, start) for o in offsets)
+        steady = sum(shape.leaves <= lane.leaves for shape in shapes)
+        return steady, sum(_is_linear(offset, column) for offset in offsets)
 
     fitting = [w for w in widths if w.typical >= _SHORTEST_ROW and w != size and size % w == 0]
-    best = max(reversed(fitting), key=even, default=None)
-    if best is None or even(best) <= even(size):
+    if (best := max(reversed(fitting), key=score, default=None)) is None:
         return None
-    return best if (even(best), best.typical) >= (even(as_expr(lanes)), lanes) else None
+    folded, flat = score(best), score(size)
+    return best if folded[0] > flat[0] or (folded > flat and best.typical >= lanes) else None
+
+
+def _at(offset: Expr, axis: Expr, place: Expr) -> Expr:
+    return offset.substitute(bind([axis], [place]))
 
 
 def _is_linear(offset: Expr, axis: Expr) -> bool:
-    start, second = (offset.substitute(bind([axis], [ZERO + n])) for n in (0, 1))
+    start, second = _at(offset, axis, ZERO), _at(offset, axis, ONE)
     return offset == start + (second - start) * axis
