@@ -50,7 +50,7 @@ class Executable:
 
     def shortcut(self) -> Shortcut | None:
         """A function that takes any arguments of the right shapes, and gives None unless it can
-        replay a graph for them."""
+        replay a graph for them or, on a CPU, use them where they are."""
         return None if self._given is None else self._run_for(self._given)[1]
 
     def program(self, sizes: Sizes = ()) -> Program:
@@ -122,7 +122,7 @@ def _program(
 def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Shortcut | None]:
     program = bind(sizes)
     if program.device.type != "cuda":
-        return program.run, None
+        return program.run, program.run_if_aligned if program.plan.target == "cpu" else None
     from torch_mlc.runtime.replay import Replayer  # A CPU user need not load the CUDA bindings.
 
     replayer = Replayer(program)

@@ -9,7 +9,8 @@ import mmap
 
 import torch
 
-LARGE_BYTES = 4 << 20
+# A smaller block is usually one that malloc has used before.
+LARGE_BYTES = 8 << 20
 
 _advise = ctypes.CDLL(None).madvise
 _advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]

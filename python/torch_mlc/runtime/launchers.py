@@ -1,14 +1,13 @@
 """Loads a kernel for a device, as a function of its grid, its tensors and the symbolic sizes."""
 
 import copy
-import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
-from torch_mlc.indexing import ceil_div
 from torch_mlc.plan import FAULT_BITS, Kernel
 from torch_mlc.runtime.torch_library import parallel_for
 
@@ -47,19 +46,29 @@ def load_on_cpu(
     fixed_cost = kernel.cost.constant
 
     def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-        status = ctypes.c_int32()
-        words = array("q", [*map(_address, tensors), *sizes, ctypes.addressof(status)])
+        # The last word is the status, and the one before it points there.
+        words = array("q", [*map(_address, tensors), *sizes, 0, 0])
+        start, count = words.buffer_info()
+        words[-2] = start + 8 * (count - 1)
         shares = (fixed_cost or kernel.cost.evaluate(sizes)) // _LEAST_SHARE
-        grain = ceil_div(blocks, shares) if shares > 1 else blocks
-        with torch._C._profiler._RecordFunctionFast(name):
-            if run(0, blocks, grain, code.address, words.buffer_info()[0]):
-                raise RuntimeError(f"PyTorch's thread pool could not run the kernel {name}")
-        if status.value & FAULT_BITS["index"]:
-            raise IndexError("index out of range")
-        if status.value & FAULT_BITS["division"]:
-            raise RuntimeError("ZeroDivisionError")  # As eager raises it.
+        grain = -(-blocks // shares) if shares else blocks
+        if profiler._is_profiler_enabled:
+            with torch._C._profiler._RecordFunctionFast(name):
+                failed = run(0, blocks, grain, code.address, start)
+        else:
+            failed = run(0, blocks, grain, code.address, start)
+        if failed or words[-1]:
+            raise _fault(words[-1], name)
 
     return launch
+
+
+def _fault(status: int, kernel: str) -> Exception:
+    if status & FAULT_BITS["index"]:
+        return IndexError("index out of range")
+    if status & FAULT_BITS["division"]:
+        return RuntimeError("ZeroDivisionError")  # As eager raises it.
+    return RuntimeError(f"PyTorch's thread pool could not run the kernel {kernel}")
 
 
 _address = torch.Tensor.data_ptr

@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from torch_mlc.plan import Alias, Constant, Launch, LibraryCall, Plan, Step, TensorSpec
+from torch_mlc.plan import (
+    FULL_ALIGNMENT,
+    Alias,
+    Constant,
+    Launch,
+    LibraryCall,
+    Plan,
+    Step,
+    TensorSpec,
+)
 from torch_mlc.runtime.huge_pages import LARGE_BYTES, in_huge_pages
 from torch_mlc.runtime.launchers import GpuLauncher, Launcher
 from torch_mlc.runtime.library import bind_library_call
@@ -68,6 +77,11 @@ class Program:
             for slot, spec in enumerate(plan.arguments)
             if spec and slot in direct
         ]
+        self._fully_aligned = [
+            slot
+            for slot, spec in enumerate(plan.arguments)
+            if spec and spec.alignment >= FULL_ALIGNMENT
+        ]
         self.steps = [self._bind(step) for step in plan.steps]
         last_uses = {
             slot: bound
@@ -113,6 +127,12 @@ class Program:
             if slots[slot].data_ptr() != arguments[slot].data_ptr():
                 arguments[slot].copy_(slots[slot])
         return [slots[slot] for slot in self.plan.results]
+
+    def run_if_aligned(self, arguments: Sequence[Any]) -> list[Any] | None:
+        for slot in self._fully_aligned:
+            if arguments[slot].data_ptr() % FULL_ALIGNMENT:
+                return None
+        return self.run(arguments)
 
     def maker(self, slot: int) -> Maker:
         """The maker of a buffer that a step writes."""
@@ -160,9 +180,11 @@ class Program:
         launch, sizes = self.loaded[step.kernel.name], self.sizes
         blocks, outputs = step.kernel.blocks.evaluate(sizes), [slot for slot, _ in step.outputs]
         buffers = [*step.operands, *outputs]
+        # Of one item, this would give no sequence.
+        take = itemgetter(*buffers) if len(buffers) > 1 else lambda s: [s[n] for n in buffers]
 
         def perform(slots: Slots) -> None:
-            launch(blocks, [slots[slot] for slot in buffers], sizes)
+            launch(blocks, take(slots), sizes)
 
         return BoundStep(step, [*map(self.maker, outputs)], perform)
 

@@ -1,4 +1,4 @@
-"""Powers, logarithms and trigonometry. Each `math` op becomes a call to libdevice or libm."""
+"""Powers, logarithms and trigonometry. Each `math` op becomes libdevice's code, or a CPU's own."""
 
 import math
 from functools import partial
