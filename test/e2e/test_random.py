@@ -82,6 +82,7 @@ def test_kernels_give_the_stream_at_any_position(target):
     assert torch.equal(distant.long(), random_ops.stream(seeds[1], 64, far) >> 8)
 
 
+@pytest.mark.usually_on("sim")
 def test_an_element_is_the_same_however_it_is_reached(target):
     def views(seeds, rows, w):
         def noise(index):
@@ -123,6 +124,7 @@ def test_dropout_is_independent_across_elements_ops_and_calls(target):
             assert_rate(part, 0.7)
 
 
+@pytest.mark.usually_on("cpu")
 def test_the_forms_of_dropout(target):
     def forms(x):
         channels = F.dropout1d(x.flatten(2), 0.25), F.dropout2d(x, 0.25)
@@ -145,6 +147,7 @@ def test_the_forms_of_dropout(target):
     assert_rate(in_place != 0, 0.75)
 
 
+@pytest.mark.usually_on("sim")
 def test_the_distributions(target):
     def draw(x, p):
         shape, here = x.shape, {"device": x.device}
@@ -290,6 +293,7 @@ def test_backward_draws_the_mask_again_in_place_of_saving_it(target):
     assert [(tensor.dtype, tensor.numel()) for tensor in saved] == [(torch.int64, 1)]
 
 
+@pytest.mark.usually_on("cpu")
 def test_library_draws_stay_apart_and_repeat_under_a_checkpoint(target):
     def function(x):
         return x * torch.empty_like(x).exponential_(), x * torch.empty_like(x).exponential_()
@@ -322,6 +326,7 @@ def test_noise_in_a_backward_pass_is_new_each_time(host):
     assert_uncorrelated(first, second)
 
 
+@pytest.mark.usually_on("cpu")
 def test_one_compile_serves_all_sizes(target, variants):
     def function(x):
         rows = torch.randint(x.shape[0], (x.shape[1] * 40,), device=x.device)

@@ -260,12 +260,12 @@ def test_a_save_that_fails_leaves_the_old_file(path, monkeypatch):
     assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name]
 
 
-def test_an_op_that_only_a_cpu_has_is_not_saved_for_a_gpu(path, monkeypatch):
+def test_an_op_that_only_a_cpu_has_is_not_saved_for_a_gpu(path):
     model, x = nn.LSTM(4, 4), torch.ones(1, 2, 4)
     with pytest.raises(CompileError, match=r"chose aten\.mkldnn_rnn_layer\.default, which no GPU"):
         torch_mlc.compile(model, (x,), target="sm_90").save(path)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    torch_mlc.compile(model, (x,), target="sm_90").save(path)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        torch_mlc.compile(model, (x,), target="sm_90").save(path)
     assert "mkldnn" not in json.dumps(container.read(path)[0])
 
 

@@ -121,6 +121,7 @@ def test_decoding_against_a_growing_cache(gpu, check_classes):
     assert [len(kernels) for kernels in classes][-1] == 2
 
 
+@pytest.mark.usually_on("cpu")
 def test_bert_over_fifty_shapes_compiles_at_most_three_times(target, variants):
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
     config = BertConfig(vocab_size=99, num_hidden_layers=1, **sizes)

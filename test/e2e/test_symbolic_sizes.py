@@ -67,6 +67,7 @@ def new_recompiles(before):
     return [entry.cause for entry in torch_mlc.recompiles()[len(before) :]]
 
 
+@pytest.mark.usually_on("cpu")
 def test_dynamo_makes_a_size_symbolic_once_it_changes(target, variants):
     def function(x):
         return x.softmax(-1) * 2
@@ -167,6 +168,7 @@ def test_long_sums_are_split_and_stay_accurate(target, variants):
     assert target.name == "cpu" or launches[-1] > launches[0]
 
 
+@pytest.mark.usually_on("sim")
 def test_intermediates_share_an_arena(target, variants):
     def function(x):
         for _ in range(4):
@@ -181,6 +183,7 @@ def test_intermediates_share_an_arena(target, variants):
     assert 0 < len(set(regions)) < len(regions)
 
 
+@pytest.mark.usually_on("cpu")
 def test_library_calls_take_symbolic_sizes(target, variants):
     def function(x):
         values, _ = x.topk(x.shape[1] // 2)
@@ -204,6 +207,7 @@ def test_a_changing_number_is_an_argument(target, variants):
 
 
 @pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.usually_on("cpu")
 def test_sizes_that_depend_on_data(target, is_captured):
     def function(x):
         picked = (x * 2)[x > 0]
@@ -215,6 +219,7 @@ def test_sizes_that_depend_on_data(target, is_captured):
             target.check(function, x, compiled=compiled)
 
 
+@pytest.mark.usually_on("cpu")
 def test_gradients(target, variants):
     layers = nn.Linear(12, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 5)
     model = target.module(nn.Sequential(*layers))
@@ -232,6 +237,7 @@ def test_gradients(target, variants):
     assert len(variants) == 2
 
 
+@pytest.mark.usually_on("cpu")
 def test_a_cnn_takes_any_batch_and_image_size(target, variants):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     model = target.module(nn.Sequential(*layers, nn.Conv2d(8, 8, 3, 1, 1), nn.AdaptiveAvgPool2d(1)))

@@ -98,7 +98,9 @@ def _prepare(
     return workload.step(run)
 
 
-def time_in_turns(runs: Sequence[Callable[..., Tensor]], inputs: list[Arguments]) -> list[float]:
+def time_in_turns(
+    runs: Sequence[Callable[..., Tensor]], inputs: Sequence[Arguments]
+) -> list[float]:
     """Taking turns spreads any drift of the clocks over all backends. The order is shuffled,
     because a backend that follows a hungry one finds the card slowed down."""
     usual = [min(_time(run, inputs, 6) for _ in range(2)) for run in runs]

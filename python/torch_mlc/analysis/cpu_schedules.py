@@ -10,6 +10,8 @@ from torch_mlc.indexing import Expr, ceil_div, round_up
 from torch_mlc.ir.rewriting import body, operations
 
 _ALONE = (1, 1)
+# With so few elements, a wider vector would gain nothing for the time that it takes to compile.
+_TINY = 2048
 _ACCESS = 5  # In additions.
 _SQUARE = 16  # Of f32, a cache line each way.
 
@@ -24,15 +26,16 @@ def cpu_cost(kernel: FusedKernel) -> Expr:
 def cpu_cuts(problem: Problem) -> Iterator[Cut]:
     """One schedule serves all values of a symbolic size, so it goes by the greatest."""
     kernel, lanes = problem.kernel, problem.target.vector_bytes // 4
-    widths = [4 * lanes, 2 * lanes, lanes]
     rows, columns = kernel.rows.high, kernel.columns.high
+    is_tiny = rows * columns <= _TINY
+    widths = sorted((lanes, 2 * lanes, 4 * lanes), reverse=not is_tiny)
     if problem.takes_one_column:
         yield from (Cut(_ALONE, (min(width, power_of_two(rows)), 1)) for width in widths)
     elif not (problem.reduces or problem.scans) and _transposes(problem):
         yield from _squares(problem)
     elif problem.lies_down() and rows >= 4:
         # Each step down a column is to another page, so it should take many cache lines there.
-        for width in (8 * lanes, 16 * lanes, 4 * lanes):
+        for width in widths if is_tiny else (8 * lanes, 16 * lanes, 4 * lanes):
             # A running total's error grows with the number of tiles in its column.
             steps = min(power_of_two(columns), 8) if problem.scans else 1
             yield Cut(_ALONE, (_fitted(width // steps, rows, lanes), 1), (1, steps))

@@ -204,9 +204,11 @@ def _cascade(steps: Expr, width: int) -> list[tuple[Expr, int]]:
     sum grows with the number of terms that are added in a chain, so each loop is short."""
     nest: list[tuple[Expr, int]] = []
     stride, most = 1, _MOST_CASCADED // width
-    while steps.high > _LONGEST_CHAIN and (steps.constant is not None or stride < max(most, 2)):
+    # A wider tile has several partial sums, and so adds as many terms with less error.
+    longest = _LONGEST_CHAIN if width > 1 else _LONGEST_CHAIN // 2
+    while steps.high > longest and (steps.constant is not None or stride < max(most, 2)):
         # Steps past the end are masked off, so the length that leaves the fewest is best.
-        lengths = range(_LONGEST_CHAIN, _LONGEST_CHAIN // 2 - 1, -1)
+        lengths = range(longest, longest // 2 - 1, -1)
         length = min(lengths, key=lambda n: -(steps.constant or 0) % n)
         nest.append((as_expr(length), stride))
         steps, stride = steps.ceil_div(length), stride * length
