@@ -34,13 +34,16 @@ def test_a_cache_that_is_not_updated_does_not_match():
 
 def test_saved_rows_rewrite_only_the_table(tmp_path, run_tool):
     rows, page = tmp_path / "rows.json", tmp_path / "page.md"
-    page.write_text(f"above\n{table.BEGIN}\nstale\n{table.END}\nbelow\n")
+    other = "\nkept\n".join(table.markers("full"))
+    page.write_text("above\n" + "\nstale\n".join(table.markers("small")) + f"\n{other}\nbelow\n")
     options = ["--device", "cpu", "--scale", "small", "--backends", "eager", "mlc"]
     run_tool("tools.benchmark", "softmax", "swiglu", "--together", *options, "--json", rows)
     run_tool("tools.benchmark", "--write", "--page", page, "--from-json", rows)
 
     text = page.read_text()
-    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
+    assert (
+        text.startswith("above\n") and text.endswith(f"\n{other}\nbelow\n") and "stale" not in text
+    )
     assert f"threads, torch {torch.__version__}" in text
     assert all(row.speed() in text for row in table.load_rows(rows))
     assert "| 1 + 0 |" in text
@@ -55,7 +58,7 @@ def test_a_page_without_markers_is_left_alone(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("text")
     with pytest.raises(ValueError, match="table:begin"):
-        table.write_page([], page)
+        table.write_page([table.Row("card", "2", "full", "softmax", "mlc")], page)
     assert page.read_text() == "text"
 
 

@@ -80,8 +80,8 @@ def main() -> int:
         rows = [row for path in options.from_json or [] for row in table.load_rows(path)]
         if not options.from_json and options.device == "cuda" and not torch.cuda.is_available():
             raise ValueError("torch finds no GPU; try --device cpu")
-        if options.write:
-            table.split_page(options.page)
+        for scale in ({row.scale for row in rows} or {options.scale}) if options.write else ():
+            table.split_page(options.page, scale)
         if options.json:
             table.save_rows(rows, options.json)
     except (OSError, ValueError) as error:

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-BEGIN, END = "<!-- table:begin -->", "<!-- table:end -->"
-
 
 @dataclass
 class Row:
@@ -54,24 +52,31 @@ def load_rows(path: Path) -> list[Row]:
         raise ValueError(f"{path} does not hold rows saved by --json: {error}") from None
 
 
-def split_page(page: Path) -> tuple[str, str]:
-    """The text of `page` before its table, and after."""
-    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise ValueError(f"{page} needs the line {BEGIN} and, after it, {END}")
-    return before, after
+def markers(scale: str) -> tuple[str, str]:
+    """Each scale has its own place, so that one machine's run leaves another's table alone."""
+    return f"<!-- {scale} table:begin -->", f"<!-- {scale} table:end -->"
+
+
+def split_page(page: Path, scale: str) -> tuple[str, str]:
+    """The text of `page` up to the end of the first marker, and from the second on."""
+    begin, end = markers(scale)
+    before, _, rest = page.read_text(encoding="utf-8").partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page} needs the line {begin} and, after it, {end}")
+    return before + begin, end + after
 
 
 def write_page(rows: list[Row], page: Path) -> None:
-    """Replace the tables in `page`. Rows from different set-ups never share a table."""
-    before, after = split_page(page)
-    setups: dict[str, list[Row]] = {}
-    for row in rows:
-        title = f"{row.card}, torch {row.torch_version}, {row.scale} sizes"
-        setups.setdefault(title, []).append(row)
-    sections = [_section(title, members) for title, members in setups.items()]
-    page.write_text("\n\n".join([before + BEGIN, *sections, END + after]), encoding="utf-8")
+    """Replace the tables of the rows' scales. Rows from different set-ups never share a table."""
+    for scale in dict.fromkeys(row.scale for row in rows):
+        before, after = split_page(page, scale)
+        setups: dict[str, list[Row]] = {}
+        for row in (row for row in rows if row.scale == scale):
+            title = f"{row.card}, torch {row.torch_version}, {scale} sizes"
+            setups.setdefault(title, []).append(row)
+        sections = [_section(title, members) for title, members in setups.items()]
+        page.write_text("\n\n".join([before, *sections, after]), encoding="utf-8")
 
 
 def _section(title: str, rows: list[Row]) -> str:
