@@ -98,7 +98,7 @@ def test_a_function_of_a_row_is_computed_once(host):
     def function(x):
         return F.layer_norm(F.gelu(x), x.shape[1:]).softmax(1)
 
-    for columns, exponentials in ((1001, 1), (70_001, 2)):  # The second is too long for the stack.
+    for columns, exponentials in ((1001, 1), (140_001, 2)):  # The second is too long for the stack.
         tiled = checked(host, function, torch.randn(17, columns)).ir("tiled")
         assert tiled.count("math.exp") == exponentials
         assert (tiled.count("math.erf") == 1) == (exponentials == 1)

@@ -9,7 +9,7 @@ from torch_mlc.ir.buffers import element_bytes, stored_element
 from torch_mlc.ir.rewriting import producer
 from torch_mlc.tiling.tile_builder import TileBuilder
 
-STACK_BYTES = 256 << 10
+STACK_BYTES = 512 << 10
 """What a kernel may take of its thread's stack. That also stays in the core's cache."""
 
 

@@ -20,8 +20,8 @@ from torch_mlc.ir.rewriting import body, nested_operations, produced_by
 _NEAR_BYTES, _FAR_BYTES = 1 << 20, 24 << 20
 # About what memory delivers during the wait for one access.
 _BYTES_AHEAD = 4096
-# This row and the next must both fit in the core's cache.
-_LONGEST_ROW_BYTES = _NEAR_BYTES // 2
+# The next row must fit in the core's cache, beside this one, what is kept of it and its result.
+_LONG_ROW_BYTES = _NEAR_BYTES // 4
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ def _prefetch(loads: list[_Access]) -> None:
         first = own[0][0]
         row = first.stride(first.blocks[0]) if first.blocks and first.loops else 0
         along_rows = first.steps()[1] == 1
-        if len(own) > 1 and along_rows and 0 < row * first.item <= _LONGEST_ROW_BYTES:
+        if len(own) > 1 and along_rows and 0 < row * first.item < _LONG_ROW_BYTES:
             distances = dict.fromkeys(own[1], row)
         else:
             distances = {load: _distance(load) for each in own for load in each}
