@@ -1,6 +1,7 @@
 """Picks the faster of PyTorch's library calls for a product or a convolution on a CPU."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,16 +77,10 @@ class CpuLibraries:
         rows, is_plain = batch * height * width, groups == 1 and not any(padding)
         if is_plain and window == [1, 1] and _is_large(rows, columns, depth):
             image = _strided(x, stride, height, width).reordered(CHANNELS_LAST)
-            operands = [
-                _seen_as(image, Layout.dense(result.dtype, (rows, depth))),
-                _seen_as(
-                    weight.reordered(CHANNELS_LAST), Layout.dense(result.dtype, (columns, depth))
-                ),
-                None,
-            ]
-            product = self._linear(
-                node, operands, Layout.dense(result.dtype, (rows, columns)), reason
-            )
+            matrix = partial(Layout.dense, result.dtype)
+            filters = _seen_as(weight.reordered(CHANNELS_LAST), matrix((columns, depth)))
+            operands = [_seen_as(image, matrix((rows, depth))), filters, None]
+            product = self._linear(node, operands, matrix((rows, columns)), reason)
             return with_bias(node, _seen_as(product, ours), bias, result)
         return convolve_channels_last(
             node, arguments, self._main, self._metadata, reason, fills=False
