@@ -231,7 +231,7 @@ class Expr:
                 else:
                     term *= values[atom] if atom in values else as_expr(atom)
             total += term
-        return _recombine(total)
+        return recombine(total)
 
     def evaluate(self, sizes: Sequence[int] = ()) -> int:
         """The value of an expression of symbols alone."""
@@ -257,10 +257,6 @@ class Expr:
 
 class HasExpr(Protocol):
     expr: Expr
-
-
-Index = tuple[Expr, ...]
-Shape = tuple[Expr, ...]
 
 
 @lru_cache(maxsize=4096)
@@ -294,24 +290,11 @@ def symbol(position: int) -> Expr:
     return as_expr(Symbol(position))
 
 
-@lru_cache(maxsize=4096)
-def identity_index(shape: Shape) -> Index:
-    return tuple(variable(f"d{axis}", size) for axis, size in enumerate(shape))
-
-
 def bind(variables: Iterable[Expr], values: Iterable[Expr]) -> dict[Atom, Expr]:
     """The argument of `substitute` that replaces each variable by its value."""
     return {
         atom: value for old, value in zip(variables, values, strict=True) for atom in old.leaves
     }
-
-
-def ceil_div(size: int, part: int) -> int:
-    return (size + part - 1) // part
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step
 
 
 def product(sizes: Iterable[Expr | int]) -> Expr:
@@ -321,30 +304,6 @@ def product(sizes: Iterable[Expr | int]) -> Expr:
 @lru_cache(maxsize=4096)
 def _product(*sizes: Expr) -> Expr:
     return math.prod(sizes, start=ONE)
-
-
-def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """Strides with no gaps. `order` lists the axes from outermost to innermost."""
-    strides, step = [ZERO] * len(shape), ONE
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis], step = step, step * shape[axis]
-    return tuple(strides)
-
-
-@lru_cache(maxsize=4096)
-def linearize(index: Index, strides: Shape) -> Expr:
-    return _recombine(sum((i * stride for i, stride in zip(index, strides, strict=True)), ZERO))
-
-
-def delinearize(position: Expr, shape: Shape, order: Sequence[int] | None = None) -> Index:
-    """The index of the element at `position` among those of a dense tensor."""
-    index = [ZERO] * len(shape)
-    axes = [a for a in (range(len(shape)) if order is None else order) if shape[a] != 1]
-    for axis in reversed(axes[1:]):
-        index[axis], position = position % shape[axis], position // shape[axis]
-    if axes:
-        index[axes[0]] = position
-    return tuple(index)
 
 
 def _is_fixed(leaf: Atom) -> bool:
@@ -485,7 +444,7 @@ def _remainder_terms(expr: Expr) -> list[tuple[Mod, Expr]]:
     ]
 
 
-def _recombine(expr: Expr) -> Expr:
+def recombine(expr: Expr) -> Expr:
     """Joins `a // m * m + a % m` into `a`, and `a // m % k * m + a % m` into `a % (m * k)`."""
     remainders = _remainder_terms(expr)
     for inner, scale in remainders:
@@ -495,11 +454,11 @@ def _recombine(expr: Expr) -> Expr:
         if varying == 0:
             continue
         if _contains(others, varying * step):
-            return _recombine(others - quotient * step + inner.dividend * scale)
+            return recombine(others - quotient * step + inner.dividend * scale)
         for outer, outer_scale in remainders:
             if outer_scale == step and outer != inner and _contains(outer.dividend, varying):
                 whole = inner.dividend + (outer.dividend - quotient) * inner.divisor
                 joined = whole % (inner.divisor * outer.divisor)
                 if len(joined.terms) == 1:
-                    return _recombine(others - as_expr(outer) * step + joined * scale)
+                    return recombine(others - as_expr(outer) * step + joined * scale)
     return expr

@@ -1,0 +1,38 @@
+"""Shapes, their indices, and the positions in memory that strides give those."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from torch_mlc.indexing.expressions import ONE, ZERO, Expr, recombine, variable
+
+Index = tuple[Expr, ...]
+Shape = tuple[Expr, ...]
+
+
+@lru_cache(maxsize=4096)
+def identity_index(shape: Shape) -> Index:
+    return tuple(variable(f"d{axis}", size) for axis, size in enumerate(shape))
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides with no gaps. `order` lists the axes from outermost to innermost."""
+    strides, step = [ZERO] * len(shape), ONE
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+@lru_cache(maxsize=4096)
+def linearize(index: Index, strides: Shape) -> Expr:
+    return recombine(sum((i * stride for i, stride in zip(index, strides, strict=True)), ZERO))
+
+
+def delinearize(position: Expr, shape: Shape, order: Sequence[int] | None = None) -> Index:
+    """The index of the element at `position` among those of a dense tensor."""
+    index = [ZERO] * len(shape)
+    axes = [a for a in (range(len(shape)) if order is None else order) if shape[a] != 1]
+    for axis in reversed(axes[1:]):
+        index[axis], position = position % shape[axis], position // shape[axis]
+    if axes:
+        index[axes[0]] = position
+    return tuple(index)
