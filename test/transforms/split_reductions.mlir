@@ -46,6 +46,19 @@ func.func @interleaved(%x: tensor<1048576x16xf32>, %start: tensor<16xf32>) -> te
 
 // -----
 
+// Splitting the first changes an operand of the second, which must still be split.
+// CHECK-LABEL: @chained
+// CHECK-COUNT-2: "mlc.view"
+// CHECK-NOT: "mlc.view"
+// CHECK: return
+func.func @chained(%x: tensor<16777216xf32>, %y: tensor<16777216xf32>, %start: tensor<f32>) -> tensor<f32> {
+  %first = linalg.reduce { arith.addf } ins(%x : tensor<16777216xf32>) outs(%start : tensor<f32>) dimensions = [0]
+  %second = linalg.reduce { arith.addf } ins(%y : tensor<16777216xf32>) outs(%first : tensor<f32>) dimensions = [0]
+  return %second : tensor<f32>
+}
+
+// -----
+
 // There are enough rows to fill the GPU.
 // CHECK-LABEL: @many_rows
 // CHECK-NEXT: linalg.generic

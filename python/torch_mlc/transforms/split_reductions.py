@@ -68,9 +68,9 @@ class SplitReductions(Pass):
             return
         anchors = find_anchors(entry, shapes)
         orders = preferred_orders(anchors, strides)
-        for anchor in anchors:
-            combiner = combiner_of(anchor.value) if anchor.op in large else None
-            if combiner is None:
+        # They are picked first, since an op's hash changes when a split replaces its operand.
+        for anchor in [anchor for anchor in anchors if anchor.op in large]:
+            if (combiner := combiner_of(anchor.value)) is None:
                 continue
             rank, steps = len(anchor.shape), memory_steps(anchor, strides)
             lies_down = 1 in steps[:rank] and 1 not in steps[rank:]
