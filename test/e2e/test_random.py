@@ -423,7 +423,7 @@ def _three_kernels(x):
 
 
 @needs_gpu
-def test_each_replay_draws_anew(monkeypatch):
+def test_each_replay_of_a_cuda_graph_draws_anew(monkeypatch):
     from torch_mlc.runtime.cuda_graph import CudaGraph
 
     launches, launch = [], CudaGraph.launch
@@ -438,7 +438,7 @@ def test_each_replay_draws_anew(monkeypatch):
 
 
 @needs_gpu
-def test_each_replay_of_the_users_graph_draws_anew():
+def test_each_replay_of_the_users_cuda_graph_draws_anew():
     x, graph, runs = torch.randn(128, 128, device="cuda"), torch.cuda.CUDAGraph(), []
     compiled = torch_mlc.compile(_three_kernels, (x,))
     compiled(x)

@@ -97,10 +97,10 @@ func.func @main(%x: tensor<?x96xf32>) -> tensor<?xf32> {
 """
 
 
-@pytest.mark.parametrize("target", ["cpu", "sim", "gpu"])
+@pytest.mark.parametrize("target", ["cpu", "sim", "cuda"])
 def test_one_binary_runs_at_any_row_count(target):
-    device = torch.device("cuda" if target == "gpu" else "cpu")
-    if target == "gpu":
+    device = torch.device("cuda" if target == "cuda" else "cpu")
+    if target == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
         target = "sm_{}{}".format(*torch.cuda.get_device_capability())
