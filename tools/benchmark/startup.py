@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
-from .measure import compile_with
+from .measure import BACKENDS, compile_with
 from .workloads import WORKLOADS, Arguments, Scale
 
 # The second `mlc` finds the cache that the first one filled.
-_BACKENDS = {
-    "cuda": ("trace-only", "inductor", "reduce-overhead", "mlc", "mlc"),
+_USUAL = {
+    "cuda": ("trace-only", "reduce-overhead", "mlc", "mlc"),
     "cpu": ("trace-only", "inductor", "mlc", "mlc"),
 }
 _CACHES = ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -78,7 +78,8 @@ def _measure(name: str, backend: str, device: str) -> None:
 def _start(name: str, backend: str, folder: str) -> subprocess.Popen[str]:
     # Inductor keeps its precompiled headers in the temporary folder, whatever its cache is.
     caches = {"TMPDIR": folder}
-    caches |= {variable: os.path.join(folder, name, variable) for variable in _CACHES}
+    # Inductor's modes would otherwise find each other's kernels.
+    caches |= {variable: os.path.join(folder, name, backend, variable) for variable in _CACHES}
     command = [sys.executable, "-m", __spec__.name, name, "--only", backend]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=os.environ | caches, stdin=pipe, stdout=pipe, text=True)
@@ -91,6 +92,7 @@ def main() -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="+", choices=WORKLOADS, metavar="WORKLOAD")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, help="a repeat finds its cache")
     parser.add_argument("--only", metavar="BACKEND", help="in this process, with the usual caches")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -98,7 +100,7 @@ def main() -> int:
         _measure(options.names[0], options.only, device)
         return 0
     with tempfile.TemporaryDirectory(prefix="mlc-startup-", ignore_cleanup_errors=True) as folder:
-        cases = itertools.product(options.names, _BACKENDS[device])
+        cases = itertools.product(options.names, options.backends or _USUAL[device])
         processes = [_start(name, backend, folder) for name, backend in cases]
         for process in processes:
             assert process.stdout
