@@ -163,3 +163,14 @@ def test_a_scatter_into_an_expansion_changes_one_copy(matches_eager):
         return x.expand(5, 3).select_scatter(row, 0, 2)[1:].sum(0)
 
     matches_eager(program, *(values((3,), torch.float32, seed) for seed in (0, 1)))
+
+
+def test_scores_over_a_long_head_are_as_accurate_as_eagers():
+    def program(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=-0.1)
+
+    arguments = [values((2, 2, n, 256), torch.float32, seed) for seed, n in enumerate((2, 40, 40))]
+    compiled = torch_mlc.compile(program, arguments, target="sim", library_calls=False)
+    exact = program(*(x.double() for x in arguments))
+    # One chain of 256 additions is off by 6e-7 of the result.
+    assert (compiled(*arguments) - exact).norm() < 4e-7 * exact.norm()

@@ -17,6 +17,8 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.schedule import WARP, WARP_ROWS
 from torch_mlc.plan import FULL_ALIGNMENT
 
+_LONGEST_CHAIN = 32
+
 
 class Dot:
     """The left operand is a ring, or this thread's part of a tile. `warp` is the warp's number in
@@ -79,10 +81,16 @@ class Dot:
         return self._join(parts)
 
     def by_threads(self, sums: ir.Value) -> ir.Value:
-        """Exact f32. A step is summed apart, since a long chain of additions loses accuracy."""
+        """Exact f32. Stretches are summed apart, since a long chain of additions loses accuracy."""
+        for start in range(0, self._rhs.depth, _LONGEST_CHAIN):
+            stop = min(start + _LONGEST_CHAIN, self._rhs.depth)
+            sums = builder.value("arith.addf", [sums, self._chain(start, stop)])
+        return sums
+
+    def _chain(self, start: int, stop: int) -> ir.Value:
         piece, rows, columns = self._rhs.piece, 2 * len(self._slabs), self._rhs.rows // 4
         total = None
-        for depth in range(0, self._rhs.depth, piece):
+        for depth in range(start, stop, piece):
             if isinstance(self._lhs, Ring):
                 left = self._lines(self._lhs, 0, rows, depth)
             else:
@@ -100,7 +108,7 @@ class Dot:
                 else:
                     total = builder.value("math.fma", [*factors, total])
         assert total is not None
-        return builder.value("arith.addf", [sums, total])
+        return total
 
     def _fragment(self, slab: int, depth: int) -> ir.Value:
         """Of the left operand. Two fragments of sums, side by side, are held just as it must be."""
