@@ -22,8 +22,10 @@ module {
 
   module @strided_code {
     // CHECK-LABEL: func.func @strided
-    // CHECK: %[[SPAN:.*]] = vector.load {{.*}} vector<31xf32>
-    // CHECK: vector.shuffle %[[SPAN]], %[[SPAN]] [0, 2, 4,
+    // CHECK: %[[HEAD:.*]] = vector.load {{.*}} vector<16xf32>
+    // CHECK: arith.constant 15
+    // CHECK: %[[TAIL:.*]] = vector.load {{.*}} vector<16xf32>
+    // CHECK: vector.shuffle %[[HEAD]], %[[TAIL]] [0, 2, 4, 6, 8, 10, 12, 14, 17, 19,
     func.func @strided(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[16, 1], [1, 1], [16, 1]>} {
       %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (2 * i)>, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<16x1xf32>
       "mlc.store"(%tile, %y) {offset = #row, guards = #always, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<16x1xf32>, memref<1024xf32>) -> ()
@@ -128,6 +130,17 @@ module {
       %tile = arith.constant dense<1.0> : tensor<1x32xf32>
       %zero = arith.constant dense<0.0> : tensor<1xf32>
       %sum = linalg.reduce { arith.addf } ins(%tile : tensor<1x32xf32>) outs(%zero : tensor<1xf32>) dimensions = [1]
+      return
+    }
+  }
+}
+
+// -----
+
+module {
+  module @code {
+    // expected-error @below {{on a CPU, the sizes of a tile must be powers of two}}
+    func.func @kernel() attributes {mlc.schedule = #mlc.schedule<[48, 1], [1, 1], [16, 1]>} {
       return
     }
   }

@@ -1,5 +1,6 @@
 """The strategies that only a CPU has, at the sizes that bring them in."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -115,6 +116,12 @@ def test_a_function_of_a_row_is_computed_once(host):
 )
 def test_elements_that_lie_close_are_not_gathered(host, function):
     assert "vector.gather" not in checked(host, function, torch.randn(23, 128)).ir("vector")
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_every_vector_has_a_length_that_llvm_gets_right(host, step):
+    code = checked(host, lambda x: x[:, ::step] + 1, torch.randn(23, 601)).ir("vector")
+    assert {int(length).bit_count() for length in re.findall(r"vector<(\d+)x", code)} == {1}
 
 
 @pytest.mark.parametrize("width", [5, 11, 49])

@@ -47,14 +47,14 @@ def _draw(rng: random.Random, kernel: FusedKernel, target: Target) -> Schedule |
     in_order = any(combiner_of(anchor.value) is None for anchor in reductions)
     is_free = (kernel.rows != 1, kernel.columns != 1 and not in_order)
     counts = [1 << n for n in range(target.max_threads_per_cluster.bit_length())]
-    widths, most = (1, 2, 4, 8), _MOST_ELEMENTS
+    widths, turns, most = (1, 2, 4, 8), (1, 1, 2, 3), _MOST_ELEMENTS
     if not target.is_gpu:
-        counts, widths, most = [1, 1, 2, 4], (1, 2, 4, 16), 4 * most
+        counts, widths, turns, most = [1, 1, 2, 4], (1, 2, 4, 16), (1, 1, 2, 4), 4 * most
     meets = bool(reductions) or scans or any(a.scatters for a in kernel.anchors.values())
     for _ in range(100):
         threads, vector, repeats = (
             tuple(rng.choice(choices) if free else 1 for free in is_free)
-            for choices in (counts, widths, (1, 1, 2, 3))
+            for choices in (counts, widths, turns)
         )
         tile = tuple(map(math.prod, zip(threads, vector, repeats, strict=True)))
         with suppress(CompileError):  # Too many threads.

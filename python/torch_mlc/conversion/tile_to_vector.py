@@ -44,6 +44,7 @@ class TileToVector(Pass):
 def _build_function(program: ir.Operation) -> None:
     schedule, index = schedule_of(program), ir.IndexType.get()
     _check_threads(program, schedule)
+    _check_lengths(program, schedule)
     types = [argument.type for argument in body(program).arguments]
     types += [ir.MemRefType.get([], builder.integer_type(32)), index, index]
     block = builder.entry_block(builder.function(symbol_name(program), types, []), types)
@@ -75,3 +76,9 @@ def _check_threads(program: ir.Operation, schedule: Schedule) -> None:
         raise error_at(program, "on a CPU, threads cannot exchange the elements of a tile")
     if schedule.threads[1] > 1 and names & meetings:
         raise error_at(program, "on a CPU, a reduction, a scan or a scatter needs threads [n, 1]")
+
+
+def _check_lengths(program: ir.Operation, schedule: Schedule) -> None:
+    """LLVM 22 for x86 can take the wrong lanes out of a vector of any other length."""
+    if any(n & (n - 1) for n in schedule.tile):
+        raise error_at(program, "on a CPU, the sizes of a tile must be powers of two")

@@ -12,6 +12,7 @@ from itertools import pairwise, zip_longest
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.cuts import power_of_two
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
 from torch_mlc.distribution.gathers import gather, gather_stretches
@@ -76,24 +77,36 @@ class CpuAccess(Access):
         places = [distance - min(distances) for distance in distances]
         start = _at_lane(run.start, run, 0) + min(distances)
         place = [self.buffer, self._address(replace(run, start=start))]
-        type_ = vectors.vector_type(max(places) + 1, self.element)
+        length = max(places) + 1
+        type_ = vectors.vector_type(power_of_two(length), self.element)
         zero = builder.constant(vectors.vector_type(len(places), self.element), 0)
 
         def whole() -> list[ir.Value]:
-            self._prefetch(place[1], type_.shape[0])
-            stretch = builder.value("vector.load", place, type_, **self._alignment(1))
-            return [vectors.pick(stretch, places)]
+            self._prefetch(place[1], length)
+            return [self._picked(place[1], places)]
 
         def part() -> list[ir.Value]:
             if run.is_uniform:
                 return [zero]
             mask = self._mask(run)
-            operands = [*place, _wanted(mask, places), builder.constant(type_, 0)]
+            operands = [*place, _wanted(mask, places, type_.shape[0]), builder.constant(type_, 0)]
             stretch = builder.value("vector.maskedload", operands, type_, **self._alignment(1))
             data = vectors.pick(stretch, places)
             return [data if len(set(places)) == len(places) else builder.select(mask, data, zero)]
 
         return self._guarded(replace(run, repeats=False), [zero.type], whole, part)[0]
+
+    def _picked(self, start: ir.Value, places: list[int]) -> ir.Value:
+        """LLVM can miscompile a length that is no power of two, so that takes two loads."""
+        length = max(places) + 1
+        part = 1 << length.bit_length() - 1
+        type_, shift = vectors.vector_type(part, self.element), length - part
+        first = builder.value("vector.load", [self.buffer, start], type_, **self._alignment(1))
+        if not shift:
+            return vectors.pick(first, places)
+        start = builder.value("arith.addi", [start, builder.constant(start.type, shift)])
+        last = builder.value("vector.load", [self.buffer, start], type_, **self._alignment(1))
+        return vectors.shuffle(first, last, [n if n < part else part + n - shift for n in places])
 
     def _prefetch(self, start: ir.Value, length: int) -> None:
         """Past the end of the buffer, this does nothing."""
@@ -186,13 +199,11 @@ def _is_close(run: Run) -> bool:
     return found is not None and max(found) - min(found) < _WIDEST_STRIDE * len(found)
 
 
-def _wanted(mask: ir.Value, places: list[int]) -> ir.Value:
+def _wanted(mask: ir.Value, places: list[int], length: int) -> ir.Value:
     """For each element of a stretch, whether any of the lanes that take it is on."""
     if max(places) == 0:
         return vectors.from_elements([vectors.any_of(mask)])
-    takers = [
-        [n for n, own in enumerate(places) if own == place] for place in range(max(places) + 1)
-    ]
+    takers = [[n for n, own in enumerate(places) if own == place] for place in range(length)]
     off = builder.constant(mask.type, 0)
     turns = [
         vectors.shuffle(mask, off, turn) for turn in zip_longest(*takers, fillvalue=len(places))
