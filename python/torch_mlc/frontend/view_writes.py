@@ -64,7 +64,11 @@ def undo_expansions_exactly(captured: fx.GraphModule, module: fx.GraphModule) ->
         update: Any = _undoing(total)
         written, base = total.all_input_nodes[0].args
         with module.graph.inserting_before(update):
-            update.replace_all_uses_with(_changed_copy(written, base, total.args[1]))
+            changed = _changed_copy(written, base, total.args[1])
+            # The sum made small integers int64, and what follows was traced so.
+            if (dtype := update.meta["val"].dtype) != changed.meta["val"].dtype:
+                changed = _call(module.graph, aten._to_copy.default, changed, dtype=dtype)
+            update.replace_all_uses_with(changed)
         module.graph.erase_node(update)
     if undone:
         module.graph.eliminate_dead_code()
@@ -130,8 +134,8 @@ def _steps(tensor: torch.Tensor) -> list[Any]:
     ]
 
 
-def _call(graph: fx.Graph, op: Any, *arguments: Any) -> fx.Node:
-    return _retraced(graph.call_function(op, arguments))
+def _call(graph: fx.Graph, op: Any, *arguments: Any, **keywords: Any) -> fx.Node:
+    return _retraced(graph.call_function(op, arguments, keywords))
 
 
 def _retraced(node: Any) -> fx.Node:
