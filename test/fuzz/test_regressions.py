@@ -174,3 +174,19 @@ def test_scores_over_a_long_head_are_as_accurate_as_eagers():
     exact = program(*(x.double() for x in arguments))
     # One chain of 256 additions is off by 6e-7 of the result.
     assert (compiled(*arguments) - exact).norm() < 4e-7 * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8], ids=str)
+def test_write_to_an_expansion_of_small_integers(matches_eager, dtype):
+    def program(x, y):
+        return x.unsqueeze(0).expand(2).select(0, 1).masked_fill_(y > 0, 1)
+
+    matches_eager(program, torch.tensor(7, dtype=dtype), torch.tensor(3))
+
+
+@pytest.mark.parametrize("size", [1e30, 1e-30])
+def test_deviations_whose_squares_are_out_of_range(matches_eager, size):
+    def program(x):
+        return x.std(-1), torch.std_mean(x.bfloat16())
+
+    matches_eager(program, values((3, 40), torch.float32, seed=0, special=False) * size)

@@ -27,6 +27,7 @@ from torch_mlc.frontend.decompositions import (
 from torch_mlc.frontend.decompositions.attention import attend
 from torch_mlc.frontend.decompositions.gathers import within
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
+from torch_mlc.frontend.decompositions.reductions import variance_settings
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.host_scalars import SizeFormula
@@ -169,6 +170,7 @@ class _Importer:
         if not has_decomposition(node.target) and node.target not in _BY_MEMORY:
             raise Declined(library_ops.reason_not_generated(node))
         settings: dict[str, Any] = batch_norm_settings(node)
+        settings |= variance_settings(node.target, self.metadata.device)
         if is_product(node):
             settings = self.products.settings(
                 node, arguments, self.metadata, node in self.attending

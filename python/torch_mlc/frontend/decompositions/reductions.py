@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ Axes = Sequence[int]
 # shared among a cluster of blocks.
 _LONGEST_HELD, _LONGEST_HELD_ROW = 1 << 15, 1 << 18
 _CHUNK = 4096
+_VARIANCES = [getattr(torch.ops.aten, name) for name in ("var", "var_mean", "std", "std_mean")]
 
 
 def axes_of(x: Tensor, dims: Dims) -> list[int]:
@@ -195,20 +197,30 @@ def count_nonzero(out: Layout, x: Tensor, dims: Dims) -> Tensor:
     return sum_(out, x.to(torch.bool), dims)
 
 
+def variance_settings(target: object, device: torch.device) -> dict[str, bool]:
+    """On a CPU eager takes variances in f64, so squares neither overflow nor vanish there."""
+    is_variance = getattr(target, "overloadpacket", None) in _VARIANCES
+    return {"in_double": True} if is_variance and device.type == "cpu" else {}
+
+
 @decomposes("var_mean.correction")
 def var_mean(
-    out: Layout, x: Tensor, dims: Dims, correction: Number | None, keepdim: bool
+    out: Layout,
+    x: Tensor,
+    dims: Dims,
+    correction: Number | None,
+    keepdim: bool,
+    in_double: bool = False,
 ) -> tuple[Tensor, Tensor]:
     correction = 1 if correction is None else correction
-    mean, _, variance = moments(x.widened(), axes_of(x, dims), correction)
+    wide = x.widened().to(torch.float64) if in_double else x.widened()
+    mean, _, variance = moments(wide, axes_of(x, dims), correction)
     return variance.reshape(out.shape), mean.reshape(out.shape)
 
 
 @decomposes("std_mean.correction")
-def std_mean(
-    out: Layout, x: Tensor, dims: Dims, correction: Number | None, keepdim: bool
-) -> tuple[Tensor, Tensor]:
-    variance, mean = var_mean(out, x, dims, correction, keepdim)
+def std_mean(*arguments: Any, **named: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = var_mean(*arguments, **named)
     return variance.sqrt(), mean
 
 
