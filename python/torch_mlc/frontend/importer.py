@@ -170,7 +170,7 @@ class _Importer:
         if not has_decomposition(node.target) and node.target not in _BY_MEMORY:
             raise Declined(library_ops.reason_not_generated(node))
         settings: dict[str, Any] = batch_norm_settings(node)
-        settings |= variance_settings(node.target, self.metadata.device)
+        settings |= variance_settings(node.target, self.products.target)
         if is_product(node):
             settings = self.products.settings(
                 node, arguments, self.metadata, node in self.attending

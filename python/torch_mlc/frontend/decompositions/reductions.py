@@ -12,6 +12,7 @@ from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Tensor, iota, maximum, scalar_op, where
+from torch_mlc.targets.description import Target
 
 Dims = Sequence[int] | int | None
 Axes = Sequence[int]
@@ -197,10 +198,10 @@ def count_nonzero(out: Layout, x: Tensor, dims: Dims) -> Tensor:
     return sum_(out, x.to(torch.bool), dims)
 
 
-def variance_settings(target: object, device: torch.device) -> dict[str, bool]:
+def variance_settings(op: object, target: Target) -> dict[str, bool]:
     """On a CPU eager takes variances in f64, so squares neither overflow nor vanish there."""
-    is_variance = getattr(target, "overloadpacket", None) in _VARIANCES
-    return {"in_double": True} if is_variance and device.type == "cpu" else {}
+    is_variance = getattr(op, "overloadpacket", None) in _VARIANCES
+    return {"in_double": target.simulated or not target.is_gpu} if is_variance else {}
 
 
 @decomposes("var_mean.correction")
