@@ -213,7 +213,8 @@ aten.embedding_dense_backward(x.view(12, 10)[:5], index, 11, 7, False)
 aten.avg_pool2d_backward(x[:, :2, :5], y, [2, 2], [2, 2], [0, 0], False, True, None)
 aten.max_pool2d_with_indices_backward(x[:, :2, :5], y, 2, 2, 0, 1, False, peaks(y))
 aten.native_batch_norm_backward(x, y, *batch_norm_state(y), True, 0.1, [True] * 3)
-aten.batch_norm_backward(x, y, *batch_norm_state(y), False, 0.1, [True] * 3, index[:0].byte())
+aten.native_batch_norm_backward(x, y, *batch_norm_state(y, False), False, 0.1, [True] * 3)
+aten.batch_norm_backward(x, y, *batch_norm_state(y), True, 0.1, [True] * 3, index[:0].byte())
 """
 
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
@@ -268,9 +269,11 @@ def peaks(x):
     return F.max_pool2d(x, 2, return_indices=True)[1]
 
 
-def batch_norm_state(x):
-    """The weight, the running mean and variance, and the saved mean and scale."""
-    return [x[0, :, n].abs() + 1 for n in range(5)]
+def batch_norm_state(x, training=True):
+    """The weight, the running mean and variance, and the saved mean and scale. Outside training
+    eager may read either pair, and on a GPU its `batch_norm_backward` assumes training."""
+    weight, mean, variance, *saved = (x[0, :, n].abs() + 1 for n in range(5))
+    return weight, mean, variance, *(saved if training else (mean, (variance + 0.1).rsqrt()))
 
 
 def function_of(table):

@@ -161,9 +161,9 @@ def test_what_cannot_be_captured_runs_between_graphs(launches):
 
     def model(x):
         h = first(x)
-        return second(h + torch.rand_like(h) + torch.linalg.inv(h + 9 * torch.eye(64))), first[
-            1
-        ].weight.t()
+        # Unlike `rand_like`, this is not generated, so it draws eager's numbers.
+        noise = torch.empty_like(h).exponential_()
+        return second(h + noise + torch.linalg.inv(h + 9 * torch.eye(64))), first[1].weight.t()
 
     x = torch.randn(64, 64)
     compiled = warmed(model, x)

@@ -35,7 +35,8 @@ FUNCTIONS = {
     "positions": lambda x, y: x.tril(1) + torch.arange(x.shape[1], device=x.device) * y.cumsum(1),
     "indices": lambda x, y: (x.gather(1, y.argmin(1, keepdim=True)), x[y.argmax(0)] + 1),
     "writes": write_rows,
-    "rounded sizes": lambda x, y: F.interpolate(x[None], scale_factor=1.7, mode="linear").exp(),
+    # One channel, since on a GPU PyTorch's own tracing asks whether there are fewer than 16.
+    "rounded sizes": lambda x, y: F.interpolate(x[:, None], scale_factor=1.7, mode="linear").exp(),
 }
 
 
