@@ -454,6 +454,19 @@ def test_products_of_odd_widths_are_padded(target, plans, monkeypatch):
     assert target.name == "cpu" or not any(map(called, plans))
 
 
+@pytest.mark.parametrize("rows", [16, 40])
+def test_of_two_padded_gradients_the_smaller_comes_first(plans, monkeypatch, rows):
+    monkeypatch.setattr(padding, "_LEAST_SIZE", 1)
+    monkeypatch.setattr(padding, "_FEWEST_PRODUCTS", 1)
+    x, w = (torch.randn(n, 32, dtype=torch.bfloat16, requires_grad=True) for n in (rows, 21))
+    compiled = torch.compile(lambda x, w: x @ w.t(), backend="mlc", options={"target": "sim"})
+    check_gradients(compiled, F.linear, x, w)
+    launches = [step for step in plans[1].steps if isinstance(step, Launch)]
+    products = [step.outputs[0][1] for step in launches if step.kernel.name.startswith("matmul")]
+    first, second = (spec.bytes.typical for spec in products)
+    assert first < second
+
+
 @pytest.mark.usually_on("sim")
 def test_the_gradient_of_cross_entropy_over_long_odd_rows(target, plans):
     x, labels = target.randn(256, 1027, dtype=torch.bfloat16), target.randint(0, 1027, 256)

@@ -144,3 +144,9 @@ def graph_device(graph: fx.Graph) -> torch.device:
     """Where the kernels run. Tensors anywhere else are left to library calls."""
     devices = (tensor.device for tensor in traced_tensors(graph))
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
+def typical_elements(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    sizes = value.shape if isinstance(value, torch.Tensor) else ()
+    return math.prod(size if isinstance(size, int) else size.node.hint or 1024 for size in sizes)

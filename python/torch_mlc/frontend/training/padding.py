@@ -5,12 +5,15 @@ language model's logits, whose gradient is an operand of two products in the bac
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import fx
 
 from torch_mlc.frontend.dtypes import HALVES
+from torch_mlc.frontend.library_ops import is_view, viewed_node
+from torch_mlc.frontend.metadata import typical_elements
 from torch_mlc.frontend.traced_ops import Edit, calls
 
 aten = torch.ops.aten
@@ -23,11 +26,12 @@ _FEWEST_PRODUCTS = 1 << 30
 
 def pad_products(graph: fx.Graph) -> None:
     padded: dict[Any, fx.Node] = {}
-    for node in calls(graph, aten.mm.default, aten.addmm.default):
-        extra = _extra_sizes(node)
-        if not any(extra):
-            continue
-        (rows, columns, depth), edit = extra, Edit(node)
+    products = calls(graph, aten.mm.default, aten.addmm.default)
+    products = [node for node in products if any(_extra_sizes(node))]
+    for first, second in pairwise(products):
+        _put_smaller_first(first, second)
+    for node in sorted(products):
+        (rows, columns, depth), edit = _extra_sizes(node), Edit(node)
         *biases, left, right = node.args
         operands = [_padded(edit, bias, (rows, columns), node, padded) for bias in biases]
         operands.append(_padded(edit, left, (rows, depth), node, padded))
@@ -37,6 +41,23 @@ def pad_products(graph: fx.Graph) -> None:
             if count:
                 result = edit(aten.slice.Tensor, result, axis, 0, -count)
         edit.replace(node, result)
+
+
+def _put_smaller_first(first: fx.Node, second: fx.Node) -> None:
+    """Of two products that share an operand, as the gradients of a linear layer do. The padded copy
+    of the weight is then freed before its gradient, which is as large, is made."""
+    sources = [{*map(viewed_node, node.all_input_nodes)} for node in (first, second)]
+    is_same_pass = first.meta.get("partitioner_tag") == second.meta.get("partitioner_tag")
+    if not is_same_pass or sources[0].isdisjoint(sources[1]):
+        return
+    moved = [second]
+    for node in moved:
+        moved += (operand for operand in node.all_input_nodes if operand >= first)
+        if node is not second and not is_view(node):
+            return
+    if typical_elements(second) < typical_elements(first):
+        for node in sorted(set(moved)):
+            first.prepend(node)
 
 
 def _extra_sizes(node: fx.Node) -> tuple[int, int, int]:

@@ -4,7 +4,6 @@ Pointwise work is taken to be free where it joins a kernel that runs anyway. Wha
 the memory traffic of the saved values, and a minimum cut between the passes makes that least.
 """
 
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from torch._functorch.partitioners import must_recompute
 
 from torch_mlc.frontend.decompositions import has_decomposition, is_pointwise
 from torch_mlc.frontend.library_ops import is_repeatable, is_view, viewed_node
-from torch_mlc.frontend.metadata import SYMBOLIC, is_plain_tensor
+from torch_mlc.frontend.metadata import SYMBOLIC, is_plain_tensor, typical_elements
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.problems import is_product
 from torch_mlc.frontend.random_ops import DRAWS
@@ -171,15 +170,9 @@ def _reach_across_kernels(nodes: Sequence[fx.Node]) -> set[fx.Node]:
         depth = max((depths[operand] for operand in operands), default=0)
         depths[node] = depth + (node.op == "call_function" and not _is_fused(node))
         earlier = (viewed_node(operand) for operand in operands if depths[operand] < depth)
-        if any(_elements(operand) >= _elements(node) for operand in earlier):
+        if any(typical_elements(operand) >= typical_elements(node) for operand in earlier):
             found.add(node)
     return found
-
-
-def _elements(node: fx.Node) -> int:
-    value = node.meta.get("val")
-    sizes = value.shape if isinstance(value, torch.Tensor) else ()
-    return math.prod(size if isinstance(size, int) else size.node.hint or 1024 for size in sizes)
 
 
 def _cost_of_saving(node: fx.Node, is_forward: bool) -> int | None:
@@ -192,6 +185,6 @@ def _cost_of_saving(node: fx.Node, is_forward: bool) -> int | None:
     is_stored = node.op != "call_function" or any(
         not _is_fused(reader) and reader.op != "output" for reader in _readers(node)
     )
-    cost = _elements(node) * value.itemsize * (1 if is_stored else 2) + 1
+    cost = typical_elements(node) * value.itemsize * (1 if is_stored else 2) + 1
     # Neither a mere copy nor the backward pass's own work is saved for a slight gain.
     return cost + cost // 8 + 1 if node.target is aten.clone.default or not is_forward else cost
