@@ -11,7 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import checkpoint
 
-from torch_mlc.frontend.training import memory, padding
+from torch_mlc.frontend.training import memory, padding, statistics
 from torch_mlc.plan import Launch, LibraryCall
 
 pytestmark = pytest.mark.usually_on("cpu")
@@ -177,6 +177,21 @@ def test_a_norm_before_an_activation_is_computed_again(target, norm):
     assert all(t.numel() < x.numel() for t in saved_by(compiled, x)[1])
     ours, eager = (gradients(run, x, parameters=norm.parameters()) for run in (compiled, model))
     torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_layer_norm_before_a_product_is_computed_again(target, monkeypatch, dtype):
+    monkeypatch.setattr(statistics, "_FEWEST_IN_FACTOR", 24 * 32)
+
+    def function(x, scale, shift, w):
+        return F.layer_norm(x, (32,), scale, shift).to(w.dtype) @ w
+
+    for rows, sizes in (24, [24, 24]), (16, [16, 16, 16 * 32]):
+        arguments = target.randn(2, rows // 2, 32), target.randn(32), target.randn(32)
+        arguments = [t.requires_grad_() for t in (*arguments, target.randn(32, 16, dtype=dtype))]
+        compiled = target.compile(function)
+        assert sorted(t.numel() for t in saved_by(compiled, *arguments)[1]) == sizes
+        check_gradients(compiled, function, *arguments)
 
 
 def test_a_relu_saves_bools_and_a_pool_short_indices(target):

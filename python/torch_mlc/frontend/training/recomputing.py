@@ -20,6 +20,7 @@ from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.problems import is_product
 from torch_mlc.frontend.random_ops import DRAWS
 from torch_mlc.frontend.traced_ops import calls
+from torch_mlc.frontend.training.statistics import is_normalized_factor
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
@@ -54,6 +55,7 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
         and (
             _views(node)
             or node not in forward
+            or is_normalized_factor(node)
             or not (node in crossing or _is_needed_in_memory(node, forward))
         )
     }

@@ -13,12 +13,17 @@ from torch import fx
 from torch_mlc.frontend.decompositions import is_pointwise
 from torch_mlc.frontend.dtypes import HALVES
 from torch_mlc.frontend.library_ops import is_view, viewed_node
-from torch_mlc.frontend.metadata import is_plain_tensor
+from torch_mlc.frontend.metadata import is_plain_tensor, typical_elements
+from torch_mlc.frontend.problems import is_product
 from torch_mlc.frontend.traced_ops import Edit, calls, without_aliases
 from torch_mlc.frontend.training.ops import CROSS_ENTROPY_BACKWARD, SOFTMAX_STATISTICS
 
 aten = torch.ops.aten
 
+_LAYER_NORM = aten.native_layer_norm.default
+_IS_FACTOR = "mlc_is_normalized_factor"
+# The memory of a smaller one is not worth the launch that it may take to compute it again.
+_FEWEST_IN_FACTOR = 1 << 22
 _LOSS_GRADIENTS = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 
 
@@ -70,19 +75,42 @@ def _comes_from_half(x: fx.Node) -> bool:
 
 
 def split_norms(graph: fx.Graph) -> None:
-    """Only where an activation follows, whose gradient would have the norm's result saved."""
+    """Only where the result would be saved: for the gradient of an activation that follows, or
+    after a large layer norm for that of a product's weight."""
     for node in calls(graph, *_NORMS):
         parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if not {0, 1, 2} <= parts.keys() or not _is_plain(parts[0]):
             continue
         result, mean, scale = parts[0], parts[1], parts[2]
+        is_large = typical_elements(result) >= _FEWEST_IN_FACTOR
+        is_factor = is_large and node.target is _LAYER_NORM and _meets_product(result)
         # The CPU's kernels round their statistics to half precision.
-        if _meets_activation(result) and mean.meta["val"].dtype not in HALVES:
+        if (is_factor or _meets_activation(result)) and mean.meta["val"].dtype not in HALVES:
             result.prepend(mean)
             result.prepend(scale)
             edit = Edit(result)
             if (operands := _NORMS[node.target](edit, node.args, mean, scale)) is not None:
-                edit.replace(result, _normalized(edit, node.args[0], *operands))
+                normalized = _normalized(edit, node.args[0], *operands)
+                normalized.meta[_IS_FACTOR] = is_factor
+                edit.replace(result, normalized)
+
+
+def is_normalized_factor(node: fx.Node) -> bool:
+    """Whether it is a layer norm's result that a product reads. The norm's gradient needs all that
+    it is computed from, and that kernel often stores it too."""
+    while _is_same_numbers(node):
+        node = node.all_input_nodes[0]
+    return node.meta.get(_IS_FACTOR, False)
+
+
+def _is_same_numbers(node: fx.Node) -> bool:
+    return is_view(node) or node.target is aten._to_copy.default
+
+
+def _meets_product(node: fx.Node) -> bool:
+    return any(
+        _meets_product(user) if _is_same_numbers(user) else is_product(user) for user in node.users
+    )
 
 
 def _meets_activation(node: fx.Node) -> bool:
@@ -130,7 +158,7 @@ def _along_channels(edit: Edit, x: fx.Node, *tensors: Any) -> list[Any]:
 
 # For each norm, its mean, scale, weight and bias, shaped so that they broadcast against its input.
 _NORMS: dict[Any, Callable[[Edit, Any, fx.Node, fx.Node], list[Any] | None]] = {
-    aten.native_layer_norm.default: _of_layers,
+    _LAYER_NORM: _of_layers,
     aten.native_group_norm.default: _of_groups,
     aten._native_batch_norm_legit_functional.default: _of_batches,
     aten._native_batch_norm_legit.no_stats: _of_batches,
