@@ -109,6 +109,16 @@ def test_inputs_are_made_up(benchmark, timed):
     assert table.shape == (6, 8) and table.any() and indices.size and not indices.any()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
+def test_timing_on_cuda(benchmark, tmp_path):
+    x, paths = np.ones((1 << 22, 8), np.float32), [tmp_path / "x.npy", tmp_path / "y.npy"]
+    np.save(paths[0], x)
+    (small, *_), _ = benchmark(elementwise())
+    (large, *_), _ = benchmark(elementwise(), f"-i{paths[0]}", f"-o{paths[1]}")
+    assert 0 < float(small) < float(large)
+    np.testing.assert_array_equal(np.load(paths[1]), 2 * x)
+
+
 def test_made_up_inputs_have_the_example_shapes(benchmark, timed):
     benchmark(elementwise(), "--target=cpu")
     assert timed[0][1][0].shape == (600, 8)
