@@ -44,6 +44,20 @@ def test_what_follows_an_in_place_op_sees_those_strides(target):
     target.check(function, *arguments_of(target))
 
 
+@pytest.mark.parametrize("through", ["compile", "export"])
+def test_copies_of_a_written_argument_with_gaps_stay_copies(target, through):
+    def function(x, y):
+        x.mul_(y)
+        x.contiguous().add_(1)
+        torch.ravel(x).add_(2)
+        y.reshape_as(x).add_(3)  # A view, as is the last result.
+        return x.reshape(-1), x.flatten(), x[1:].contiguous(), x.reshape(4, 3, 2)
+
+    arguments = target.randn(4, 9)[:, :6], target.randn(4, 6)
+    compiled = target.export(function, *arguments) if through == "export" else None
+    target.check(function, *arguments, compiled=compiled)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_scatter_into_an_argument_with_gaps(target, dtype):
     def function(x, i, y):

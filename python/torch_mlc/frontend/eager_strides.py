@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_dense_or_false
 
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.traced_ops import calls
@@ -28,12 +28,17 @@ _FORGETFUL = {
         *("copysign", "floor_divide", "mvlgamma", "xlogy"),
     )
 }
+# These copy or not, by their operand's strides.
+_MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
 def keep_eager_strides(module: fx.GraphModule) -> None:
     """Rewrites a graph that AOTAutograd is about to trace."""
     nodes = [node for node in module.graph.nodes if node.op in ("call_method", "call_function")]
     writes, made = [*filter(_forgets_strides, nodes)], [*filter(_is_contiguous_in_eager, nodes)]
+    copies = _copies_of_gapped_arguments(module.graph, nodes)
+    for node in copies:
+        _pass_through(node, aten.clone.default)
     for node in writes:  # `x.tril_()` becomes `x.copy_(x.clone().tril_())`.
         target = node.args[0]
         with module.graph.inserting_before(node):
@@ -43,7 +48,7 @@ def keep_eager_strides(module: fx.GraphModule) -> None:
         _pass_through(node, aten.copy_.default, target)
     for node in made:
         _pass_through(node, aten.contiguous.default)
-    if writes or made:
+    if writes or made or copies:
         module.recompile()
 
 
@@ -73,6 +78,26 @@ def _forgets_strides(node: fx.Node) -> bool:
     divides = _name(node) in ("div_", "divide_") and node.kwargs.get("rounding_mode") is not None
     is_forgetful = _name(node) in _FORGETFUL or node.target is operator.ifloordiv or divides
     return is_forgetful and bool(node.args) and _scrambled(node.args[0]) is not None
+
+
+def _copies_of_gapped_arguments(graph: fx.Graph, nodes: list[fx.Node]) -> list[fx.Node]:
+    """After any in-place op such an argument is traced as dense, and these could become views."""
+    gapped = {
+        _storage(node)
+        for node in graph.find_nodes(op="placeholder")
+        if (tensor := _scrambled(node)) is not None
+        and not is_non_overlapping_and_dense_or_false(tensor)
+    } - {None}
+    if not gapped:
+        return []
+    copies = (node for node in nodes if _name(node) in _MAY_COPY and _storage(node) not in gapped)
+    return [node for node in copies if _storage(node.all_input_nodes[0]) in gapped]
+
+
+def _storage(node: fx.Node) -> int | None:
+    tensor = example_tensor(node)
+    has_one = tensor is not None and torch._C._has_storage(tensor)
+    return torch._C._storage_address(tensor) if has_one else None  # type: ignore[attr-defined]
 
 
 def _is_contiguous_in_eager(node: fx.Node) -> bool:
