@@ -26,7 +26,7 @@ def elementwise(op="arith.addf", type_="f32", shapes="[[600, 8]]"):
 
 
 @pytest.fixture
-def benchmark(tmp_path, progress, capfd):
+def time_table(tmp_path, progress, capfd):
     """Gives the table's rows, split into words."""
 
     def call(text, *options):
@@ -58,12 +58,12 @@ def softmax():
     return torch_mlc.compile(lambda x: x.softmax(-1), (torch.ones(96, 64),)).ir("fused")
 
 
-def test_an_edited_schedule_is_run_and_timed(benchmark, timed, softmax, tmp_path):
+def test_an_edited_schedule_is_run_and_timed(time_table, timed, softmax, tmp_path):
     x, paths = torch.randn(96, 64), [tmp_path / "x.npy", tmp_path / "y.npy"]
     np.save(paths[0], x)
     taller = re.sub(SCHEDULE, lambda old: f"#mlc.schedule<[{2 * int(old[1])}, {old[2]}]", softmax)
     for text in (softmax, taller):
-        (total, calls, each, name), overall = benchmark(text, f"-i{paths[0]}", f"-o{paths[1]}")
+        (total, calls, each, name), overall = time_table(text, f"-i{paths[0]}", f"-o{paths[1]}")
         assert name.startswith("reduce_softmax_") and overall == [total, calls]
         assert calls == "1" and 0 < float(total) == float(each) < 1e6
         np.testing.assert_allclose(np.load(paths[1]), x.softmax(-1), rtol=1e-5)
@@ -80,26 +80,26 @@ def test_an_edited_schedule_is_run_and_timed(benchmark, timed, softmax, tmp_path
         ("[4, 64], [4, 4], [1, 16]", r"on a CPU, a reduction.* needs threads \[n, 1\]"),
     ],
 )
-def test_an_impossible_schedule_gets_a_diagnostic(benchmark, softmax, schedule, message):
+def test_an_impossible_schedule_gets_a_diagnostic(time_table, softmax, schedule, message):
     with pytest.raises(CompileError, match=rf"input\.mlir:\d+:\d+: .*{message}"):
-        benchmark(re.sub(r"#mlc\.schedule<[^>]*>", f"#mlc.schedule<{schedule}>", softmax))
+        time_table(re.sub(r"#mlc\.schedule<[^>]*>", f"#mlc.schedule<{schedule}>", softmax))
 
 
-def test_a_tiled_program_refuses_another_tile(benchmark, mlc_opt, softmax):
+def test_a_tiled_program_refuses_another_tile(time_table, mlc_opt, softmax):
     tiled = mlc_opt(softmax, "--emit=tiled")
     wider = re.sub(SCHEDULE, lambda old: f"#mlc.schedule<[{old[1]}, {2 * int(old[2])}]", tiled)
     with pytest.raises(CompileError, match="does not fit the tile"):
-        benchmark(wider)
+        time_table(wider)
 
 
-def test_inputs_are_made_up(benchmark, timed):
+def test_inputs_are_made_up(time_table, timed):
     def function(table, rows, keep):
         table.mul_(2)
         return (table[rows] * keep).sort(0).values.sort(1).values
 
     examples = torch.ones(8, 6).bfloat16().T, torch.arange(40), torch.ones(8, dtype=torch.bool)
     compiled = torch_mlc.compile(function, examples, dynamic_shapes=[None, {0: Dim("n")}, None])
-    *rows, overall = benchmark(compiled.ir("fused"))
+    *rows, overall = time_table(compiled.ir("fused"))
     assert [row[1] for row in rows if row[3] == "aten.sort.default"] == ["2"]
     totals = [float(row[0]) for row in rows]
     assert totals == sorted(totals, reverse=True)
@@ -110,17 +110,17 @@ def test_inputs_are_made_up(benchmark, timed):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
-def test_timing_on_cuda(benchmark, tmp_path):
+def test_timing_on_cuda(time_table, tmp_path):
     x, paths = np.ones((1 << 22, 8), np.float32), [tmp_path / "x.npy", tmp_path / "y.npy"]
     np.save(paths[0], x)
-    (small, *_), _ = benchmark(elementwise())
-    (large, *_), _ = benchmark(elementwise(), f"-i{paths[0]}", f"-o{paths[1]}")
+    (small, *_), _ = time_table(elementwise())
+    (large, *_), _ = time_table(elementwise(), f"-i{paths[0]}", f"-o{paths[1]}")
     assert 0 < float(small) < float(large)
     np.testing.assert_array_equal(np.load(paths[1]), 2 * x)
 
 
-def test_made_up_inputs_have_the_example_shapes(benchmark, timed):
-    benchmark(elementwise(), "--target=cpu")
+def test_made_up_inputs_have_the_example_shapes(time_table, timed):
+    time_table(elementwise(), "--target=cpu")
     assert timed[0][1][0].shape == (600, 8)
 
 
@@ -134,6 +134,6 @@ def test_made_up_inputs_have_the_example_shapes(benchmark, timed):
     ],
     ids=["sim", "division", "negative", "text"],
 )
-def test_what_cannot_be_timed(benchmark, text, target, message):
+def test_what_cannot_be_timed(time_table, text, target, message):
     with pytest.raises(CompileError, match=message):
-        benchmark(text, f"--target={target}")
+        time_table(text, f"--target={target}")
