@@ -52,6 +52,24 @@ def test_program_without_one_right_answer_is_not_used(lines):
         Reference(program_of(*lines))
 
 
+def test_attention_is_not_used_where_eagers_own_kernels_disagree():
+    """Its fused kernel rounds the weights, as ours do. Queries that lie this way get another."""
+    arguments = (
+        Statement("x0", "values((32, 64, 2, 1), torch.bfloat16, seed=244).permute([3, 2, 1, 0])"),
+        Statement("x1", "values((1, 2, 64, 32), torch.bfloat16, seed=537)"),
+        Statement("x2", "values((1, 2, 64, 32), torch.bfloat16, seed=899)"),
+        Statement("x3", "values((2, 3), torch.float64, seed=0)"),
+    )
+    body = (
+        Statement("v0", "x3.sum([0, 1], keepdim=True)", Freedom.CANCELLATION),
+        Statement("v1", "F.scaled_dot_product_attention(x0, x1, x2).contiguous()", Freedom.WEIGHTS),
+        Statement("v2", "v1 / v0", Freedom.ROUNDING),
+    )
+    Reference(Program(arguments, body[:2], ("v1",)))
+    with pytest.raises(Unusable, match="rounding errors decide"):
+        Reference(Program(arguments, body, ("v2",)))
+
+
 @pytest.mark.parametrize(
     "lines", [("x0 * x1 ~", "v0 > 0.5", "v0.argmax(1)"), ("x0.bfloat16()", "v0 == 0.1", "v1.any()")]
 )

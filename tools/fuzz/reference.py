@@ -79,7 +79,9 @@ class _Imitation:
         return value * (1 + unit * (error + error.sign()) / 1.5)
 
     def rounded(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        return value * (1 + torch.finfo(dtype).eps * (self.chance(value).double() - 0.5) / 2)
+        """With the error that it gets from a weight that is rounded to `dtype`."""
+        weight = self.chance(value).double().exp2()
+        return value * (weight.to(dtype) / weight)
 
     def result(self, value: Tensor, dtype: torch.dtype, freedom: Freedom) -> Tensor:
         if freedom in (Freedom.ROUNDING, *_CANCELLING):
