@@ -62,12 +62,25 @@ def test_products_go_to_the_faster_library(host, monkeypatch, slows_mkl):
         faster = F.linear(x, weight, bias), x @ weight[:256].contiguous()
         return faster, x[:2] @ weight.T, torch.addmm(bias, x, weight.T, beta=2), x.T @ x
 
-    target = replace(find_target("cpu"), slows_mkl=slows_mkl)
+    target = replace(find_target("cpu"), is_amd=True, slows_mkl=slows_mkl)
     monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
     arguments = torch.randn(65, 256), torch.randn(300, 256), torch.randn(300)
     assert calls_of(checked(host, function, *arguments)).count(LINEAR) == 2 * slows_mkl
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         assert LINEAR not in calls_of(torch_mlc.compile(function, arguments))
+
+
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_a_flat_product_is_transposed(host, monkeypatch, is_amd):
+    def function(x, weight, bias):
+        turned = F.linear(x, weight, bias), F.layer_norm(F.linear(x[1:], weight[3:]), (298,))
+        return turned, F.linear(x, weight[:200]), x @ weight.T.contiguous()
+
+    target = replace(find_target("cpu"), is_amd=is_amd, slows_mkl=False)
+    monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
+    compiled = checked(host, function, *map(torch.randn, ((53, 520), (301, 520), (301,))))
+    calls = [step for step in compiled.inference.plan.steps if type(step) is LibraryCall]
+    assert sum("transposed product" in call.reason for call in calls) == 2 * is_amd
 
 
 def test_deep_sums_keep_eagers_accuracy(host):

@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from torch_mlc.frontend import library_ops
 from torch_mlc.frontend.convolutions import CHANNELS_LAST, convolve_channels_last, with_bias
+from torch_mlc.frontend.decompositions.normalization import affine
 from torch_mlc.frontend.entry_function import EntryFunction
 from torch_mlc.frontend.metadata import Layout, Metadata, traced_value
 from torch_mlc.frontend.sizes import example_of, is_fixed
@@ -24,6 +25,9 @@ _FEWEST_PRODUCTS, _FEWEST_ROWS = 1 << 22, 8
 # These calls add up their terms in one chain, where eager's have shorter ones. With more terms
 # than this, their error can be beyond what matches eager.
 _DEEPEST_PRODUCT, _DEEPEST_CONVOLUTION = 768, 512
+# A transposed product gains where the weight has most of the elements, and where it is so deep
+# that reading its result across costs little.
+_LEAST_ASPECT, _SHALLOWEST_TURNED = 4, 512
 
 
 class CpuLibraries:
@@ -32,8 +36,8 @@ class CpuLibraries:
 
     def call(self, node: fx.Node, arguments: Any, keywords: Any, reason: str) -> Value | None:
         """None where eager's own call is as good."""
-        is_product = node.target in (aten.mm.default, aten.addmm.default) and self._target.slows_mkl
-        if not (is_product or node.target is aten.convolution.default) or not _has_onednn():
+        is_product = node.target in (aten.mm.default, aten.addmm.default) and self._target.is_amd
+        if not (is_product or (node.target is aten.convolution.default and _has_onednn())):
             return None
         result = self._metadata.layout(traced_value(node))
         layouts = [result, *(item.layout for item in arguments if isinstance(item, Value))]
@@ -47,23 +51,34 @@ class CpuLibraries:
     def _multiply(self, node: fx.Node, arguments: Any, result: Layout, reason: str) -> Value | None:
         *biases, x, weight = arguments
         (rows, columns), depth = result.shape, weight.layout.shape[0]
-        suits = (
+        is_plain = (
             is_fixed(columns, depth)
-            and depth <= _DEEPEST_PRODUCT
             and _is_large(rows, columns, depth)
             and weight.layout.strides in ((1, depth), (columns, 1))
             and x.layout.strides == (depth, 1)
             and result.strides == (columns, 1)
             and all((b.layout.shape, b.layout.strides) == ((columns,), (1,)) for b in biases)
         )
-        if not suits:
+        if not is_plain:
             return None
-        filters = replace(
-            weight.layout, shape=(columns, depth), strides=weight.layout.strides[::-1]
+        bias = biases[0] if biases else None
+        if self._target.slows_mkl and depth <= _DEEPEST_PRODUCT and _has_onednn():
+            reason += "; oneDNN is faster than MKL on this processor"
+            return self._linear(node, [x, _transposed(weight), bias], traced_value(node), reason)
+        is_flat = is_fixed(rows) and rows * _LEAST_ASPECT <= columns
+        if not is_flat or depth < _SHALLOWEST_TURNED or weight.layout.strides != (1, depth):
+            return None
+        (turned,) = self._main.call_library(
+            str(aten.mm.default),
+            [_transposed(weight), _transposed(x)],
+            {},
+            [Layout.dense(result.dtype, (columns, rows))],
+            reason=reason + "; MKL is faster at the transposed product on this processor",
+            marks=library_ops.effect_marks(node),
         )
-        operands = [x, _seen_as(weight, filters), biases[0] if biases else None]
-        reason += "; oneDNN is faster than MKL on this processor"
-        return self._linear(node, operands, traced_value(node), reason)
+        assert turned.tensor is not None
+        product = affine(turned.tensor.permute((1, 0)), None, bias and bias.tensor)
+        return Value(traced_value(node), result, product, location=ir.Location.current)
 
     def _convolve(self, node: fx.Node, arguments: Any, result: Layout, reason: str) -> Value | None:
         """oneDNN takes a channels-last image as it is, but a convolution copies its filters."""
@@ -106,6 +121,12 @@ def _is_large(rows: Any, columns: int, depth: int) -> bool:
 def _seen_as(value: Value, layout: Layout) -> Value:
     stored = value.root.alias(layout, value.offset)
     return Value.of_stored(None, layout, stored, value.root.alignment)
+
+
+def _transposed(matrix: Value) -> Value:
+    layout = matrix.layout
+    assert layout is not None
+    return _seen_as(matrix, replace(layout, shape=layout.shape[::-1], strides=layout.strides[::-1]))
 
 
 def _strided(image: Value, stride: list[int], height: int, width: int) -> Value:

@@ -37,6 +37,8 @@ class Target:
     """Whether a CPU has fused multiply-adds, and PyTorch has SLEEF's functions for its vectors."""
     scales_floats: bool = False
     """Whether multiplying a vector by any powers of two is one instruction: `vscalefps`."""
+    is_amd: bool = False
+    """Whether it is one of AMD's CPUs, on which MKL has other kernels than on Intel's."""
     slows_mkl: bool = False
     """Whether a CPU has AVX-512, which MKL uses only on those from Intel."""
     simulated: bool = False
@@ -133,5 +135,6 @@ def _host() -> Target:
         vector_bytes=64 if has_avx512 else 32 if features.get("avx") else 16,
         has_vector_math=has_avx2 and features.get("fma", False),
         scales_floats=has_avx512,
+        is_amd=chip.startswith("znver"),
         slows_mkl=has_avx512 and chip.startswith("znver"),
     )
