@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 import torch_mlc
 from torch_mlc.frontend import products
 from torch_mlc.frontend.problems import Problem
+from torch_mlc.frontend.product_heuristic import reason_to_call_library
+from torch_mlc.targets.description import find_target
 
 BF16 = torch.bfloat16
 
@@ -62,6 +65,30 @@ def test_what_the_heuristic_accepts_is_generated_only_on_a_gpu(monkeypatch, name
     monkeypatch.setattr(products, "reason_to_call_library", lambda problem, target: None)
     report = torch_mlc.explain(torch.mv, (empty(4, 8), empty(8)), target=name)
     assert len(report.library_calls) == calls
+
+
+def test_a_small_f32_product_is_one_kernel_with_its_neighbours(target):
+    def function(x, weight, bias):
+        return F.linear(x, weight, bias).relu()
+
+    arguments = target.randn(19, 40), target.randn(24, 40), target.randn(24)
+    report = target.explain(function, *arguments)
+    assert (len(report.kernels), len(report.library_calls)) == (1, target.name == "cpu")
+    target.check(function, *arguments)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"m": 1024}, {"n": 16, "k": 2048}, {"k": 8}, {"batch": 2}, {"kind": "convolution"}),
+        *({"tf32": True}, {"aligned": False}, {"varies": "m"}, {"dtype": "float64"}),
+    ],
+    ids=str,
+)
+def test_other_f32_products_are_library_calls(change):
+    small, gpu = Problem("matmul", 1, 64, 256, 256, "float32", False, True), find_target("sm_90")
+    assert reason_to_call_library(small, gpu) is None
+    assert "not in half precision" in reason_to_call_library(replace(small, **change), gpu)
 
 
 @contextmanager

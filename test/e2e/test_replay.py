@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_mlc
+from torch_mlc.frontend import product_heuristic
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU"),
@@ -23,6 +24,12 @@ pytestmark = [
 def inference(request):
     with torch.no_grad(), torch.device(request.param):
         yield
+
+
+@pytest.fixture(autouse=True)
+def f32_products_are_library_calls(monkeypatch):
+    """So that these small models put both kinds of step into their graphs."""
+    monkeypatch.setattr(product_heuristic, "_SMALL_PRODUCTS", 0)
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ from torch_mlc.targets.description import Target
 _MOST_DEPTH = 5120
 # Tensor cores take this many rows, columns and steps at a time.
 _LEAST_SIZE = 16
+# Up to here an f32 product takes a few microseconds, which is less than it costs to call cuBLAS.
+_SMALL_PRODUCTS, _SMALL_DEPTH = 1 << 25, 1024
 
 
 def reason_to_call_library(problem: Problem, target: Target) -> str | None:
@@ -15,6 +17,8 @@ def reason_to_call_library(problem: Problem, target: Target) -> str | None:
         return None
     if not target.has_warpgroup_mma:
         return f"generated products have not been tuned for {target.name}"
+    if _is_small_f32(problem):
+        return None
     if problem.dtype not in ("float16", "bfloat16"):
         return "the library is faster at products that are not in half precision"
     if problem.kind == "matmul" and not problem.aligned:
@@ -28,3 +32,13 @@ def reason_to_call_library(problem: Problem, target: Target) -> str | None:
     if problem.k < _LEAST_SIZE or (problem.batch > 1 and min(problem.m, problem.n) < _LEAST_SIZE):
         return "the product is too narrow for tensor cores"
     return None
+
+
+def _is_small_f32(problem: Problem) -> bool:
+    return (
+        (problem.kind, problem.dtype, problem.batch) == ("matmul", "float32", 1)
+        and problem.aligned
+        and not (problem.tf32 or problem.varies)
+        and _LEAST_SIZE <= problem.k <= _SMALL_DEPTH
+        and problem.products <= _SMALL_PRODUCTS
+    )
