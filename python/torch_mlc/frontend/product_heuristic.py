@@ -7,7 +7,7 @@ from torch_mlc.targets.description import Target
 _MOST_DEPTH = 5120
 # Tensor cores take this many rows, columns and steps at a time.
 _LEAST_SIZE = 16
-# Up to here an f32 product takes a few microseconds, which is less than it costs to call cuBLAS.
+# Up to here an f32 product is bound by latency, and ours saves the kernels around cuBLAS's.
 _SMALL_PRODUCTS, _SMALL_DEPTH = 1 << 25, 1024
 
 
