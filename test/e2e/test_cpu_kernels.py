@@ -74,7 +74,8 @@ def test_products_go_to_the_faster_library(host, monkeypatch, slows_mkl):
 def test_a_flat_product_is_transposed(host, monkeypatch, is_amd):
     def function(x, weight, bias):
         turned = F.linear(x, weight, bias), F.layer_norm(F.linear(x[1:], weight[3:]), (298,))
-        return turned, F.linear(x, weight[:200]), x @ weight.T.contiguous()
+        deep = F.linear(x.repeat(1, 2), weight.repeat(1, 2))
+        return turned, deep, F.linear(x, weight[:200]), x @ weight.T.contiguous()
 
     target = replace(find_target("cpu"), is_amd=is_amd, slows_mkl=False)
     monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
@@ -89,6 +90,7 @@ def test_deep_sums_keep_eagers_accuracy(host):
 
     shapes = (128, 3072), (768, 3072), (1, 1024, 14, 14), (64, 1024, 3, 3)
     checked(host, function, *map(torch.randn, shapes))
+    checked(host, F.linear, torch.randn(8, 16384), torch.randn(256, 16384))
 
 
 @needs_onednn

@@ -22,7 +22,7 @@ aten = torch.ops.aten
 _LINEAR = "mkldnn._linear_pointwise.default"
 # With less work, oneDNN spends what it gains on finding its kernel.
 _FEWEST_PRODUCTS, _FEWEST_ROWS = 1 << 22, 8
-# These calls add up their terms in one chain, where eager's have shorter ones. With more terms
+# These calls may add up their terms in one chain, where eager's have shorter ones. With more terms
 # than this, their error can be beyond what matches eager.
 _DEEPEST_PRODUCT, _DEEPEST_CONVOLUTION = 768, 512
 # A transposed product gains where the weight has most of the elements, and where it is so deep
@@ -53,6 +53,7 @@ class CpuLibraries:
         (rows, columns), depth = result.shape, weight.layout.shape[0]
         is_plain = (
             is_fixed(columns, depth)
+            and depth <= _DEEPEST_PRODUCT
             and _is_large(rows, columns, depth)
             and weight.layout.strides in ((1, depth), (columns, 1))
             and x.layout.strides == (depth, 1)
@@ -62,7 +63,7 @@ class CpuLibraries:
         if not is_plain:
             return None
         bias = biases[0] if biases else None
-        if self._target.slows_mkl and depth <= _DEEPEST_PRODUCT and _has_onednn():
+        if self._target.slows_mkl and _has_onednn():
             reason += "; oneDNN is faster than MKL on this processor"
             return self._linear(node, [x, _transposed(weight), bias], traced_value(node), reason)
         is_flat = is_fixed(rows) and rows * _LEAST_ASPECT <= columns
