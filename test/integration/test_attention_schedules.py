@@ -45,6 +45,8 @@ CASES = {
     "one_step": ("sm_90", '"wgmma", [128, 32, 128], 8, 1, 2, 1', plain, 5, 100, 32, BF16),
     "two_slabs": ("sm_90", '"wgmma", [128, 32, 32], 4, 1, 2, 1', causal, 1, 130, 64, BF16),
     "mixed_feeds": ("sm_90", '"wgmma", [128, 32, 32], 8, 1, 2, 1', computed, 5, 128, 32, BF16),
+    "mma_boxes": ("sm_90", '"mma", [32, 32, 32], 2, 1, 2, 1', causal, 3, 100, 32, BF16),
+    "fma_boxes": ("sm_90", '"fma", [32, 32, 16], 2, 1, 2, 1', plain, 1, 50, 24, torch.float32),
     "copies": ("sm_80", '"mma", [128, 64, 32], 8, 1, 2, 1', window, 2, 260, 64, BF16),
     "one_stage": ("sm_80", '"mma", [32, 32, 32], 1, 1, 1, 1', causal, 1, 70, 32, BF16),
     "exact": ("sm_80", '"fma", [32, 32, 16], 2, 1, 2, 1', causal, 1, 50, 24, torch.float32),

@@ -25,7 +25,7 @@ from torch_mlc.targets.sass import disassemble
 WGMMA, MMA, FMA = "mlc.warpgroup_mma", "mlc.warp_mma", "math.fma"
 BOXES, COPIES, COMPUTED = "mlc.copy_box", "mlc.copy_async", "computed"
 CLUSTER, TRADE = "nvvm.cluster.arrive", "nvvm.setmaxregister"
-MULTICAST = r"multicast = 3"
+MULTICAST, FENCE = r"multicast = 3", "nvvm.fence.proxy"
 ROUNDS = "rounds"
 PROCESSORS = 4
 
@@ -157,6 +157,15 @@ HOPPER = {
     "norm": Case(normed, NORM, '"mma", [16, 32, 256], 1, 1, 1, 1', [MMA, COMPUTED, BOXES]),
     "tf32": Case(
         nt, [(40, 100), (24, 100)], '"mma", [32, 32, 32], 2, 1, 2, 1', [MMA, BOXES], F32, tf32=True
+    ),
+    "mma-multicast": Case(
+        nt, [(300, 200), (88, 200)], '"mma", [128, 32, 64], 8, 1, 2, 2', [MMA, MULTICAST, FENCE]
+    ),
+    "mma-computed": Case(
+        lambda x, w: x.relu() @ w.T,
+        [(30, 200), (40, 200)],
+        '"mma", [32, 48, 64], 2, 1, 2, 1',
+        [MMA, COMPUTED, BOXES, FENCE],
     ),
     "fma": Case(nt, [(40, 100), (24, 100)], '"fma", [32, 16, 32], 2, 1, 2, 1', [FMA, BOXES], F32),
 }

@@ -16,6 +16,7 @@ from torch_mlc.distribution.warps import WarpScratch, synchronize_warp
 from torch_mlc.indexing import ZERO, Expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import WARPGROUP, DotSchedule
+from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import attributes_of, body, nested_operations, operations
 from torch_mlc.ir.role_constants import sink_constants
@@ -54,6 +55,8 @@ class RoleDistributor(GpuDistributor):
         self._kernel, self._schedule, self._thread_id = kernel, schedule, thread_id
         self._rings: dict[ir.Value, Ring] = {}
         self._holders: dict[Layout, Thread] = {}
+        self._release_to_tma: set[ir.Value] = set()
+        """The barriers at which stages that ordinary loads have read go back to TMA."""
         self._member = self._warp = self._team = ZERO
         self._rank = self._define(
             "rank", 2, builder.value("arith.remui", [block_id, self._number(2)])
@@ -71,7 +74,10 @@ class RoleDistributor(GpuDistributor):
             if op not in roles:
                 self.lower(op)
         self._scratch = WarpScratch(self._kernel, roles[0])
-        if is_cluster or any(op.name == "mlc.fill_box" for op in nested_operations(roles[1])):
+        has_boxes = bool(find_operations(roles[1], ["mlc.fill_box"]))
+        if has_boxes and self._schedule.instruction != "wgmma":
+            self._release_to_tma = {w.operands[0] for w in find_operations(roles[1], ["mlc.wait"])}
+        if is_cluster or has_boxes:
             with self._setup:
                 builder.create("nvvm.fence.mbarrier.init")
         self._meet()
@@ -197,6 +203,10 @@ class RoleDistributor(GpuDistributor):
             self._member % WARP,
         )
         guards = [index]
+        # TMA's writes can overtake loads that are in flight. Every lane fences, since a fence in
+        # the arriving lane alone makes the warp diverge, and costs three times as much.
+        if op.operands[0] in self._release_to_tma:
+            _fence_proxy()
         if after == "stores":
             self._fence_for_wgmma()
         elif after == "reads":  # Lane `n` tells block `n`.
@@ -218,11 +228,7 @@ class RoleDistributor(GpuDistributor):
     def _fence_for_wgmma(self) -> None:
         """It reads shared memory by another path than that of ordinary stores."""
         if self._schedule.instruction == "wgmma":
-            attributes = {
-                "kind": ir.Attribute.parse("#nvvm.proxy_kind<async.shared>"),
-                "space": ir.Attribute.parse("#nvvm.shared_space<cta>"),
-            }
-            builder.create("nvvm.fence.proxy", attributes=attributes)
+            _fence_proxy()
 
     def _staged_dot(self, op: ir.Operation) -> ir.Value:
         lhs, rhs, stage, sums = op.operands
@@ -259,6 +265,15 @@ class RoleDistributor(GpuDistributor):
             raise error_at(op, "in a role, a tile can only be converted between warp layouts")
         self._scratch.write(self.values[source], self._holders[layout], source.type, self._team)
         return self._scratch.read(self.thread, tile, self._team)
+
+
+def _fence_proxy() -> None:
+    """Orders ordinary accesses to shared memory before those of TMA and wgmma: the async proxy."""
+    attributes = {
+        "kind": ir.Attribute.parse("#nvvm.proxy_kind<async.shared>"),
+        "space": ir.Attribute.parse("#nvvm.shared_space<cta>"),
+    }
+    builder.create("nvvm.fence.proxy", attributes=attributes)
 
 
 _RULES: dict[str, Callable[[RoleDistributor, ir.Operation], ir.Value | None]] = {

@@ -159,6 +159,7 @@ def test_each_block_fetches_half_a_box_for_both(run):
             k.mlc("copy_box", source, *place, origin, tensor=tensor, multicast=0b11)
         k.mlc("barrier_wait", barriers, full, turn)
         k.copy(buffer, out, 1024, to=k.block * 2048 + 1024 * turn)
+        k.emit(PROXY_FENCE)
         for block in range(2):
             k.arrive(barriers, empty, block)
     k.meet()

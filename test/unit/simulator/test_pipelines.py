@@ -101,6 +101,8 @@ class Roles:
 
     def fill_by_box(self, stage, row):
         k, share = self.k, 128 // self.shape.cluster
+        if self.fault == "fences in the producer":
+            k.emit(PROXY_FENCE)
         error = {"announces more": 16, "announces less": -16}.get(self.fault, 0)
         k.arrive(self.barriers, stage, expecting=2 * STAGE + error)
         place = self.ring, stage * STAGE + self.rank * share * 16, self.barriers, stage
@@ -138,7 +140,11 @@ class Roles:
         stage = trip % STAGES
         self.wait(stage + FULL, trip // STAGES, unless="no wait for data")
         if self.shape.multiply == "mma":
+            if self.fault == "fences before reading":
+                k.emit(PROXY_FENCE)
             sums = self.warp_product(stage, sums)
+            if self.shape.fill == "box" and not self.fault.startswith("fences "):
+                self.emit(PROXY_FENCE, unless="no proxy fence")
             self.meet_in_warp()
             self.release(trip)
             return sums
@@ -177,6 +183,7 @@ class Roles:
 
 BOXES, CHUNKS, STORES = Pipeline(), Pipeline("async"), Pipeline("store")
 WARPS, TEAMS, CLUSTER = Pipeline("async", "mma"), Pipeline(teams=2), Pipeline(cluster=2)
+READ_BOXES, SHARED_BOXES = Pipeline("box", "mma"), Pipeline("box", "mma", cluster=2)
 
 either_order = pytest.mark.parametrize("producer_first", [True, False])
 
@@ -214,6 +221,10 @@ FAULTS = [
     (STORES, "no proxy fence", "racing read .* no fence.proxy.async orders it with the write"),
     (CHUNKS, "no proxy fence", "no fence.proxy.async orders it with the copy_async"),
     (CHUNKS, "fences too soon", "no fence.proxy.async orders it with the copy_async"),
+    (READ_BOXES, "no proxy fence", "racing write .* no fence.proxy.async orders it with the read"),
+    (READ_BOXES, "fences before reading", "no fence.proxy.async orders it with the read"),
+    # A fence covers its own block's memory, and a multicast box lands in the other's too.
+    (SHARED_BOXES, "fences in the producer", "no fence.proxy.async orders it with the read"),
     (BOXES, "no wgmma fence", "thread 0: no wgmma.fence"),
     (BOXES, "no commit", "racing write .* the wgmma of block 0"),
     (BOXES, "no last wait", "thread 0: 'vector.store' uses an accumulator that is in flight"),

@@ -19,8 +19,9 @@ from torch_mlc.simulator.numbers import Array
 from torch_mlc.simulator.threads import WARP, Threads
 
 SEEN, FENCED = 0, 1
-"""A clock's two planes. Boxes and wgmmas use another path to memory (the async proxy), and see an
-ordinary write only if a `fence.proxy.async` lies between. `FENCED` is `SEEN` as of such fences."""
+"""A clock's two planes. Boxes and wgmmas use another path to memory (the async proxy), and follow
+an ordinary read or write only if a `fence.proxy.async` lies between, in the block whose memory it
+is. `FENCED` is `SEEN` as of such fences."""
 
 
 class Clocks:
@@ -61,7 +62,10 @@ class Clocks:
         self.tick(who)
 
     def fence_proxy(self, who: Array) -> None:
-        self.table[who, FENCED] = self.table[who, SEEN]
+        ranks = np.arange(self.first_warp) % self._per_cluster // self._threads.per_block
+        seen, fenced = (self.table[who, plane, : self.first_warp] for plane in (SEEN, FENCED))
+        is_local = ranks == self._threads.rank[who, None]
+        self.table[who, FENCED, : self.first_warp] = np.where(is_local, seen, fenced)
         self.tick(who)
 
     def fence_barriers(self, who: Array) -> None:

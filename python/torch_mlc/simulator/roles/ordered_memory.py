@@ -11,6 +11,8 @@ from torch_mlc.simulator.races import NO_BARRIER, READ, WRITE
 from torch_mlc.simulator.roles.clocks import FENCED, SEEN, Clocks
 from torch_mlc.simulator.threads import Threads
 
+_NO_FENCE = "no fence.proxy.async orders it with"
+
 
 @dataclass(frozen=True)
 class Accessors:
@@ -29,6 +31,8 @@ class Accessors:
 
     def seen(self, accessor: Array, agent: Array, plane: int = SEEN) -> Array:
         _, planes, agents = self.table.shape
+        if plane >= planes:  # The kernel has no fence.
+            return np.zeros_like(agent)
         return self.table.take((self.row[accessor] * planes + plane) * agents + agent)
 
 
@@ -89,9 +93,11 @@ class Ledger:
         race = self._first(by.seen(each, writer) < time, units, by, NO_BARRIER)
         if race or not by.in_async_proxy:
             return race
-        fenced = by.seen(each, writer, FENCED) if by.table.shape[1] > FENCED else 0
-        unfenced = (writer < self._clocks.first_warp) & (fenced < time)
-        return self._first(unfenced, units, by, "no fence.proxy.async orders it with")
+        return self._first(self._lacks_fence(by, each, writer, time), units, by, _NO_FENCE)
+
+    def _lacks_fence(self, by: Accessors, accessor: Array, agent: Array, time: Array) -> Array:
+        """For an access in the async proxy that follows the agent's."""
+        return (agent < self._clocks.first_warp) & (by.seen(accessor, agent, FENCED) < time)
 
     def _first(
         self, faulty: Array, units: Array, by: Accessors, problem: str
@@ -110,10 +116,13 @@ class Ledger:
         for reads in self._reads:
             places, (reader, time) = reads.remove(units.ravel())
             accessor = places // units.shape[1]
-            if (racing := by.seen(accessor, reader) < time).any():
+            racing, problem = by.seen(accessor, reader) < time, NO_BARRIER
+            if by.in_async_proxy and not racing.any():
+                racing, problem = self._lacks_fence(by, accessor, reader, time), _NO_FENCE
+            if racing.any():
                 i = racing.argmax()
                 other = self._clocks.describe(reader[i], READ, by.who[accessor[i]])
-                return int(places[i]), f"{NO_BARRIER} {other}"
+                return int(places[i]), f"{problem} {other}"
         self._reads = [reads for reads in self._reads if reads.left > 0]
         return None
 

@@ -1,0 +1,151 @@
+"""Each family of kernels gives the same bits while another stream fights it for the SMs.
+
+A missing wait or fence seldom shows on an idle GPU, where loads finish long before it matters.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_mlc
+from torch_mlc.indexing import ONE
+from torch_mlc.plan import Kernel
+from torch_mlc.runtime.cuda_driver import CudaKernel, driver
+from torch_mlc.targets.description import find_target
+from torch_mlc.targets.nvptx import assemble, to_ptx
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
+
+THREADS, LINE_BYTES, NANOSECONDS, ROUNDS, CALLS = 512, 128, 8_000_000, 12, 60
+BF16, F32 = torch.bfloat16, torch.float32
+
+# Each lane has a line of its own. So a warp meets in one bank, or takes 32 lines of the cache.
+NEIGHBOUR = """
+@lines = addrspace(3) global [1024 x i32] undef
+declare i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+
+define ptx_kernel void @neighbour(ptr addrspace(1) %memory) {{
+entry:
+  %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+  %lane = and i32 %thread, 31
+  %shared = getelementptr [32 x i32], ptr addrspace(3) @lines, i32 %lane
+  %global = getelementptr [{threads} x [32 x i32]], ptr addrspace(1) %memory,
+    i32 %block, i32 %thread
+  %start = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+  br label %loop
+loop:
+  {accesses}
+  %now = call i64 @llvm.nvvm.read.ptx.sreg.globaltimer()
+  %spent = sub i64 %now, %start
+  %again = icmp ult i64 %spent, {nanoseconds}
+  br i1 %again, label %loop, label %done
+done:
+  ret void
+}}"""
+ACCESSES = {
+    "bank conflicts": "load volatile i32, ptr addrspace(3) %shared",
+    "scattered loads": "load volatile i32, ptr addrspace(1) %global",
+    "atomics": 'atomicrmw add ptr addrspace(1) %global, i32 1 syncscope("device") monotonic',
+}
+
+
+def linear(x, w):
+    return F.linear(x, w) - 1
+
+
+def convolved(x, w):
+    return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).relu()
+
+
+def written_attention(q, k, v):
+    return (q @ k.mT / 8).softmax(-1) @ v
+
+
+def causal(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def decoder_mlp(x, scale, gate, up, down):
+    for _ in range(2):
+        h = F.rms_norm(x, scale.shape, scale)
+        x = x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down) / 64
+    return x
+
+
+def normed(x, w):
+    return F.layer_norm(x, x.shape[1:]) @ w.T
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+# The function, its arguments' shapes, their dtype, and an op that its `gpu` level must have.
+FAMILIES = {
+    "mma": (linear, [(16, 4096), (2048, 4096)], BF16, "mlc.warp_mma"),
+    "mma, computed operand": (normed, [(16, 1024), (1024, 1024)], BF16, "mlc.warp_mma"),
+    "fma": (linear, [(128, 1024), (256, 1024)], F32, "math.fma"),
+    "wgmma": (linear, [(512, 1024), (1024, 1024)], BF16, "mlc.warpgroup_mma"),
+    "wgmma, persistent": (linear, [(4096, 1024), (4096, 1024)], BF16, "nvvm.setmaxregister"),
+    "convolution": (convolved, [(8, 28, 28, 128), (128, 3, 3, 128)], BF16, "mlc.copy_async"),
+    "attention": (causal, [(2, 8, 1024, 64)] * 3, BF16, "mlc.warpgroup_mma_held"),
+    "decoding attention": (
+        F.scaled_dot_product_attention,
+        [(8, 12, 16, 64), *[(8, 12, 1024, 64)] * 2],
+        BF16,
+        "mlc.warp_mma",
+    ),
+    "f32 attention": (written_attention, [(2, 8, 512, 32)] * 3, F32, "math.fma"),
+    "gemv": (
+        decoder_mlp,
+        [(1, 1024), (1024,), (4096, 1024), (4096, 1024), (1024, 4096)],
+        BF16,
+        "mlc.early",
+    ),
+    "pointwise": (lambda x, y: x.T.sin() + y, [(1023, 777), (777, 1023)], F32, "gpu.barrier"),
+    "rows": (softmax, [(512, 4096)], F32, "gpu.barrier"),
+    "rows in shared memory": (softmax, [(160, 50264)], BF16, "gpu.barrier"),
+    "rows in a cluster": (softmax, [(64, 262144)], BF16, "mlc.cluster_store"),
+    "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
+    "scan": (lambda x: x.cumsum(1), [(256, 8192)], F32, "gpu.shuffle"),
+}
+
+
+@pytest.fixture(scope="module")
+def neighbours():
+    """Functions that each keep every SM busy for a while, on a stream of their own."""
+    target = find_target("sm_{}{}".format(*torch.cuda.get_device_capability()))
+    blocks, stream = torch.cuda.get_device_properties(0).multi_processor_count, torch.cuda.Stream()
+    memory = torch.zeros(blocks * THREADS * LINE_BYTES, dtype=torch.uint8, device="cuda")
+
+    def load(access):
+        accesses = "\n".join(f"%read{n} = {access}" for n in range(16))
+        text = NEIGHBOUR.format(accesses=accesses, threads=THREADS, nanoseconds=NANOSECONDS)
+        binary = assemble(to_ptx(text, target), target)
+        kernel = CudaKernel(Kernel("neighbour", binary, ONE, THREADS), 0)
+        # An SM divides its memory once for all its blocks, and ours need most of it as shared.
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        assert not driver.cuFuncSetAttribute(kernel._function, carveout, 100)[0]
+        return lambda: kernel.launch(blocks, stream.cuda_stream, [memory.data_ptr()])
+
+    return {name: load(access) for name, access in ACCESSES.items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda name: f"cuda-{name}")
+def test_neighbours_change_no_bit(family, neighbours):
+    function, shapes, dtype, op = FAMILIES[family]
+    arguments = [torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes]
+    compiled = torch_mlc.compile(function, arguments, library_calls=False)
+    assert op in compiled.ir("gpu") or torch.cuda.get_device_capability() != (9, 0)
+    expected, differing = compiled(*arguments), dict.fromkeys(neighbours, 0)
+    assert expected.isfinite().all()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, start in [*neighbours.items()] * ROUNDS:
+            torch.cuda.synchronize()
+            start()
+            results = [compiled(*arguments) for _ in range(CALLS)]
+            differing[name] += sum(not torch.equal(result, expected) for result in results)
+    assert not any(differing.values()), f"of {ROUNDS * CALLS} calls beside each: {differing}"
