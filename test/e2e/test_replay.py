@@ -235,6 +235,63 @@ def test_constants_last_as_long_as_the_users_graph(direct):
     del bystanders
 
 
+@pytest.mark.parametrize("cause", ["collected", "evicted"])
+def test_a_graph_of_ours_may_die_in_the_users_capture(launches, cause):
+    model, x, graph = stack(), torch.randn(2, 64), torch.cuda.CUDAGraph()
+    models = [torch_mlc.compile(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])]
+    for rows in range(3, 67):  # As many sizes as a plan keeps graphs for.
+        given = torch.randn(rows, 64)
+        for _ in range(2):
+            models[0](given)
+    assert len(launches) == 64
+    with torch.cuda.graph(graph):
+        result = models[0](x) if cause == "evicted" else model(x)
+        if cause == "collected":
+            models.clear()
+            gc.collect()
+    graph.replay()
+    close(result, model(x))
+
+
+def test_a_model_may_be_dropped_while_it_runs():
+    """It has no kernel of ours, whose unloading would wait for the GPU."""
+    weight, x = torch.randn(1024, 1024) / 32, torch.randn(16, 1024)
+    compiled = warmed(lambda x, w: (x @ w).cumprod(0).topk(64).values @ w[:64], x, weight)
+    expected = [compiled(x, weight) for _ in range(3)][-1]
+    torch.cuda._sleep(500_000_000)
+    result = compiled(x, weight)
+    del compiled
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert torch.equal(result, expected)
+
+
+class DriverMemory:
+    """As CuPy or RMM would hand it over."""
+
+    def __init__(self, shape, allocate):
+        failed, self.address = allocate(4 * shape.numel())
+        assert not failed
+        place = {"data": (int(self.address), False), "shape": shape}
+        self.__cuda_array_interface__ = place | {"typestr": "<f4", "version": 2}
+
+
+def test_inputs_may_come_from_any_allocator(launches):
+    from cuda.bindings import driver
+
+    model, x = stack(norm_first=False), torch.randn(8, 64)
+    compiled = warmed(model, x)
+    allocators = driver.cuMemAlloc, lambda size: driver.cuMemAllocAsync(size, 0)
+    foreign = [DriverMemory(x.shape, allocate) for allocate in allocators]
+    inputs = [x, *(torch.as_tensor(memory).normal_() for memory in foreign)] * 3
+    launches.clear()
+    results = [compiled(given) for given in inputs]
+    assert len(launches) >= len(inputs)
+    close(results, [model(given) for given in inputs])
+    for memory in foreign:
+        driver.cuMemFree(memory.address)
+
+
 def test_graphs_outlive_the_users_memory_pool(launches):
     def model(x, w):
         return F.conv2d(x.relu(), w, groups=2).relu().amax((2, 3))

@@ -2,20 +2,27 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from cuda.bindings import driver
 
-from torch_mlc.runtime.cuda_driver import create_stream
+from torch_mlc.runtime.cuda_driver import (
+    check,
+    create_stream,
+    outside_capture,
+    primary_context,
+    release_with,
+)
 from torch_mlc.runtime.cuda_graph import CudaGraph
 
 CAPTURING = threading.RLock()
 """Held while anything is recorded."""
 
 _SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+_UNTIMED = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 class MemoryPool:
@@ -26,7 +33,10 @@ class MemoryPool:
         # Each beginning counts as one use of the pool. This one keeps it alive.
         torch._C._cuda_beginAllocateCurrentThreadToPool(*self._name)
         torch._C._cuda_endAllocateToPool(*self._name)
-        weakref.finalize(self, torch._C._cuda_releasePool, *self._name).atexit = False
+        context = primary_context(device_index)
+        with outside_capture(context):
+            self._last_use = check(driver.cuEventCreate(_UNTIMED), "creating an event")
+        release_with(self, context, _release_pool, self._name, self._last_use)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -36,6 +46,18 @@ class MemoryPool:
         finally:
             torch._C._cuda_endAllocateToPool(*self._name)
             torch._C._cuda_releasePool(*self._name)
+
+    def note_use(self, stream: int) -> None:
+        """The memory stays until all that is queued on the stream so far has run."""
+        check(driver.cuEventRecord(self._last_use, stream), "recording an event")
+
+
+def _release_pool(name: Any, last_use: Any) -> None:
+    """Before it unmaps an expandable segment, torch waits only for the stream that allocated it:
+    the recorder's, on which nothing ever runs."""
+    driver.cuEventSynchronize(last_use)
+    driver.cuEventDestroy(last_use)
+    torch._C._cuda_releasePool(*name)
 
 
 class Recorder:

@@ -7,7 +7,7 @@ import functools
 import struct
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -43,10 +43,9 @@ class CudaKernel:
         self._is_symbolic = any(tensor.is_symbolic for tensor in kernel.tensor_maps)
         if not self._is_symbolic:
             self._prepare_maps(())
-        with _managing_modules(self._context):
+        with outside_capture(self._context):
             module = check(driver.cuModuleLoadData(kernel.binary), f"loading the kernel {symbol}")
-            # At exit the driver may be gone already, and it frees everything itself.
-            weakref.finalize(self, _unload, module, self._context).atexit = False
+            release_with(self, self._context, driver.cuModuleUnload, module)
             self._function = check(
                 driver.cuModuleGetFunction(module, symbol.encode()), f"finding the kernel {symbol}"
             )
@@ -115,7 +114,7 @@ def _encoders(kernel: Kernel, context: Any, sizes: Sequence[int]) -> Encoders:
             return bytes(ENCODED_BYTES)
         status, encoded = encoder.encode(address)
         if status:  # Perhaps this is a new thread, which has no context.
-            with _managing_modules(context):
+            with outside_capture(context):
                 status, encoded = encoder.encode(address)
             action = f"encoding a tensor map of {kernel.name} for the address {address:#x}"
             check((driver.CUresult(status),), action)
@@ -134,7 +133,7 @@ def enter_context(device_index: int) -> None:
 
 def create_stream(device_index: int) -> int:
     """A stream that does not wait for the default one, and is never destroyed."""
-    with _managing_modules(primary_context(device_index)):
+    with outside_capture(primary_context(device_index)):
         independent = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
         return int(check(driver.cuStreamCreate(int(independent)), "creating a stream"))
 
@@ -181,7 +180,7 @@ def primary_context(device_index: int) -> Any:
 
 
 @contextlib.contextmanager
-def _managing_modules(context: Any) -> Iterator[None]:
+def outside_capture(context: Any) -> Iterator[None]:
     """Make `context` current, and allow calls that would otherwise spoil a graph capture."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     check(driver.cuCtxPushCurrent(context), "entering the context")
@@ -195,6 +194,12 @@ def _managing_modules(context: Any) -> Iterator[None]:
         check(driver.cuCtxPopCurrent(), "leaving the context")
 
 
-def _unload(module: Any, context: Any) -> None:
-    with _managing_modules(context):
-        check(driver.cuModuleUnload(module), "unloading a kernel")
+def release_with(owner: object, context: Any, release: Callable[..., Any], *handles: Any) -> None:
+    """Calls `release(*handles)` when `owner` dies, which can be during anyone's capture."""
+
+    def finalize() -> None:
+        with outside_capture(context):
+            release(*handles)
+
+    # At exit the driver may be gone already, and it frees everything itself.
+    weakref.finalize(owner, finalize).atexit = False

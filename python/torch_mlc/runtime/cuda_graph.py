@@ -1,15 +1,27 @@
 """CUDA graphs whose kernels and copies can be pointed at other memory between launches."""
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
 
-from torch_mlc.runtime.cuda_driver import CudaKernel, check, enter_context, primary_context
+from torch_mlc.runtime.cuda_driver import (
+    CudaKernel,
+    check,
+    enter_context,
+    primary_context,
+    release_with,
+)
 from torch_mlc.runtime.parameters import Parameters
 
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+class _Instance:
+    def __init__(self, graph: Any, context: Any) -> None:
+        self.handle = check(driver.cuGraphInstantiate(graph, 0), "instantiating a graph")
+        release_with(self, context, driver.cuGraphExecDestroy, self.handle)
 
 
 class CudaGraph:
@@ -18,16 +30,27 @@ class CudaGraph:
     def __init__(self, stream: int, device_index: int) -> None:
         self.stream, self.context = stream, primary_context(device_index)
         self.executable: Any = None
+        self.node_stores: list[Callable[[], Any]] = []
+        """Each writes a node's current settings to the graph. Updates reach only its instance."""
         enter_context(device_index)
         # In this mode no other thread, and no allocation of ours, is refused anything.
         check(driver.cuStreamBeginCapture(stream, _RELAXED), "starting to capture a graph")
 
     def finish(self) -> None:
-        graph = check(driver.cuStreamEndCapture(self.stream), "capturing a graph")
         # Nodes are named by their handles in the graph, so it must live as long as its instance.
-        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
-        self.executable = check(driver.cuGraphInstantiate(graph, 0), "instantiating a graph")
-        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+        self._graph = check(driver.cuStreamEndCapture(self.stream), "capturing a graph")
+        release_with(self, self.context, driver.cuGraphDestroy, self._graph)
+        self._instantiate()
+
+    def rebuild(self) -> None:
+        """Makes a new instance of the nodes as they are. The old one's launches still run."""
+        for store in self.node_stores:
+            check(store(), "updating a node of a graph")
+        self._instantiate()
+
+    def _instantiate(self) -> None:
+        self._instance = _Instance(self._graph, self.context)
+        self.executable = self._instance.handle
 
     def abandon(self) -> None:
         failed, graph = driver.cuStreamEndCapture(self.stream)
@@ -61,6 +84,9 @@ class KernelNode:
         self._parameters = Parameters(arguments, kernel.encoders)
         self._settings = check(driver.cuGraphKernelNodeGetParams(self._node), "reading a node")
         self._settings.kernelParams = self._parameters.address
+        if positions:
+            store = partial(driver.cuGraphKernelNodeSetParams, self._node, self._settings)
+            graph.node_stores.append(store)
 
     def point_at(self, addresses: Sequence[int]) -> None:
         """Affects later launches of the graph, and none that is already queued."""
@@ -80,6 +106,8 @@ class CopyNode:
         self._graph, self._node = graph, graph.last_node()
         self._end = "srcDevice" if inward else "dstDevice"
         self._settings = check(driver.cuGraphMemcpyNodeGetParams(self._node), "reading a node")
+        store = partial(driver.cuGraphMemcpyNodeSetParams, self._node, self._settings)
+        graph.node_stores.append(store)
 
     def point_at(self, addresses: Sequence[int]) -> None:
         graph, node, settings = self._graph, self._node, self._settings
@@ -87,4 +115,5 @@ class CopyNode:
         result = driver.cuGraphExecMemcpyNodeSetParams(
             graph.executable, node, settings, graph.context
         )
-        check(result, "updating a copy of a graph")
+        if result[0]:  # An instance takes only memory of the kind that it was made with.
+            graph.rebuild()

@@ -36,6 +36,8 @@ class _Segment:
     makers: list[Maker] = field(default_factory=list)
     nodes: list[_MovingNode] = field(default_factory=list)
     graph: CudaGraph | None = None
+    pool: MemoryPool | None = None
+    """The memory of the library calls in the graph, if it has any."""
     outside: BoundStep | None = None
     dead: list[int] = field(default_factory=list)
 
@@ -61,6 +63,8 @@ class Recording:
                         moving.node.point_at(addresses)
                         moving.addresses = addresses
                 graph.launch(stream)
+                if segment.pool:
+                    segment.pool.note_use(stream)
             if segment.outside and segment.outside.perform:
                 segment.outside.perform(slots)
             for slot in segment.dead:
@@ -172,6 +176,7 @@ class _Builder:
         if step.mutates and step.operands[0] in self.moving:
             return False
         self._graph()
+        self.segments[-1].pool = self.pool
         for slot in inputs:
             if slot not in self.copied:
                 self.copied.add(slot)
