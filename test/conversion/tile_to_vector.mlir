@@ -11,7 +11,7 @@ module {
     // CHECK-LABEL: func.func @blocks
     // CHECK-SAME: %arg2: memref<i32>, %[[FIRST:.*]]: index, %[[STOP:.*]]: index)
     // CHECK: scf.for %{{.*}} = %[[FIRST]] to %[[STOP]]
-    // CHECK: %[[TILE:.*]] = vector.load {{.*}}alignment = 4{{.*}} vector<16xf32>
+    // CHECK: %[[TILE:.*]] = vector.load {{.*}}alignment = 1 {{.*}} vector<16xf32>
     // CHECK: vector.store %[[TILE]]
     func.func @blocks(%x: memref<1024xf32>, %y: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[16, 1], [1, 1], [16, 1]>} {
       %tile = "mlc.load"(%x) {offset = affine_map<(i, j) -> (i + 1)>, guards = #always, alignment = 4, operandSegmentSizes = array<i32: 1, 0, 0>} : (memref<1024xf32>) -> tensor<16x1xf32>

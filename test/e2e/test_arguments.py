@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_mlc
+from torch_mlc.runtime.tensors import TensorLayout
 
 pytestmark = pytest.mark.usually_on("cpu")
 
@@ -92,6 +93,22 @@ def test_misaligned_arguments_after_aligned_ones(target, compile_for, dtype):
     compiled = compile_for(function, views[0], views[1])
     for first, second in ((0, 1), (2, 1), (1, 3), (1, 0)):
         target.check(function, views[first], views[second], compiled=compiled)
+
+
+def test_a_weight_at_an_odd_address_is_read_where_it_lies(host, monkeypatch):
+    """As the tensors of a safetensors file can be, once it is mapped."""
+
+    def function(ids, table, x):
+        table.index_add_(0, ids, x)
+        return table[ids] * 2, table.sum(0), table.T.flip(0) + 1, x @ table.T
+
+    memory = torch.zeros(4 * 70 * 48 + 32, dtype=torch.uint8)
+    start = -memory.data_ptr() % 16 + 13
+    table = torch.frombuffer(memory.numpy()[start:], dtype=torch.float32, count=70 * 48)
+    table, ids, x = table.view(70, 48).normal_(), torch.tensor([3, 69, 3]), torch.randn(3, 48)
+    twin, compiled = table.clone(), host.compile(function)
+    monkeypatch.setattr(TensorLayout, "empty", lambda *_: pytest.fail("an argument was copied"))
+    torch.testing.assert_close((compiled(ids, table, x), table), (function(ids, twin, x), twin))
 
 
 def test_results_alias_what_eager_aliases(target, compile_for):

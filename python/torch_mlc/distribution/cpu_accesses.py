@@ -15,7 +15,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.cuts import power_of_two
 from torch_mlc.distribution import vectors
 from torch_mlc.distribution.accesses import Access
-from torch_mlc.distribution.gathers import gather, gather_stretches
+from torch_mlc.distribution.gathers import gather, gather_stretches, unaligned
 from torch_mlc.distribution.indices import bits_of
 from torch_mlc.distribution.lanes import Lanes, lanes_of
 from torch_mlc.distribution.runs import Run
@@ -44,7 +44,7 @@ class CpuAccess(Access):
     def _write(self, data: ir.Value) -> None:
         if (found := self._runs(_is_dense)) is None:
             operands = [self.buffer, self.thread.indices.index(ZERO), *self._scattered()[:2], data]
-            builder.create("vector.scatter", operands, [], self._alignment(1))
+            builder.create("vector.scatter", operands, [], unaligned())
             return
         axis, runs = found
         data = data if axis else vectors.transpose(data, vectors.length_of(data) // self._columns)
@@ -90,7 +90,7 @@ class CpuAccess(Access):
                 return [zero]
             mask = self._mask(run)
             operands = [*place, _wanted(mask, places, type_.shape[0]), builder.constant(type_, 0)]
-            stretch = builder.value("vector.maskedload", operands, type_, **self._alignment(1))
+            stretch = builder.value("vector.maskedload", operands, type_, **unaligned())
             data = vectors.pick(stretch, places)
             return [data if len(set(places)) == len(places) else builder.select(mask, data, zero)]
 
@@ -101,11 +101,11 @@ class CpuAccess(Access):
         length = max(places) + 1
         part = 1 << length.bit_length() - 1
         type_, shift = vectors.vector_type(part, self.element), length - part
-        first = builder.value("vector.load", [self.buffer, start], type_, **self._alignment(1))
+        first = builder.value("vector.load", [self.buffer, start], type_, **unaligned())
         if not shift:
             return vectors.pick(first, places)
         start = builder.value("arith.addi", [start, builder.constant(start.type, shift)])
-        last = builder.value("vector.load", [self.buffer, start], type_, **self._alignment(1))
+        last = builder.value("vector.load", [self.buffer, start], type_, **unaligned())
         return vectors.shuffle(first, last, [n if n < part else part + n - shift for n in places])
 
     def _prefetch(self, start: ir.Value, length: int) -> None:
@@ -122,7 +122,7 @@ class CpuAccess(Access):
         place = [self.buffer, self._address(run)]
 
         def whole() -> list[ir.Value]:
-            attributes = self._alignment(1)
+            attributes = unaligned()
             if BYPASSES in self.op.attributes and self._fills_lines(run):
                 attributes = self._alignment(FULL_ALIGNMENT // self.item)
                 attributes["nontemporal"] = ir.BoolAttr.get(True)
@@ -132,7 +132,7 @@ class CpuAccess(Access):
         def part() -> list[ir.Value]:
             if not run.is_uniform:
                 operands = [*place, self._mask(run), data]
-                builder.create("vector.maskedstore", operands, [], self._alignment(1))
+                builder.create("vector.maskedstore", operands, [], unaligned())
             return []
 
         self._guarded(run, [], whole, part)

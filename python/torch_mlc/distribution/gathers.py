@@ -7,7 +7,6 @@ from torch_mlir import ir
 
 from torch_mlc.distribution import vectors
 from torch_mlc.ir import builder
-from torch_mlc.ir.buffers import element_bytes
 
 _PIECE = 16
 
@@ -17,7 +16,7 @@ def gather(
 ) -> ir.Value:
     others = others or _zeros(buffer, offsets)
     operands = [buffer, builder.constant(ir.IndexType.get(), 0), offsets, mask, others]
-    return builder.value("vector.gather", operands, others.type, **_unaligned(buffer))
+    return builder.value("vector.gather", operands, others.type, **unaligned())
 
 
 def gather_stretches(buffer: ir.Value, offsets: ir.Value, mask: ir.Value) -> ir.Value:
@@ -35,7 +34,7 @@ def _two_stretches(buffer: ir.Value, offsets: ir.Value, mask: ir.Value) -> ir.Va
         start, follows = _stretch_of(offsets, lane)
         taken = builder.value("arith.andi", [follows, mask])
         operands = [buffer, start, taken, data]
-        data = builder.value("vector.maskedload", operands, data.type, **_unaligned(buffer))
+        data = builder.value("vector.maskedload", operands, data.type, **unaligned())
         mask = builder.value("arith.xori", [mask, taken])
     branch = builder.create("scf.if", [vectors.any_of(mask)], [data.type], regions=2)
     with ir.InsertionPoint(builder.entry_block(branch)):
@@ -62,9 +61,9 @@ def scatter_stretch(
         builder.create("scf.yield")
     with ir.InsertionPoint(builder.entry_block(branch, region=1)):
         if adder:
-            old = builder.value("vector.load", [buffer, start], data.type, **_unaligned(buffer))
+            old = builder.value("vector.load", [buffer, start], data.type, **unaligned())
             data = builder.value(adder, [old, data])
-        builder.create("vector.store", [data, buffer, start], [], _unaligned(buffer))
+        builder.create("vector.store", [data, buffer, start], [], unaligned())
         builder.create("scf.yield")
 
 
@@ -82,5 +81,6 @@ def _zeros(buffer: ir.Value, offsets: ir.Value) -> ir.Value:
     return builder.constant(builder.with_element(offsets.type, buffer.type.element_type), 0)
 
 
-def _unaligned(buffer: ir.Value) -> dict[str, ir.Attribute]:
-    return {"alignment": builder.integer_attr(element_bytes(buffer.type.element_type))}
+def unaligned() -> dict[str, ir.Attribute]:
+    """Not even to the element."""
+    return {"alignment": builder.integer_attr(1)}

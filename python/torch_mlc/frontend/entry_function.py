@@ -28,7 +28,8 @@ class EntryFunction:
     tensors, whatever else a library call needs that an attribute cannot spell, and a `HostScalar`
     for each tensor that is filled before the call."""
 
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, is_for_gpu: bool) -> None:
+        self._is_for_gpu = is_for_gpu
         self.module = ir.Module.create()
         with ir.InsertionPoint(self.module.body):
             self._function = builder.function("main", [], [])
@@ -42,10 +43,14 @@ class EntryFunction:
 
     def add_argument(self, traced: Any, aligned: bool = True) -> Value:
         layout = self._metadata.layout(traced)
-        alignment = FULL_ALIGNMENT if aligned or not layout else layout.dtype.itemsize
+        alignment = FULL_ALIGNMENT if aligned or not layout else self._least_alignment(layout)
         self._specs.append(layout.spec(alignment) if layout else None)
         argument = self.block.add_argument(_type_of(layout), ir.Location.unknown())
         return Value.of_stored(traced, layout, argument, alignment)
+
+    def _least_alignment(self, layout: Layout) -> int:
+        """A CPU reads from any address, and weights that are mapped from a file can lie at any."""
+        return layout.dtype.itemsize if self._is_for_gpu else 1
 
     def add_extra(self, item: Any) -> Value:
         self.extras.append(item)
@@ -77,7 +82,7 @@ class EntryFunction:
         named = {key: self._encode(item, operands) for key, item in keywords.items()}
         layouts = [self._metadata.layout(traced) for traced in results]
         specs = [
-            layout.spec(FULL_ALIGNMENT if aligned else layout.dtype.itemsize) if layout else None
+            layout and layout.spec(FULL_ALIGNMENT if aligned else self._least_alignment(layout))
             for layout in layouts
         ]
         types = [_type_of(layout) for layout in layouts]

@@ -75,7 +75,7 @@ def import_graph(
     symbols: Sequence[Symbol] = (),
     classes: Sequence[Sequence[Symbol]] = ((),),
 ) -> Imported:
-    """`misaligned` has the positions of the arguments that are aligned only to their elements.
+    """`misaligned` has the positions of the arguments that are not aligned to 16 bytes.
     The metadata's sizes are made of `symbols`, and `classes` has other typical values for them.
     Raises `NotFixed`."""
     with mlir_context(), entered(symbols):
@@ -93,7 +93,7 @@ def _bytecode(module: ir.Module, symbols: Sequence[Symbol]) -> bytes:
 class _Importer:
     def __init__(self, module: fx.GraphModule, metadata: Metadata, products: Products) -> None:
         self.module, self.metadata, self.products = module, metadata, products
-        self.main = EntryFunction(metadata)
+        self.main = EntryFunction(metadata, products.target.is_gpu)
         self.locations = node_locations(module.graph)
         self.mutations = Mutations(module.graph)
         # A node is a `Value`, a number that is known by now, or a list of those.
