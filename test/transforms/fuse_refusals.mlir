@@ -157,3 +157,22 @@ func.func @after_a_scatter(%table: tensor<4xf32>, %x: tensor<4xf32>, %i: tensor<
   %y = math.exp %scattered : tensor<4xf32>
   return %y : tensor<4xf32>
 }
+
+// -----
+
+// Each view makes the index three times as long, so the chain is cut by storing one of them.
+// CHECK-LABEL: @long_chain_of_views
+// CHECK-NEXT: %[[MIDDLE:.*]] = call
+// CHECK-NEXT: call {{.*}}%[[MIDDLE]]{{.*}}"one reads elements of the other that another block computes"
+// CHECK-NEXT: return
+#all = affine_map<() -> (210)>
+#by_11 = affine_map<(i) -> ((i mod 11 * 19 + i floordiv 11 + i floordiv 7) mod 210)>
+func.func @long_chain_of_views(%v0: tensor<210xf32>) -> tensor<210xf32> {
+  %v1 = "mlc.view"(%v0) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  %v2 = "mlc.view"(%v1) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  %v3 = "mlc.view"(%v2) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  %v4 = "mlc.view"(%v3) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  %v5 = "mlc.view"(%v4) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  %v6 = "mlc.view"(%v5) {map = #by_11, shape = #all, operandSegmentSizes = array<i32: 1, 0>} : (tensor<210xf32>) -> tensor<210xf32>
+  return %v6 : tensor<210xf32>
+}

@@ -243,3 +243,18 @@ def test_a_reshape_and_its_inverse_vanish(atoms, data):
     before, after = (data.draw(regroupings(atoms)) for _ in range(2))
     position = linearize(identity_index(before), dense_strides(before))
     assert linearize(delinearize(position, after), dense_strides(after)) == position
+
+
+@pytest.mark.parametrize("rows", [3, 7, 224])
+def test_simplifying_makes_no_number_that_overflows(rows):
+    size = 3 * 7 * 224 * 224
+    position = variable("position", size)
+    for _ in range(6):
+        position = linearize((position % rows, position // rows), (as_expr(size // rows), ONE))
+
+    def largest(expr):
+        divisions = [a for monomial in expr.terms for a in monomial if hasattr(a, "divisor")]
+        parts = (part for atom in divisions for part in (atom.dividend, atom.divisor))
+        return max([expr.magnitude, *map(largest, parts)])
+
+    assert largest(position) < 2**63

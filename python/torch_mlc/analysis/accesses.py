@@ -23,6 +23,11 @@ Read = tuple[ir.Value, Index]
 PRODUCT_OPS = ("mlc.matmul", "mlc.attention")
 """To fusion, attention is a matrix product whose left operand is computed on the way."""
 
+# Each reshape of a transpose doubles an index's length. Past this, storing the value is cheaper.
+_MAX_DIVISIONS = 64
+# Behind padding, an index runs outside its tensor, and each stride after that multiplies it.
+_MAX_OVERSHOOT, _MAX_HARMLESS_INDEX = 1 << 8, 1 << 24
+
 _data_indices = count()
 
 
@@ -79,6 +84,17 @@ def loop_index(result: ir.Value, point: Index) -> Index:
 def view_index(view: ir.Operation, index: Index, shapes: Shapes) -> Index:
     sizes = [shapes.size(operand) for operand in list(view.operands)[1:]]
     return apply_map(view.attributes["map"].value, index, sizes)
+
+
+def is_too_complex(value: ir.Value, index: Index, shapes: Shapes) -> bool:
+    """Whether an index is as far as a chain of views may be followed. The value is then stored."""
+    if sum(axis.divisions for axis in index) > _MAX_DIVISIONS:
+        return True
+    return any(
+        axis.magnitude > max(_MAX_HARMLESS_INDEX, _MAX_OVERSHOOT * size.high)
+        for axis, size in zip(index, shapes.of(value), strict=True)
+        if axis.low < 0
+    )
 
 
 def yielded(result: ir.Value) -> ir.Value:

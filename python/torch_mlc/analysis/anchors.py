@@ -13,16 +13,23 @@ from functools import cached_property
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import PRODUCT_OPS, Read, is_reduction, iteration_shape, reads_of
+from torch_mlc.analysis.accesses import (
+    PRODUCT_OPS,
+    Read,
+    is_reduction,
+    is_too_complex,
+    iteration_shape,
+    reads_of,
+)
 from torch_mlc.analysis.epilogues import epilogue_ends
 from torch_mlc.analysis.memory import is_in_memory, memory_root
-from torch_mlc.analysis.recomputation import cheap_values, is_slow
+from torch_mlc.analysis.recomputation import cheap_values, instruction_count, is_slow
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, Shape, identity_index, product
 from torch_mlc.ir.rewriting import body, operations, produced_by
 
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
-_DEEPEST_FOLD = 96
+_DEEPEST_FOLD, _MAX_FOLDED = 96, 512
 _ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", *PRODUCT_OPS)
 _MOST_PICKS = 3
 # A slow op is repeated along a broadcast at most this many times more.
@@ -48,6 +55,11 @@ class Anchor:
     def reduces(self) -> bool:
         """Along the kernel's columns, which a matrix product does not."""
         return len(self.space) > len(self.shape) and not self.multiplies
+
+    @cached_property
+    def instructions(self) -> int:
+        """Roughly, for one element."""
+        return sum(map(instruction_count, self.folded))
 
     @cached_property
     def multiplies(self) -> bool:
@@ -138,6 +150,11 @@ def _worth_keeping(
     if any(produced_by(operand, "mlc.scores") is not None for operand in op.operands):
         return False
     if max(uses.values()) >= _DEEPEST_FOLD:
+        return True
+    if any(is_too_complex(value, index, shapes) for _, index in uses):
+        return True
+    # Storing a view or a cast seldom pays, so those that end a full anchor still fold into it.
+    if any(len(reader.folded) >= _MAX_FOLDED * (1 + free) for reader, _ in uses):
         return True
     if free:
         return False

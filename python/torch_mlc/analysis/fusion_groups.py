@@ -42,6 +42,7 @@ from torch_mlc.ir.rewriting import body, operations
 _MOST_ANCHORS = 48
 _MOST_REDUCTIONS = 12
 _MOST_BUFFERS = 96
+_MAX_INSTRUCTIONS = 1024
 _MOST_SMALL_OPS = 192
 _SIBLINGS_TRIED = 4
 _SMALL_ELEMENTS, _EARLY_ELEMENTS = 1 << 17, 1 << 22
@@ -275,6 +276,7 @@ def _check_limits(anchors: list[Anchor]) -> None:
         len(anchors) > _MOST_ANCHORS
         or len(buffers) > _MOST_BUFFERS
         or sum(anchor.reduces for anchor in anchors) > _MOST_REDUCTIONS
+        or sum(anchor.instructions for anchor in anchors) > _MAX_INSTRUCTIONS
     ):
         raise Refusal("the kernel would be too large")
     if any(anchor.multiplies and must_not_check(anchor.space) for anchor in anchors):

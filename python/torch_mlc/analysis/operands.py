@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import view_index
+from torch_mlc.analysis.accesses import is_too_complex, view_index
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ONE, ZERO, Expr, Index, Shape, as_expr, bind, extent_of, variable
 from torch_mlc.ir.rewriting import produced_by
@@ -25,9 +25,12 @@ class Level(NamedTuple):
 
 
 def through_views(value: ir.Value, index: Index, shapes: Shapes) -> Iterator[Level]:
-    """The same element in each of a chain of views, and last in what they are views of."""
+    """The same element in each of a chain of views, and last in what they are views of, or in a
+    view that will be stored."""
     level = Level(value, index)
     while (view := produced_by(level.value, "mlc.view")) is not None:
+        if is_too_complex(level.value, level.place, shapes):
+            break
         yield level
         source, inner = view.operands[0], view_index(view, level.place, shapes)
         pairs = zip(inner, shapes.of(source), strict=True) if "padded" in view.attributes else ()

@@ -15,6 +15,7 @@ from torch_mlc.analysis.accesses import (
     Read,
     affine_value,
     is_reduction,
+    is_too_complex,
     loop_index,
     view_index,
     yielded,
@@ -98,10 +99,10 @@ class Terms:
         self._scalars: dict[Read, Term] = {}
 
     def at(self, tensor: ir.Value, index: Index) -> Term:
-        op = producer(tensor)
+        op = self._producer(tensor, index)
         while op is not None and op.name == "mlc.view" and "padded" not in op.attributes:
             tensor, index = op.operands[0], view_index(op, index, self.shapes)
-            op = producer(tensor)
+            op = self._producer(tensor, index)
         if (tensor, index) not in self._elements:
             term = self._element(tensor, index, op)
             term.place = term.place or (tensor, index)
@@ -113,6 +114,9 @@ class Terms:
         if (scalar, loops) not in self._scalars:
             self._scalars[scalar, loops] = self._scalar(scalar, loops)
         return self._scalars[scalar, loops]
+
+    def _producer(self, tensor: ir.Value, index: Index) -> ir.Operation | None:
+        return None if is_too_complex(tensor, index, self.shapes) else producer(tensor)
 
     def _element(self, tensor: ir.Value, index: Index, op: ir.Operation | None) -> Term:
         element = tensor.type.element_type

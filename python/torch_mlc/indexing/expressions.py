@@ -20,6 +20,9 @@ from typing import Protocol
 LARGEST_SIZE = 1 << 46
 # Of a size about which nothing is known: enough to fill a GPU, as rows or as columns.
 _TYPICAL_SIZE = 4096
+# Some simplifications trade a division for larger numbers. None may pass this, which leaves a
+# kernel's 64-bit arithmetic room for the strides and tiles that are still to come.
+_LARGEST_REWRITTEN = 1 << 56
 
 
 class Atom:
@@ -126,6 +129,18 @@ class Expr:
     @property
     def high(self) -> int:
         return self._bounds[1]
+
+    @cached_property
+    def magnitude(self) -> int:
+        """A bound on the value and on every partial sum, whatever their signs."""
+        terms = (Expr({monomial: factor}) for monomial, factor in self.terms.items())
+        return sum(max(-term.low, term.high) for term in terms)
+
+    @cached_property
+    def divisions(self) -> int:
+        """How many divisions and remainders it has when written out, as an affine map holds it."""
+        atoms = (a for monomial in self.terms for a in monomial if isinstance(a, FloorDiv | Mod))
+        return sum(1 + atom.dividend.divisions + atom.divisor.divisions for atom in atoms)
 
     @property
     def greatest(self) -> Expr:
@@ -401,9 +416,9 @@ def _floor_divide(expr: Expr, divisor: Expr) -> Expr:
         if factor == 1 and len(monomial) == 1:
             atom, others = monomial[0], rest - Expr({monomial: 1})
             if isinstance(atom, FloorDiv):
-                return quotient + (atom.dividend + others * atom.divisor) // (
-                    atom.divisor * divisor
-                )
+                whole = atom.dividend + others * atom.divisor
+                if _may_replace(atom.dividend, whole):
+                    return quotient + whole // (atom.divisor * divisor)
             if isinstance(atom, Mod) and others == 0:
                 times, left = _split(atom.divisor, divisor)
                 if left == 0:
@@ -426,8 +441,18 @@ def _remainder(expr: Expr, divisor: Expr) -> Expr:
     for monomial, factor in rest.terms.items():
         atom = monomial[0] if len(monomial) == 1 else None
         if isinstance(atom, Mod) and _split(atom.divisor * factor, divisor)[1] == 0:
-            return (rest + (atom.dividend - as_expr(atom)) * factor) % divisor
+            whole = rest + (atom.dividend - as_expr(atom)) * factor
+            if _may_replace(atom.dividend, whole):
+                return whole % divisor
     return as_expr(Mod(rest, divisor))
+
+
+def _may_replace(dividend: Expr, larger: Expr) -> bool:
+    """Sizes with no bound make any index look too large, so there it must merely not grow much."""
+    limit = _LARGEST_REWRITTEN
+    if dividend.magnitude > limit and not all(map(_is_fixed, dividend.leaves)):
+        limit = 2 * dividend.magnitude
+    return larger.magnitude <= limit
 
 
 def _contains(expr: Expr, part: Expr) -> bool:
@@ -459,6 +484,6 @@ def recombine(expr: Expr) -> Expr:
             if outer_scale == step and outer != inner and _contains(outer.dividend, varying):
                 whole = inner.dividend + (outer.dividend - quotient) * inner.divisor
                 joined = whole % (inner.divisor * outer.divisor)
-                if len(joined.terms) == 1:
+                if len(joined.terms) == 1 and _may_replace(inner.dividend, whole):
                     return recombine(others - as_expr(outer) * step + joined * scale)
     return expr

@@ -80,7 +80,8 @@ def fake(monkeypatch):
     monkeypatch.setattr(cuda_driver, "driver", bindings)
     monkeypatch.setattr(cuda_graph, "driver", bindings)
     monkeypatch.setattr(cuda_driver, "primary_context", lambda index: None)
-    monkeypatch.setattr(cuda_driver, "_unload", lambda module, context: None)
+    for module in (cuda_driver, cuda_graph):
+        monkeypatch.setattr(module, "release_with", lambda *_: None)
     monkeypatch.setattr(tensor_maps, "_driver", lambda: library)
     monkeypatch.setattr(tensor_maps, "_driver_version", lambda: fake.version)
     return fake

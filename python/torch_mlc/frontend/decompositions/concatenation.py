@@ -1,6 +1,7 @@
 """Ops that put tensors side by side, or one inside another.
 
-Each piece is seen through a padded view of the result's shape, and the position picks one.
+Each piece is seen through a padded view of the result's shape, and the position picks one. Many
+pieces are joined in groups first, so that the work stays linear.
 """
 
 import math
@@ -11,6 +12,11 @@ from torch_mlc.frontend.dtypes import Number
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.sizes import position_in, same, slice_of
 from torch_mlc.frontend.tensor import Tensor, iota, where
+from torch_mlc.indexing import ceil_div
+from torch_mlc.ir.graph_builder import materialize
+
+# Every element of the result costs a masked load for each piece.
+_MAX_PIECES = 32
 
 
 def _placed(x: Tensor, axis: int, start: int, size: int) -> Tensor:
@@ -18,7 +24,15 @@ def _placed(x: Tensor, axis: int, start: int, size: int) -> Tensor:
     return x.along(axis, size, lambda i: i - start, padded=True)
 
 
+def _stored(x: Tensor) -> Tensor:
+    return Tensor(x.shape, x.dtype, materialize(x.builtin, Layout.dense(x.dtype, x.shape).spec()))
+
+
 def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    if len(pieces) > _MAX_PIECES:
+        count = ceil_div(len(pieces), min(ceil_div(len(pieces), _MAX_PIECES), _MAX_PIECES))
+        groups = (pieces[start : start + count] for start in range(0, len(pieces), count))
+        pieces = [_stored(concatenate(group, axis)) for group in groups]
     size = sum(piece.shape[axis] for piece in pieces)
 
     def join(pieces: Sequence[Tensor], start: int) -> Tensor:
