@@ -16,8 +16,6 @@ from torch_mlc.plan import Launch, LibraryCall
 
 pytestmark = pytest.mark.usually_on("cpu")
 
-LEAST = torch.finfo(torch.float32).min
-
 
 class Block(nn.Module):
     def __init__(self, width=32, heads=2):
@@ -360,6 +358,12 @@ def causal(size, device):
     return torch.arange(size, device=device)[:, None] >= torch.arange(size, device=device)
 
 
+def written_through_data(size, device):
+    mask = causal(size, device)
+    mask.data[:, :4] = True
+    return mask
+
+
 def written_to(size, device):
     mask = causal(size, device)
     mask[0].fill_(True)
@@ -378,8 +382,10 @@ def written_to(size, device):
         (lambda n, device: causal(n, device).T.contiguous(), False),
         (lambda n, device: causal(n, device).float(), False),
         (written_to, False),
+        (written_through_data, False),
+        (lambda n, device: torch.ones(n, n, dtype=torch.bool, device=device).tril_(), True),
     ],
-    ids=["causal", "additive", "full", "transposed", "bias", "written_to"],
+    ids=["causal", "additive", "full", "transposed", "bias", "written_to", "data", "in_place"],
 )
 def test_attention_is_fused_and_loses_a_needless_mask(target, plans, make_mask, is_dropped):
     def function(q, k, v):
@@ -392,55 +398,6 @@ def test_attention_is_fused_and_loses_a_needless_mask(target, plans, make_mask, 
     assert any(t.shape[-2:] == (16, 16) for t in saved) != is_dropped
     check_gradients(compiled, function, q, k, v)
     assert all(name.startswith("_scaled_dot_product") for name in called(plans[1]))
-
-
-def plain(q, k, v, hidden):
-    return (q @ k.transpose(-2, -1) / 8**0.5).softmax(-1) @ v
-
-
-def causal_in_f32(q, k, v, hidden):
-    scores = torch.matmul(q, k.mT) * 0.3 + torch.where(causal(16, q.device), 0.0, LEAST)
-    return torch.matmul(F.dropout(F.softmax(scores, dim=-1, dtype=torch.float32), 0.0), v)
-
-
-def masked(q, k, v, hidden):
-    return torch.bmm(torch.bmm(q[0], k[0].mT).masked_fill(hidden, -torch.inf).softmax(2), v[0])
-
-
-def filled_with_a_number(q, k, v, hidden):
-    return (q @ k.mT).masked_fill(hidden, LEAST).softmax(-1) @ v
-
-
-def along_the_queries(q, k, v, hidden):
-    return (q @ k.mT).softmax(-2) @ v
-
-
-def weights_used_again(q, k, v, hidden):
-    weights = (q @ k.mT).softmax(-1)
-    return weights @ v + weights.amax()
-
-
-FUSED = [plain, causal_in_f32, masked]
-
-
-@pytest.mark.parametrize(
-    "function", [*FUSED, filled_with_a_number, along_the_queries, weights_used_again]
-)
-def test_attention_that_is_written_out_saves_no_scores(target, function):
-    q, k, v = (target.randn(2, 3, 16, 8).requires_grad_() for _ in range(3))
-    hidden = (target.randn(16, 16) > 0).fill_diagonal_(False)
-    compiled = target.compile(function)
-    result, saved = saved_by(compiled, q, k, v, hidden)
-    assert any(t.numel() >= 3 * 16 * 16 and t.shape[-1] == 16 for t in saved) != (function in FUSED)
-    assert result.is_contiguous()
-    torch.testing.assert_close(
-        gradients(compiled, q, k, v, hidden),
-        gradients(function, q, k, v, hidden),
-        rtol=1e-4,
-        atol=1e-4,
-    )
-    hidden[3] = True
-    torch.testing.assert_close(compiled(q, k, v, hidden), function(q, k, v, hidden), equal_nan=True)
 
 
 @pytest.mark.usually_on("sim")

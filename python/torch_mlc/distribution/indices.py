@@ -7,7 +7,7 @@ from functools import reduce
 from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Atom, Expr, FloorDiv, Mod, Symbol, as_expr
+from torch_mlc.indexing import Atom, Expr, FloorDiv, Mod, as_expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.index_arithmetic import divide
 
@@ -88,7 +88,7 @@ class Indices:
 
 def bits_of(expr: Expr) -> int:
     """The bits that hold the value and every partial sum."""
-    # A bound with symbols in it can be far above any value that a real tensor gives.
-    if expr.magnitude >= 1 << 63 and not any(isinstance(leaf, Symbol) for leaf in expr.leaves):
+    # Where a size has no bound, the magnitude is far above any value that a real tensor gives.
+    if expr.magnitude >= 1 << 63 and all(leaf.high < 1 << 32 for leaf in expr.leaves):
         raise CompileError("an index of this kernel could overflow 64 bits")
     return 32 if expr.magnitude < 1 << 31 else 64

@@ -5,7 +5,6 @@ of all the scores. So the graph gets an op of our own, which tracing cannot see 
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,8 +12,6 @@ import torch.nn.functional as F
 from torch import fx
 
 from torch_mlc.frontend.origins import op_name
-from torch_mlc.frontend.training.fixed_masks import equivalent_flag, example_of
-from torch_mlc.frontend.training.written_attention import WrittenAttention, written_attention
 
 _LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _LIBRARY.define(
@@ -42,76 +39,19 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
     if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
         return
     attentions = [node for node in calls if node.target in _SPELLINGS]
-    flag_for = cache(equivalent_flag)  # The layers of a model share their mask.
     for node in attentions:
         keywords: dict[str, Any] = {
             **dict(zip(_PARAMETERS, node.args, strict=False)),
             **node.kwargs,
         }
         keywords["shows_layout"] = not _is_laid_out_anew(node)
-        if (
-            _has_mask_and_gradients(keywords)
-            and (flag := flag_for(keywords["attn_mask"])) is not None
-        ):
-            keywords |= {"attn_mask": None, "is_causal": flag, "order": _axis_order(node)}
         with module.graph.inserting_before(node):
             kept = module.graph.call_function(_attention, (), keywords)
         kept.meta = node.meta
         node.replace_all_uses_with(kept)
         module.graph.erase_node(node)
-    written = [found for found in map(written_attention, calls) if found]
-    for found in written:
-        _replace_written(found)
-    if attentions or written:
+    if attentions:
         module.recompile()
-
-
-def _replace_written(found: WrittenAttention) -> None:
-    last = found.steps[0]
-    settings = found.hidden, found.dropout, found.is_causal, found.scale
-    with last.graph.inserting_before(last):
-        arguments = *found.operands, *settings, not _is_laid_out_anew(last)
-        fused = last.graph.call_function(_fused_attention, arguments)
-    fused.meta = last.meta
-    last.replace_all_uses_with(fused)
-    for step in found.steps:
-        last.graph.erase_node(step)
-
-
-def _fused_attention(
-    query: torch.Tensor,
-    transposed_key: torch.Tensor,
-    value: torch.Tensor,
-    hidden: torch.Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float,
-    shows_layout: bool,
-) -> torch.Tensor:
-    # The fused kernels take four axes, of which the last must be contiguous.
-    given = query, transposed_key.mT, value
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in given)
-    heads = (None,) * (4 - query.ndim)
-    mask = None if hidden is None else ~hidden[(None,) * (4 - hidden.ndim)]
-    result = F.scaled_dot_product_attention(
-        q[heads], k[heads], v[heads], mask, dropout_p, is_causal, scale=scale
-    )
-    if mask is not None:  # The library gives zeros for a query that sees no key.
-        result = result * torch.where(mask.any(-1, keepdim=True), 1, torch.nan).to(result.dtype)
-    result = result[0] if heads else result
-    return result.contiguous() if shows_layout else result
-
-
-def _has_mask_and_gradients(keywords: dict[str, Any]) -> bool:
-    if keywords.get("attn_mask") is None or keywords.get("is_causal", False) is not False:
-        return False
-    return any(example_of(keywords[name]).requires_grad for name in _PARAMETERS[:3])
-
-
-def _axis_order(node: fx.Node) -> list[int]:
-    """How the axes of eager's result lie in memory, outermost first."""
-    strides = [s if isinstance(s, int) else s.node.hint or 0 for s in example_of(node).stride()]
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def _is_laid_out_anew(node: fx.Node) -> bool:
@@ -137,19 +77,15 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     shows_layout: bool = True,
-    order: Sequence[int] = (),
 ) -> torch.Tensor:
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     is_transformed = torch._C._are_functorch_transforms_active()
     is_subclass = any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
     if needs_gradients or dropout_p or is_transformed or is_subclass:
-        result = F.scaled_dot_product_attention(
+        return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-        if order and shows_layout:  # Without its mask, it may have gone to another kernel.
-            return result.permute(*order).contiguous().movedim(list(range(len(order))), list(order))
-        return result
     device = query.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)

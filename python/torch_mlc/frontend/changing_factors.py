@@ -54,9 +54,9 @@ def _negated_product(name: str, x: torch.Tensor, number: float) -> torch.Tensor:
     return -(x * number)
 
 
-def _add_scaled(name: str, x: torch.Tensor, y: Any, alpha: float) -> torch.Tensor:
+def _add_scaled(name: str, x: Any, y: Any, alpha: float) -> torch.Tensor:
     scaled = (y.to(torch.result_type(x, y)) if isinstance(y, torch.Tensor) else y) * alpha
-    return getattr(x, name)(scaled)
+    return getattr(x, name)(scaled) if name.endswith("_") else getattr(torch, name)(x, scaled)
 
 
 def _add_to_each(name: str, xs: Sequence[torch.Tensor], ys: Any, alpha: float) -> list[Any]:

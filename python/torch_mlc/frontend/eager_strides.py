@@ -14,7 +14,7 @@ from torch._prims_common import is_contiguous_or_false, is_non_overlapping_and_d
 
 from torch_mlc.frontend.origins import op_name
 from torch_mlc.frontend.traced_ops import calls
-from torch_mlc.frontend.view_writes import example_tensor
+from torch_mlc.frontend.view_writes import example_tensor, storage_of
 
 aten = torch.ops.aten
 
@@ -52,6 +52,24 @@ def keep_eager_strides(module: fx.GraphModule) -> None:
         module.recompile()
 
 
+def meaning_depends_on_strides(graph: fx.Graph) -> set[int]:
+    """The arguments, by position, for which other strides would give other values, and not just
+    another layout: a `reshape` is a view or a copy by them, which shows once either is written."""
+
+    def is_written(node: fx.Node) -> bool:
+        tensor = example_tensor(node)
+        return tensor is not None and not tensor.is_inference() and tensor._version > 0
+
+    found: set[object] = set()
+    for node in graph.nodes:
+        name, operands = _name(node), node.all_input_nodes[:1]
+        may_copy = name in _MAY_COPY and any(map(is_written, (node, *operands)))
+        if may_copy or name.startswith("as_strided"):
+            found.update(map(storage_of, operands))
+    arguments = enumerate(graph.find_nodes(op="placeholder"))
+    return {position for position, node in arguments if storage_of(node) in found - {None}}
+
+
 def _pass_through(node: fx.Node, op: Any, *before: Any) -> None:
     with node.graph.inserting_after(node):
         new = node.graph.call_function(op)
@@ -83,21 +101,15 @@ def _forgets_strides(node: fx.Node) -> bool:
 def _copies_of_gapped_arguments(graph: fx.Graph, nodes: list[fx.Node]) -> list[fx.Node]:
     """After any in-place op such an argument is traced as dense, and these could become views."""
     gapped = {
-        _storage(node)
+        storage_of(node)
         for node in graph.find_nodes(op="placeholder")
         if (tensor := _scrambled(node)) is not None
         and not is_non_overlapping_and_dense_or_false(tensor)
     } - {None}
     if not gapped:
         return []
-    copies = (node for node in nodes if _name(node) in _MAY_COPY and _storage(node) not in gapped)
-    return [node for node in copies if _storage(node.all_input_nodes[0]) in gapped]
-
-
-def _storage(node: fx.Node) -> int | None:
-    tensor = example_tensor(node)
-    has_one = tensor is not None and torch._C._has_storage(tensor)
-    return torch._C._storage_address(tensor) if has_one else None  # type: ignore[attr-defined]
+    copies = (node for node in nodes if _name(node) in _MAY_COPY and storage_of(node) not in gapped)
+    return [node for node in copies if storage_of(node.all_input_nodes[0]) in gapped]
 
 
 def _is_contiguous_in_eager(node: fx.Node) -> bool:

@@ -82,7 +82,9 @@ class EntryFunction:
         named = {key: self._encode(item, operands) for key, item in keywords.items()}
         layouts = [self._metadata.layout(traced) for traced in results]
         specs = [
-            layout and layout.spec(FULL_ALIGNMENT if aligned else self._least_alignment(layout))
+            layout.spec(FULL_ALIGNMENT if aligned else self._least_alignment(layout))
+            if layout
+            else None
             for layout in layouts
         ]
         types = [_type_of(layout) for layout in layouts]

@@ -4,11 +4,13 @@ and a backward one. It also restores, around them, the aliasing and mutation tha
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import PlainTensorMeta
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
 
@@ -18,18 +20,26 @@ from torch_mlc.frontend.changing_factors import respell_changing_factors
 from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.frontend.eager_strides import keep_eager_strides, update_arguments_directly
 from torch_mlc.frontend.foreach import unroll_foreach
-from torch_mlc.frontend.interpolation import weigh_both_neighbours
+from torch_mlc.frontend.interpolation import take_eagers_shortcuts, weigh_both_neighbours
 from torch_mlc.frontend.merged_arguments import MergedArguments
 from torch_mlc.frontend.seeding import seed_random_ops
 from torch_mlc.frontend.stacked_scalars import stack_scalars
+from torch_mlc.frontend.tracing_gaps import close_tracing_gaps
 from torch_mlc.frontend.training.memory import for_backward, for_forward
 from torch_mlc.frontend.training.partition import partition
+from torch_mlc.frontend.training.unused_results import (
+    absent_gradients,
+    gradient_positions,
+    passing_none,
+    without_gradients,
+)
 from torch_mlc.frontend.view_writes import (
     refuse_writes_through_unfold,
     replace_idle_expansions,
     separate_repeated_elements,
     undo_expansions_exactly,
 )
+from torch_mlc.frontend.wrapped_numbers import wrap_numbers
 from torch_mlc.options import Options
 
 
@@ -54,6 +64,8 @@ def functionalize(
     replace_idle_expansions(module)
     keep_eager_strides(module)
     respell_changing_factors(module)
+    take_eagers_shortcuts(module)
+    close_tracing_gaps(module)
     everything = tuple(range(len(inputs)))
     groups = SharedStorage(inputs, everything).overlapping(inputs)
     try:
@@ -88,11 +100,12 @@ def _trace(
     options: Options,
     merged: MergedArguments | None = None,
 ) -> Functionalized:
-    forwards: list[tuple[CompiledGraph, int, Any]] = []
+    forwards: list[tuple[CompiledGraph, int, Any, bool]] = []
 
     def compile_forward(
         graph: fx.GraphModule, traced: Sequence[Any], trains: bool = True
     ) -> CompiledGraph:
+        wrap_numbers(graph.graph)
         refuse_writes_through_unfold(module, graph.graph)
         undo_expansions_exactly(module, graph)
         separate_repeated_elements(graph)
@@ -108,33 +121,51 @@ def _trace(
             # We never write over a saved activation, so any call may ask for `retain_graph`.
             metadata.bw_donated_idxs.clear()
         compiled = CompiledGraph(graph, options, *([for_forward] if trains else []))
-        forwards.append((compiled, len(traced), metadata))
+        forwards.append((compiled, len(traced), metadata, trains))
         return compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
         unroll_foreach(graph)
         seed_random_ops(graph)
-        compiled = CompiledGraph(graph, options, partial(for_backward, graph.graph))
+        positions = gradient_positions(graph.graph)
+
+        @cache
+        def without(absent: frozenset[int]) -> CompiledGraph:
+            own = without_gradients(graph, absent) if absent else graph
+            return CompiledGraph(own, options, partial(for_backward, own.graph))
+
+        def run_backward(arguments: list[Any]) -> list[Any]:
+            with torch._C._DisableAutocast():
+                return without(absent_gradients(positions, arguments))(arguments)
+
         # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
-        run = torch.compiler.disable(compiled.__call__)
+        run = torch.compiler.disable(run_backward)
         run._boxed_call = True
         return run
 
-    run = aot_module_simplified(
-        module,
-        inputs,
-        fw_compiler=compile_forward,  # type: ignore[arg-type]
-        bw_compiler=torch.compiler.disable(compile_backward),
-        inference_compiler=partial(compile_forward, trains=False),
-        partition_fn=partial(partition, options),
-        keep_inference_input_mutations=True,
-    )
-    forward, argument_count, traced = forwards[0]
+    # By default the forward pass's autocast would govern the backward pass, which in eager runs
+    # outside it. The gradients of a region in f32 would then be in half precision.
+    with config.patch(backward_pass_autocast="off"):
+        run = aot_module_simplified(
+            module,
+            inputs,
+            fw_compiler=compile_forward,  # type: ignore[arg-type]
+            bw_compiler=torch.compiler.disable(compile_backward),
+            inference_compiler=partial(compile_forward, trains=False),
+            partition_fn=partial(partition, options),
+            keep_inference_input_mutations=True,
+        )
+    forward, argument_count, traced, is_trained = forwards[0]
     mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
     if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
         mutated = list(range(len(inputs)))
     is_subclass = any(hasattr(item, "__tensor_flatten__") for item in inputs)
     keeps_arguments = argument_count == len(traced.input_info) == len(inputs) and not is_subclass
+    # AOTAutograd cannot take None in place of a subclass.
+    if is_trained and all(
+        isinstance(each, PlainTensorMeta) for each in traced.subclass_tangent_meta
+    ):
+        run = passing_none(run)
     is_bare = (
         keeps_arguments
         and not (torch.is_grad_enabled() and any(info.requires_grad for info in traced.input_info))

@@ -24,6 +24,7 @@ from torch_mlc.frontend.decompositions import (
     decompose,
     has_decomposition,
 )
+from torch_mlc.frontend.decompositions.activations import bound_settings
 from torch_mlc.frontend.decompositions.attention import attend
 from torch_mlc.frontend.decompositions.gathers import within
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
@@ -171,6 +172,7 @@ class _Importer:
             raise Declined(library_ops.reason_not_generated(node))
         settings: dict[str, Any] = batch_norm_settings(node)
         settings |= variance_settings(node.target, self.products.target)
+        settings |= bound_settings(node.target, self.products.target)
         if is_product(node):
             settings = self.products.settings(
                 node, arguments, self.metadata, node in self.attending

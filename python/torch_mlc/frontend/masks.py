@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_mlc.analysis.attention import FAR_BELOW
 from torch_mlc.frontend.attention import with_defaults
 from torch_mlc.frontend.constants import constant_value
 from torch_mlc.frontend.library_ops import is_repeatable
 from torch_mlc.frontend.metadata import Layout, Metadata
 from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Tensor, where
-from torch_mlc.frontend.training.fixed_masks import visible_keys
 from torch_mlc.frontend.values import Value
 from torch_mlc.indexing import round_up
 
@@ -56,14 +56,29 @@ class Masks:
         self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype
     ) -> tuple[Value | None, bool]:
         """The mask, and `is_causal`."""
-        visible = visible_keys(constant_value(node, self._metadata))
-        if visible is not None and visible.all():
-            return None, False
-        if visible is not None and is_fixed(*scores) and scores[0] == scores[1]:
-            causal = torch.ones(scores, dtype=torch.bool, device="cpu").tril()
-            if visible.eq(causal).all():
-                return None, True
-        return _additive(self._values[node], dtype), False
+        flag = equivalent_flag(constant_value(node, self._metadata), *scores)
+        return (_additive(self._values[node], dtype), False) if flag is None else (None, flag)
+
+
+def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int) -> bool | None:
+    """The value of `is_causal` that can replace a known mask, if there is one."""
+    if mask is None or (visible := _visible_keys(mask)) is None:
+        return None
+    if visible.all():
+        return False
+    if not is_fixed(queries, keys) or queries != keys:
+        return None
+    causal = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
+    return True if visible.eq(causal).all() else None
+
+
+def _visible_keys(mask: torch.Tensor) -> torch.Tensor | None:
+    """Provided that the mask shows or hides each outright."""
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    if mask.dtype == torch.bool:
+        return mask
+    is_hidden = mask.double() < FAR_BELOW
+    return ~is_hidden if (is_hidden | (mask == 0)).all() else None
 
 
 def _has_elements(value: Value) -> bool:

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_mlc.frontend import random_ops
 from torch_mlc.frontend.dtypes import compute_dtype
 from torch_mlc.frontend.metadata import graph_device, is_plain_tensor, traced_value
-from torch_mlc.frontend.traced_ops import Edit
+from torch_mlc.frontend.traced_ops import Edit, named_arguments
 from torch_mlc.library_functions import BAD_DEVIATION, BAD_PROBABILITY, SEED_RANGE
 from torch_mlc.runtime.library import flatten
 
@@ -64,18 +64,11 @@ def _is_generated(node: fx.Node, device: torch.device) -> bool:
     values = flatten([traced_value(each) for each in (node, *node.all_input_nodes)])
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     return (
-        _arguments(node).get("generator") is None
+        named_arguments(node).get("generator") is None
         and not node.kwargs.get("pin_memory")
         and all(is_plain_tensor(tensor) and tensor.device == device for tensor in tensors)
         and not free_unbacked_symbols(tensors)
     )
-
-
-def _arguments(node: fx.Node) -> dict[str, Any]:
-    """By name, with the defaults filled in."""
-    parameters = node.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False))
-    return {each.name: each.default_value for each in parameters} | given | dict(node.kwargs)
 
 
 def _rewrite(node: fx.Node, seeds: fx.Node, index: int) -> bool:
@@ -83,7 +76,7 @@ def _rewrite(node: fx.Node, seeds: fx.Node, index: int) -> bool:
     rule, draw = _rule(node), _Draw(node, seeds, index)
     if rule is None or None in draw.sources:
         return False
-    if (results := rule(draw, _arguments(node))) is None:
+    if (results := rule(draw, named_arguments(node))) is None:
         return False
     is_several = isinstance(traced_value(node), tuple | list)
     pairs = [(use, results[use.args[1]]) for use in node.users] if is_several else [(node, results)]

@@ -57,6 +57,21 @@ def calls(graph: fx.Graph, *targets: Any) -> list[fx.Node]:
     return sorted(node for nodes in found for node in nodes)
 
 
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """Of an ATen op, with the defaults filled in."""
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False))
+    return {each.name: each.default_value for each in parameters} | given | dict(node.kwargs)
+
+
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    position = [*named_arguments(node)].index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
 def without_aliases(node: Any) -> Any:
     """Autograd reaches a saved result through `detach`."""
     while getattr(node, "target", None) in (aten.detach.default, aten.alias.default):

@@ -54,6 +54,12 @@ def example_tensor(node: Any) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) and not value.is_nested else None
 
 
+def storage_of(node: Any) -> int | None:
+    tensor = example_tensor(node)
+    has_one = tensor is not None and torch._C._has_storage(tensor)
+    return torch._C._storage_address(tensor) if has_one else None  # type: ignore[attr-defined]
+
+
 def undo_expansions_exactly(captured: fx.GraphModule, module: fx.GraphModule) -> None:
     """Part of a real expansion can be written to as well. In the traced graph, replaces each
     `base + (written - base).sum()` by whichever copy of each element has changed."""

@@ -6,9 +6,18 @@ import torch
 from torch_mlir import ir
 
 from torch_mlc.frontend.decompositions.arithmetic import clamp
-from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes, pointwise
+from torch_mlc.frontend.decompositions.registry import (
+    Declined,
+    axis_of,
+    decomposes,
+    operand,
+    pointwise,
+)
 from torch_mlc.frontend.metadata import Layout
 from torch_mlc.frontend.tensor import Operand, Tensor, aten, minimum, scalar_op, where
+from torch_mlc.targets.description import Target
+
+_ROUND_ON_A_GPU = (torch.ops.aten.threshold, torch.ops.aten.threshold_backward)
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
@@ -25,9 +34,26 @@ pointwise("silu", rough=True)(lambda x, rough: _times_sigmoid(x, -x, rough))
 pointwise("mish")(lambda x: x * aten("log1p", x.exp()).tanh())
 pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
-pointwise("threshold", exact=True)(lambda x, limit, value: where(x <= limit, value, x))
 pointwise("hardshrink", exact=True)(lambda x, limit: where(abs(x) <= limit, 0, x))
 pointwise("softshrink")(lambda x, limit: x - clamp(x, -limit, limit))
+
+
+def at_bounds(x: Tensor, *bounds: Operand, rounds: bool) -> list[Tensor]:
+    """`x` as eager stores it, and the bounds that it is compared with. An `x` that equals a bound's
+    half-precision rounding lies on one side or the other, by whether eager's kernel `rounds` it."""
+    return [operand(x, x.dtype, exact=True), *(operand(b, x.dtype, exact=rounds) for b in bounds)]
+
+
+def bound_settings(op: object, target: Target) -> dict[str, bool]:
+    """These ops round their bound in eager's GPU kernels, and not in its CPU kernels."""
+    differs = getattr(op, "overloadpacket", None) in _ROUND_ON_A_GPU
+    return {"rounds": target.is_gpu and not target.simulated} if differs else {}
+
+
+@decomposes("threshold", is_pointwise=True)
+def threshold(out: Layout, x: Tensor, limit: Operand, value: Operand, rounds: bool) -> Tensor:
+    x, limit = at_bounds(x, limit, rounds=rounds)
+    return where(x <= limit, operand(value, out.dtype, exact=True), x)
 
 
 @pointwise("sigmoid", rough=True)

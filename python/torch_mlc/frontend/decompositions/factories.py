@@ -11,13 +11,22 @@ from torch_mlc.frontend.sizes import is_fixed
 from torch_mlc.frontend.tensor import Operand, Tensor, iota, scalar_op, where
 
 
-@decomposes(
-    "zeros zeros_like new_zeros zero empty empty_like empty_strided empty_permuted new_empty"
-    " new_empty_strided",
-    takes_empty=True,
-)
+@decomposes("zeros zeros_like new_zeros zero", takes_empty=True)
 def zeros(out: Layout, *arguments: object, **keywords: object) -> Tensor:
     return full(out, 0)
+
+
+@decomposes(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided", takes_empty=True
+)
+def empty(out: Layout, *arguments: object, **keywords: object) -> Tensor:
+    """In deterministic mode, eager fills it with what is most likely to be noticed."""
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    if not (fills and torch.are_deterministic_algorithms_enabled()):
+        return full(out, 0)
+    if out.dtype.is_floating_point:
+        return full(out, math.nan)
+    return full(out, True if out.dtype == torch.bool else torch.iinfo(out.dtype).max)
 
 
 @decomposes("ones ones_like new_ones", takes_empty=True)

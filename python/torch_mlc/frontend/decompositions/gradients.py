@@ -9,6 +9,7 @@ import torch
 from torch_mlc.frontend.decompositions.activations import (
     GELU_CUBIC,
     GELU_SCALE,
+    at_bounds,
     normal_share,
     sigmoid,
 )
@@ -21,15 +22,20 @@ from torch_mlc.frontend.decompositions.concatenation import (
 from torch_mlc.frontend.decompositions.gathers import gather
 from torch_mlc.frontend.decompositions.normalization import affine, last_axes, per_channel
 from torch_mlc.frontend.decompositions.reductions import average, axes_of, count, total
-from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes, pointwise
+from torch_mlc.frontend.decompositions.registry import (
+    Declined,
+    axis_of,
+    decomposes,
+    operand,
+    pointwise,
+)
 from torch_mlc.frontend.decompositions.scatters import sums_at
 from torch_mlc.frontend.metadata import Layout
-from torch_mlc.frontend.tensor import Tensor, aten, where
+from torch_mlc.frontend.tensor import Operand, Tensor, aten, where
 
 pointwise("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 pointwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 pointwise("native_dropout_backward")(lambda grad, mask, scale: grad * mask * scale)
-pointwise("threshold_backward", exact=True)(lambda grad, x, limit: where(x <= limit, 0, grad))
 pointwise("hardsigmoid_backward", exact=True)(lambda grad, x: where(abs(x) < 3, grad / 6, 0))
 
 
@@ -62,9 +68,18 @@ def glu_backward(out: Layout, grad: Tensor, x: Tensor, dim: int) -> Tensor:
     return concatenate([through, through * x.narrow(axis, 0, half).widened() * (1 - gate)], axis)
 
 
-@pointwise("hardtanh_backward", exact=True)
-def hardtanh_backward(grad: Tensor, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return where((x <= low) | (x >= high), 0, grad)
+@decomposes("threshold_backward", is_pointwise=True)
+def threshold_backward(
+    out: Layout, grad: Tensor, x: Tensor, limit: Operand, rounds: bool
+) -> Tensor:
+    x, limit = at_bounds(x, limit, rounds=rounds)
+    return where(x <= limit, 0, operand(grad, out.dtype, exact=True))
+
+
+@decomposes("hardtanh_backward", is_pointwise=True)
+def hardtanh_backward(out: Layout, grad: Tensor, x: Tensor, low: Operand, high: Operand) -> Tensor:
+    x, low, high = at_bounds(x, low, high, rounds=False)
+    return where((x <= low) | (x >= high), 0, operand(grad, out.dtype, exact=True))
 
 
 @pointwise("leaky_relu_backward")

@@ -1,5 +1,6 @@
 """The table of decompositions, and the conventions for calling one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,11 @@ _TAKES_EMPTY: set[Callable[..., Any]] = set()
 
 # The result's layout already says all that these do.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+# Eager converts these numbers to the tensor's dtype with a check. Operands just overflow.
+_CHECKED = (
+    *("min", "max", "min_val", "max_val", "threshold", "lambd", "negative_slope"),
+    *("value", "fill_value", "alpha", "beta"),
+)
 _NUMBERS: Any = (bool, int, float, Size)
 _OPERANDS: Any = (Tensor, *_NUMBERS)
 
@@ -27,7 +33,9 @@ class Declined(Exception):
     """The op is to be a library call, for the reason given."""
 
 
-def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rule]:
+def decomposes(
+    names: str, *, takes_empty: bool = False, is_pointwise: bool = False
+) -> Callable[[Rule], Rule]:
     """Registers `rule(out, *arguments)` for ops such as `"add sub.Tensor prims.rev"`. A name with
     no overload stands for all that are not registered by themselves.
 
@@ -43,6 +51,8 @@ def decomposes(names: str, *, takes_empty: bool = False) -> Callable[[Rule], Rul
             _RULES[qualified] = rule
         if takes_empty:
             _TAKES_EMPTY.add(rule)
+        if is_pointwise:
+            _POINTWISE.add(rule)
         return rule
 
     return register
@@ -72,7 +82,7 @@ def pointwise(
                 keywords["rough"] = out.dtype in HALVES
             return rule(*operands, **keywords)
 
-        _POINTWISE.add(decomposes(names)(promoted))
+        decomposes(names, is_pointwise=True)(promoted)
         return rule
 
     return register
@@ -137,6 +147,8 @@ def decompose(
         item = arguments[position] if position < len(arguments) else given
         if isinstance(item, Tensor) and not item.numel and rule not in _TAKES_EMPTY:
             raise Declined("an operand is empty")
+        if parameter.name in _CHECKED and _overflows(item, outs[min(outs)].dtype):
+            raise Declined(f"its {parameter.name} is out of range, which eager may refuse")
         if not parameter.kwarg_only:
             positional.append(item)
         elif parameter.name not in _PLACEMENT:
@@ -150,6 +162,14 @@ def decompose(
         i: _fitted(results[i], out) if out.numel else Tensor(out.shape, out.dtype, 0)
         for i, out in outs.items()
     }
+
+
+def _overflows(item: Any, dtype: torch.dtype) -> bool:
+    if type(item) not in (int, float) or dtype == torch.bool or not math.isfinite(item):
+        return False
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    # An unsigned type takes negative numbers too, and wraps them around.
+    return not min(limits.min, -limits.max) <= item <= limits.max
 
 
 def _fitted(result: Any, out: Layout) -> Any:

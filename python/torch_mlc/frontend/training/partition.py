@@ -11,19 +11,23 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_mlc.frontend.library_ops import is_view
+from torch_mlc.frontend.library_ops import is_repeatable, is_view, viewed_node
 from torch_mlc.frontend.metadata import graph_device
+from torch_mlc.frontend.random_ops import DRAWS
 from torch_mlc.frontend.seeding import seed_random_ops
 from torch_mlc.frontend.training.channels_last import keep_channels_last
+from torch_mlc.frontend.training.fixed_masks import drop_fixed_masks
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.padding import pad_products
-from torch_mlc.frontend.training.recomputing import recomputed_nodes
+from torch_mlc.frontend.training.recomputing import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
+from torch_mlc.frontend.wrapped_numbers import wrap_numbers
 from torch_mlc.options import Options
 from torch_mlc.runtime.library import flatten
 
 # Our choice leaves these slow searches nothing to find, and MLIR removes common subexpressions.
 _UNNEEDED = ("cse", "ban_recompute_used_far_apart", "ban_recompute_long_fusible_chains")
+_LEAST_BUDGET = 1e-9
 
 
 def partition(
@@ -32,6 +36,8 @@ def partition(
     """We mark each node as activation checkpointing would, and PyTorch's partitioner, which also
     knows about sizes, random numbers and collectives, carries that out."""
     graph = joint.graph
+    wrap_numbers(graph)
+    drop_fixed_masks(graph)
     seed_random_ops(joint, is_joint=True)
     split_log_softmaxes(graph)
     split_norms(graph)
@@ -41,9 +47,14 @@ def partition(
         pad_products(graph)
     graph.eliminate_dead_code()
     _save_between_checkpoints(graph)
-    if config.activation_memory_budget == 1:  # Under a budget, PyTorch chooses.
-        _mark(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
-    with config.patch(dict.fromkeys(_UNNEEDED, False)):
+    in_forward = _forward_nodes(graph, settings["num_fwd_outputs"])
+    if config.activation_memory_budget == 1:
+        _mark(graph, in_forward)
+    else:  # Under a budget, PyTorch chooses.
+        _save_what_cannot_repeat(graph, in_forward)
+    # At zero it would save the arguments alone, whatever is marked.
+    budget = {"activation_memory_budget": config.activation_memory_budget or _LEAST_BUDGET}
+    with config.patch(dict.fromkeys(_UNNEEDED, False) | budget):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if is_for_gpu:
         keep_channels_last(forward, backward, settings["num_fwd_outputs"])
@@ -87,6 +98,18 @@ def _mark(graph: fx.Graph, forward: set[fx.Node]) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         elif node in forward and node.op == "call_function" and _gives_tensors(node):
             # This forbids computing it again. It is saved only if the backward pass needs it.
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _save_what_cannot_repeat(graph: fx.Graph, forward: set[fx.Node]) -> None:
+    """A random draw, an op of the user's, and what is read from an argument that then changes."""
+    mutated = mutated_arguments(graph)
+    for node in forward:
+        op: Any = node.args[0] if node.target is operator.getitem else node
+        if op.op != "call_function" or is_view(op) or op.target in DRAWS:
+            continue
+        reads_mutated = any(viewed_node(operand) in mutated for operand in op.all_input_nodes)
+        if _gives_tensors(node) and (reads_mutated or not is_repeatable(op)):
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 

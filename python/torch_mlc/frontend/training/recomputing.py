@@ -59,7 +59,7 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
             or not (node in crossing or _is_needed_in_memory(node, forward))
         )
     }
-    mutated = _mutated_arguments(graph)
+    mutated = mutated_arguments(graph) | _state_unread_by_eager(graph, forward)
 
     # A node is an edge, which the cut crosses if the node is saved. The others have no limit.
     flows = networkx.DiGraph()
@@ -88,16 +88,34 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
     return {node for node in movable if (node, "in") in later}
 
 
-def _mutated_arguments(graph: fx.Graph) -> set[fx.Node]:
+def mutated_arguments(graph: fx.Graph) -> set[fx.Node]:
     """Written by the graph, or after it by AOTAutograd. An argument that is cloned counts too,
     since that is how a caller keeps a value which it is going to change."""
-    copies = [*calls(graph, aten.copy_.default)]
+    copies = calls(graph, aten.copy_.default, aten.set_.source_Tensor)
     copies += (node for node in calls(graph, aten.clone.default) if not node.kwargs)
     found = {viewed_node(node.all_input_nodes[0]) for node in copies}
     outputs = graph.output_node().meta.get("desc", ())
     written = [output.mutated_input for output in outputs if hasattr(output, "mutated_input")]
     arguments = graph.find_nodes(op="placeholder")
     return {node for node in arguments if node in found or node.meta.get("desc") in written}
+
+
+def _state_unread_by_eager(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
+    """The arguments without a gradient that eager's backward pass does not read. A buffer is often
+    updated between the passes through `.data`, of which autograd learns nothing."""
+    output = graph.output_node()
+    if "desc" not in output.meta:  # That of a nested region, whose arguments are intermediates.
+        return set()
+    outputs = zip(output.meta["desc"], flatten(output.args[0]), strict=True)
+    trained = [desc.grad_of for desc, node in outputs if node and hasattr(desc, "grad_of")]
+    return {
+        node
+        for node in graph.find_nodes(op="placeholder")
+        if node in forward
+        and node.meta.get("desc") not in trained
+        and not _is_number(node)
+        and all(reader in forward and not _is_checkpointed(reader) for reader in _readers(node))
+    }
 
 
 def _is_number(node: fx.Node) -> bool:
