@@ -19,6 +19,10 @@ pytestmark = [
     pytest.mark.filterwarnings("error:torch-mlc launches step by step"),
 ]
 
+# Under another allocator, such as `backend:cudaMallocAsync`, the same calls must record nothing.
+HAS_POOLS = torch.cuda.is_available() and torch.cuda.get_allocator_backend() == "native"
+about_pools = pytest.mark.skipif(not HAS_POOLS, reason="this allocator has no pools")
+
 
 @pytest.fixture(autouse=True, params=["cuda"])
 def inference(request):
@@ -40,6 +44,10 @@ def launches(monkeypatch):
     seen, launch = [], CudaGraph.launch
     monkeypatch.setattr(CudaGraph, "launch", lambda g, s: (seen.append(s), launch(g, s)))
     return seen
+
+
+def replayed(launches, least=1):
+    return len(launches) >= least if HAS_POOLS else not launches
 
 
 def stack(width=64, norm_first=True):
@@ -70,7 +78,7 @@ def test_results_survive_later_calls(launches, rows, norm_first, direct):
         torch_mlc.compile(model, inputs[:1]) if direct else torch.compile(model, backend="mlc")
     )
     results = [compiled(x) for x in inputs]
-    assert len(launches) >= 8
+    assert replayed(launches, 8)
     for x, result in zip(inputs, results, strict=True):
         close(result, model(x))
 
@@ -89,7 +97,7 @@ def test_sizes_that_recur_get_graphs_of_their_own(launches, dtype, direct):
     assert not launches
     inputs = [torch.randn(rows, 64, dtype=dtype) for rows in (5, 300, 7000) * 8]
     first = [compiled(x) for x in inputs]
-    assert len(launches) >= 9
+    assert replayed(launches, 9)
     for x, result in zip(inputs, first, strict=True):
         assert compare_runs(lambda _, result=result: result, model, (x,), {}) is None
 
@@ -99,7 +107,7 @@ def test_a_number_that_changes_reaches_a_replay(launches):
     compiled = torch.compile(lambda x, scale: model(x * scale), backend="mlc")
     for scale in (1.5, 2.5, *[3.5] * 6, 4.5, -1.0, 3.5):
         close(compiled(x, scale), model(x * scale))
-    assert launches
+    assert replayed(launches)
 
 
 def test_an_input_that_stayed_put_may_move(launches):
@@ -107,9 +115,10 @@ def test_an_input_that_stayed_put_may_move(launches):
     compiled = torch_mlc.compile(model, (x,))
     for given in [x] * 4 + [x + n for n in range(6)] + [x]:
         close(compiled(given.normal_()), model(given))
-    assert launches
+    assert replayed(launches)
 
 
+@about_pools
 def test_a_call_without_graphs_borrows_their_arena():
     model, x = stack(), torch.randn(1 << 16, 64)
     compiled = warmed(model, x)
@@ -132,7 +141,7 @@ def test_updated_and_moved_weights_are_seen(launches):
             close(compiled(x), model(x))
         launches.clear()
         close(compiled(x), model(x))
-        assert len(launches) == 1
+        assert len(launches) == (1 if HAS_POOLS else 0)
 
 
 def test_one_compiled_layer_serves_many(launches):
@@ -142,7 +151,7 @@ def test_one_compiled_layer_serves_many(launches):
         launches.clear()
         for layer in layers:
             close(apply(layer, x), layer(x))
-    assert len(launches) == len(layers)
+    assert len(launches) == (len(layers) if HAS_POOLS else 0)
 
 
 @pytest.mark.parametrize("moves", [False, True])
@@ -160,7 +169,7 @@ def test_writes_reach_the_callers_tensors(launches, moves):
         ours = [t.clone() for t in ours] if moves else ours
         close(compiled(*ours, *rest), step(*theirs, *rest))
         close(ours, theirs)
-    assert launches
+    assert replayed(launches)
 
 
 def test_what_cannot_be_captured_runs_between_graphs(launches):
@@ -180,7 +189,7 @@ def test_what_cannot_be_captured_runs_between_graphs(launches):
         got = compiled(x)
         torch.manual_seed(seed)
         close(got, model(x))
-    assert len(launches) >= 6
+    assert replayed(launches, 6)
     assert "runs between CUDA graphs" in str(torch_mlc.explain(model, (x,)))
 
 
@@ -200,7 +209,7 @@ def test_threads_and_side_streams(launches):
     torch.cuda.synchronize()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert len(set(launches)) == 3
+    assert len(set(launches)) == (3 if HAS_POOLS else 0)
 
 
 def test_inside_the_users_capture():
@@ -243,7 +252,7 @@ def test_a_graph_of_ours_may_die_in_the_users_capture(launches, cause):
         given = torch.randn(rows, 64)
         for _ in range(2):
             models[0](given)
-    assert len(launches) == 64
+    assert len(launches) == (64 if HAS_POOLS else 0)
     with torch.cuda.graph(graph):
         result = models[0](x) if cause == "evicted" else model(x)
         if cause == "collected":
@@ -286,12 +295,13 @@ def test_inputs_may_come_from_any_allocator(launches):
     inputs = [x, *(torch.as_tensor(memory).normal_() for memory in foreign)] * 3
     launches.clear()
     results = [compiled(given) for given in inputs]
-    assert len(launches) >= len(inputs)
+    assert replayed(launches, len(inputs))
     close(results, [model(given) for given in inputs])
     for memory in foreign:
         driver.cuMemFree(memory.address)
 
 
+@about_pools
 def test_graphs_outlive_the_users_memory_pool(launches):
     def model(x, w):
         return F.conv2d(x.relu(), w, groups=2).relu().amax((2, 3))
@@ -306,7 +316,7 @@ def test_graphs_outlive_the_users_memory_pool(launches):
     launches.clear()
     bystanders = [torch.zeros_like(x) for _ in range(4)]
     close(compiled(x, w), model(x, w))
-    assert launches
+    assert replayed(launches)
     assert not any(tensor.any() for tensor in bystanders)
 
 
@@ -348,7 +358,7 @@ def test_a_change_of_attention_backend_is_followed(launches, library_attention):
             results.append(model(q))
             for _ in range(3):
                 assert torch.equal(compiled(q), results[-1])
-    assert launches
+    assert replayed(launches)
     assert not torch.equal(*results)
 
 
@@ -380,7 +390,7 @@ def test_peak_memory_is_that_of_the_values_alive_together(launches, groups):
     launches.clear()
     for given, want in zip(inputs, expected, strict=True):
         torch.testing.assert_close(compiled(given, w), want, rtol=0.02, atol=0.02)
-    assert launches
+    assert replayed(launches)
     # A block's input, and the two ends of a convolution. The arena lasts for the whole run, so the
     # first input is one more where the others are not in it.
     bound = (3.5 if groups == 1 else 4.5) * x.nbytes

@@ -1,6 +1,7 @@
 """Capturing torch's library calls: the stream that they are queued on, and the memory they get."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ CAPTURING = threading.RLock()
 
 _SYNCHRONIZERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")
 _UNTIMED = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+
+def has_pools() -> bool:
+    """Only torch's own caching allocator has, and without them nothing is recorded."""
+    is_caching = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+    return is_caching and torch.cuda.get_allocator_backend() == "native"
 
 
 class MemoryPool:

@@ -73,8 +73,11 @@ class PlanTrials:
     def _time(self, runs: Sequence["_Rehearsal"]) -> list[list[float]]:
         if not self._on_gpu:
             return time_in_turns([run.run for run in runs], _ROUNDS)
-        from torch_mlc.runtime.capture import CAPTURING, MemoryPool, recorder_for
+        from torch_mlc.runtime.capture import CAPTURING, MemoryPool, has_pools, recorder_for
 
+        head_start = partial(torch.cuda._sleep, _HEAD_START_CYCLES)
+        if not has_pools():
+            return time_in_turns([run.run for run in runs], _ROUNDS, head_start)
         stream = torch.cuda.current_stream().cuda_stream
         recorder, pool = recorder_for(self._device, stream), MemoryPool(self._device.index)
         launches: list[Callable[[], object]] = []
@@ -87,7 +90,7 @@ class PlanTrials:
                 launches.append(partial(graph.launch, stream))
         for launch in launches:
             launch()  # The first launch uploads the graph.
-        return time_in_turns(launches, _ROUNDS, partial(torch.cuda._sleep, _HEAD_START_CYCLES))
+        return time_in_turns(launches, _ROUNDS, head_start)
 
 
 def clear_gains(times: Sequence[Sequence[float]]) -> list[int]:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import os
 import threading
 import warnings
 import weakref
@@ -15,7 +14,7 @@ import torch
 
 from torch_mlc.library_functions import reasons_not_captured
 from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
-from torch_mlc.runtime.capture import CAPTURING, MemoryPool, recorder_for
+from torch_mlc.runtime.capture import CAPTURING, MemoryPool, has_pools, recorder_for
 from torch_mlc.runtime.cuda_driver import enter_context
 from torch_mlc.runtime.library_settings import setting_readers
 from torch_mlc.runtime.program import Arena, Program
@@ -51,8 +50,7 @@ class Replayer:
         self.pays = (
             program.plan.may_replay
             and (launches > 2 or _captured_calls(program.plan) > 0)
-            and torch.cuda.get_allocator_backend() == "native"  # Only that one has pools.
-            and os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+            and has_pools()
         )
 
     def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
