@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import time
 
 import pytest
 import torch
@@ -151,21 +152,14 @@ def test_torchs_modes_are_accepted(host, mode):
     host.check(model, *examples(), compiled=torch.compile(model, backend="mlc", mode=mode))
 
 
-class Remembers(nn.Module):
-    def forward(self, x):
-        self.last = x + 1
-        return x
-
-
 @pytest.mark.parametrize(
     "function, message",
     [
         (lambda x: x if x.sum() > 0 else -x, "branches on a tensor's value"),
-        (lambda x: (x, object()), "returns a object"),
-        (Remembers(), "assigns a tensor to its attribute 'last'"),
-        (lambda x: x.unsqueeze_(0), "changes an argument's shape"),
+        (lambda x: x * time.monotonic(), r"test_api.py:\d+: .*monotonic"),
+        (lambda x: x.unsqueeze_(0), "inplace view on a graph input"),
     ],
-    ids=["branch", "result", "attribute", "shape"],
+    ids=["branch", "untraceable", "shape"],
 )
 def test_what_is_not_one_graph_points_to_torch_compile(function, message):
     with pytest.raises(torch_mlc.CompileError, match=rf"{message}.*torch\.compile"):

@@ -66,6 +66,7 @@ def test_the_threads_are_those_of_eager(compiled):
 
     def busy_threads(count):
         torch.set_num_threads(count)
+        compiled(x)  # Dynamo traces again for each count.
         x.sin()
         time.sleep(0.05)  # Idle threads spin for a while.
         before = seconds_by_thread()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import namedtuple
@@ -269,15 +270,83 @@ def test_an_op_that_only_a_cpu_has_is_not_saved_for_a_gpu(path):
     assert "mkldnn" not in json.dumps(container.read(path)[0])
 
 
+class Counter(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def test_the_model_is_saved_as_it_is_then(path):
+    model, x = nn.Sequential(nn.LeakyReLU(0.1)), -torch.ones(3)
+    compiled = torch_mlc.compile(model, (x,))
+    model[0].negative_slope = 0.5
+    model.append(nn.Linear(3, 2)).register_forward_hook(lambda module, given, result: -result)
+    compiled.save(path)
+    torch.testing.assert_close(torch_mlc.load(path)(x), model(x))
+
+
+def test_arguments_may_be_unused_or_returned_and_so_may_state(path):
+    def function(unused, x, y):
+        return y * 2, x, table
+
+    table, given = torch.randn(3), [torch.randn(n) for n in (2, 3, 4)]
+    loaded = reloaded(path, function, *map(torch.zeros_like, given))
+    torch.testing.assert_close(loaded(*given), function(*given))
+    assert loaded(*given)[1] is given[1]
+
+
+@pytest.mark.parametrize(
+    "example",
+    [torch.arange(3).expand(2, 3), torch.arange(4).unfold(0, 3, 1)],
+    ids=["expanded", "overlapping"],
+)
+def test_an_example_whose_elements_share_memory(path, example):
+    loaded, x = reloaded(path, lambda x: x * 10, example), torch.arange(6).view(2, 3)
+    assert loaded(x).equal(x * 10) and loaded(example).equal(example * 10)
+
+
+def test_a_file_of_version_1_with_an_expanded_example():
+    """Its plan reads one row. It is `x * 10`, saved for `torch.arange(3).expand(2, 3)`."""
+    loaded = torch_mlc.load(Path(__file__).parents[1] / "Inputs" / "version-1-expanded.mlc")
+    assert loaded(torch.tensor([[1, 5, 2]] * 2)).tolist() == [[10, 50, 20]] * 2
+    with pytest.raises(ValueError, match=r"'x': .* whose elements shared memory"):
+        loaded(torch.arange(6).view(2, 3))
+
+
+def test_autograd_learns_of_a_write(path):
+    loaded = reloaded(path, lambda x: x.mul_(2).sum(), torch.ones(2))
+    x, weight = torch.ones(2), torch.ones(2, requires_grad=True)
+    loss = (weight * x).sum()
+    loaded(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_an_order_or_strides_that_the_model_depends_on_are_checked(path):
+    x, y = torch.zeros(2, 2), torch.ones(2, 2)
+    loaded = reloaded(path, lambda parts: torch.cat([*parts.values()]), {"a": x, "b": y})
+    with pytest.raises(TypeError, match="saved for the order 'a', 'b'"):
+        loaded({"b": y, "a": x})
+    loaded = reloaded(path, lambda parts: parts["a"] - parts["b"], {"a": x, "b": y})
+    assert loaded({"b": y, "a": x}).equal(-y)
+    # Of a transposed argument this would be a copy, and the argument would stay as it was.
+    loaded = reloaded(path, lambda x: x.flatten().add_(1) * 2, x)
+    with pytest.raises(ValueError, match="depends on its strides"):
+        loaded(y.T)
+
+
 def test_what_cannot_be_saved(path):
-    x, model = torch.ones(2, 2), nn.Linear(2, 2)
-    changed = torch_mlc.compile(model, (x,))
-    model.half()
+    x, wide = torch.ones(2, 2), torch.ones(2, dtype=torch.complex128)
     branches = torch_mlc.compile(
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), (x,)
     )
     for compiled, message in (
-        (changed, "has changed in more than its weights"),
+        (torch_mlc.compile(Counter(), (x,)), r"changes model\.calls, which a file cannot do"),
+        (torch_mlc.compile(lambda xs: xs.pop() * 2, ([x],)), r"changes args\[0\]"),
+        (torch_mlc.compile(lambda x: x * random.randint(0, 9), (x,)), "Python's `random`"),
+        (torch_mlc.compile(lambda x: x * wide.real, (x,)), "'#0' is torch.complex128"),
         (branches, "cond needs Python code"),
         (torch_mlc.compile(torch.add, (x, x)), "one tensor twice"),
         (torch_mlc.compile(torch.sin, (x,), target="sim"), "for the simulator"),

@@ -119,17 +119,6 @@ def test_an_integer_that_is_cast_to_half_precision_is_rounded(matches_eager, dty
     matches_eager(lambda x: x.to(dtype).softmax(0), whole)
 
 
-def test_a_write_to_a_float64_scalar_is_not_lost():
-    def program(total, x):
-        total.add_(x.sum())
-        return total + 1
-
-    total = torch.tensor(1.5, dtype=torch.float64)
-    with pytest.warns(UserWarning, match="would lose a write"):
-        result = torch.compile(program, backend="mlc")(total, torch.ones(3))
-    assert (total.item(), result.item()) == (4.5, 5.5)
-
-
 def test_attention_on_the_cpu_keeps_its_weights_in_f32():
     def program(query, key, value):
         return torch.nn.functional.scaled_dot_product_attention(query, key, value)

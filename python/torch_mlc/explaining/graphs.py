@@ -11,10 +11,13 @@ import torch
 from torch import fx
 
 from torch_mlc.errors import CompileError
+from torch_mlc.frontend.capture import same_random_numbers
+from torch_mlc.frontend.capture_errors import refuse_unsuited_modules
 from torch_mlc.frontend.control_flow import Subgraph
 from torch_mlc.frontend.functionalize import Functionalized, functionalize
+from torch_mlc.frontend.guards import tighten_guards
+from torch_mlc.frontend.reachable import restoring
 from torch_mlc.frontend.specialization import Specialization
-from torch_mlc.frontend.weights import Weights
 from torch_mlc.options import Options
 from torch_mlc.report import GraphBreakReport, Report, report_of
 from torch_mlc.runtime.accuracy import duplicate
@@ -67,24 +70,23 @@ def graphs_under_dynamo(
     profile: bool,
 ) -> list[Graph | GraphBreakReport]:
     """Only running a model shows which graphs follow a break. It runs in eager, on copies of the
-    arguments, and its buffers and the random state are put back."""
-    buffers = [t for t in Weights(model).read() if not isinstance(t, torch.nn.Parameter)]
-    saved, (args, kwargs) = [tensor.clone() for tensor in buffers], duplicate(call)
+    arguments, and all that it can reach is put back, with the random state."""
+    refuse_unsuited_modules(model)
+    args, kwargs = duplicate(call)
     found: list[Graph | GraphBreakReport] = []
     _FOUND.set(found)
     try:
-        with torch.no_grad(), torch.random.fork_rng():
+        with torch.no_grad(), torch.random.fork_rng(), same_random_numbers(), restoring(model):
             torch.compile(model, backend=_backend(options, profile))(*args, **kwargs)
     finally:
         _FOUND.set([])
-        for tensor, old in zip(buffers, saved, strict=True):
-            tensor.data.copy_(old)
     return found
 
 
 @cache  # Dynamo traces again for each new backend, and only so many times.
 def _backend(options: Options, profile: bool) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        tighten_guards()
         end: Any = module.compile_subgraph_reason
         eager = fx.GraphModule(module, copy.deepcopy(module.graph))
         program = functionalize(module, inputs, options)

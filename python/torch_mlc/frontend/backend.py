@@ -5,17 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import fx
 from torch._guards import TracingContext
 
 from torch_mlc.driver.build import start_early
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.aliasing import SharedStorage
-from torch_mlc.frontend.functionalize import functionalize
+from torch_mlc.frontend.dynamo_fixes import fix_dynamo
+from torch_mlc.frontend.functionalize import Functionalized, functionalize
+from torch_mlc.frontend.guards import tighten_guards
 from torch_mlc.frontend.list_arguments import compile_with_lists_unpacked
 from torch_mlc.frontend.merged_arguments import OverlapError
 from torch_mlc.options import Options, parse_options
+
+fix_dynamo()  # `torch.compile` imports a backend before it traces anything.
 
 
 def mlc_backend(
@@ -31,30 +34,33 @@ def mlc_backend(
     if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
         backend = partial(mlc_backend, mode=mode, options=options)
         return compile_with_lists_unpacked(gm, example_inputs, backend)
+    tighten_guards()
     _keep_traced_strides_between_buckets()
-    if any(map(_would_be_dropped, gm.graph.nodes)):
-        _leave_to_pytorch("tracing would lose a write to a float64 scalar on the CPU", chosen)
-        return gm
     try:
         program = functionalize(gm, example_inputs, chosen)
     except OverlapError as error:
         _leave_to_pytorch(str(error), chosen)
         return gm
+
+    def in_pytorch(*arguments: Any) -> Any:
+        reason = "a mutated argument overlaps the others differently than when it was traced"
+        _leave_to_pytorch(reason, chosen)
+        return gm(*arguments)
+
+    return callable_of(program, example_inputs, in_pytorch)
+
+
+def callable_of(
+    program: Functionalized, examples: Sequence[Any], otherwise: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A call goes to `otherwise` if its mutated arguments do not overlap as the examples do."""
     if program.is_bare:
         forward = program.forward
         return lambda *arguments: forward(list(arguments))
     if not program.mutated:
         return program.run
-    storage = SharedStorage(example_inputs, program.mutated)
-
-    def run(*arguments: Any) -> Any:
-        if storage.is_as_traced(arguments):
-            return program.run(*arguments)
-        reason = "a mutated argument overlaps the others differently than when it was traced"
-        _leave_to_pytorch(reason, chosen)
-        return gm(*arguments)
-
-    return run
+    storage, run = SharedStorage(examples, program.mutated), program.run
+    return lambda *arguments: (run if storage.is_as_traced(arguments) else otherwise)(*arguments)
 
 
 def _keep_traced_strides_between_buckets() -> None:
@@ -63,24 +69,6 @@ def _keep_traced_strides_between_buckets() -> None:
     are eager's, so it need not make that call, and the first one is the user's."""
     if (context := TracingContext.try_get()) and context.fakify_first_call:
         context.fakify_first_call, context.ddp_optimizer_ctx = False, None
-
-
-def _would_be_dropped(node: fx.Node) -> bool:
-    """Dynamo takes such a tensor for a Python float. Once AOTAutograd has found that it is none,
-    Dynamo starts again, and removes each op that gives the tensor and has no other use."""
-    memo = getattr(node.meta.get("example_value"), "item_memo", None)
-    is_unused = all(user.target == "item" for user in node.users)
-    return (
-        node.op != "placeholder"
-        and is_unused
-        and isinstance(memo, torch.SymFloat)
-        and _is_argument(node)
-    )
-
-
-def _is_argument(node: fx.Node) -> bool:
-    arguments = node.graph.find_nodes(op="placeholder")
-    return any(each.meta.get("example_value") is node.meta["example_value"] for each in arguments)
 
 
 def _leave_to_pytorch(reason: str, options: Options) -> None:

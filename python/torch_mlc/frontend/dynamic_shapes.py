@@ -1,16 +1,16 @@
 """The `dynamic_shapes` option: which of the examples' sizes may change, and within what."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import CodeType, SimpleNamespace
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo.source import LocalSource
+from torch import fx
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 from torch_mlc.errors import CompileError
+from torch_mlc.frontend.metadata import is_plain_tensor
 
 Dims = dict[int, Any]
 """For each axis that may change, its `torch.export.Dim`."""
@@ -104,39 +104,59 @@ def limits_of(dim: Any) -> tuple[int | None, int | None]:
     return low, high
 
 
-def for_export(dims: Dims, tensor: torch.Tensor) -> Dims | None:
-    """Whatever tracing assumes of a size is a guard, and so no error. It takes 0 and 1 as fixed."""
-    highs = {axis: limits_of(dim)[1] for axis, dim in dims.items() if tensor.shape[axis] > 1}
-    return {axis: Dim.AUTO(max=high) for axis, high in highs.items()} or None
+@contextmanager
+def marked_dynamic(tensors: Sequence[torch.Tensor], dims: Sequence[Dims]) -> Iterator[None]:
+    """Dynamo's marks are attributes of the tensors, so they are taken off again. With these weak
+    ones, whatever tracing assumes of a size is a guard, and no error."""
+    marked = [(t, own, dict(vars(t))) for t, own in zip(tensors, dims, strict=False) if own]
+    try:
+        for tensor, own, _ in marked:
+            torch._dynamo.maybe_mark_dynamic(tensor, [*own])
+        yield
+    finally:
+        for tensor, _, attributes in marked:
+            tensor.__dict__ = attributes
 
 
-class ShapeGuards:
-    """What tracing assumed of the sizes and strides of some of its arguments, which are given as
-    `fakes` by their positions among the `examples`."""
+def bound_sizes(
+    graph: fx.Graph, inputs: Sequence[Any], tensors: Sequence[torch.Tensor], dims: Sequence[Dims]
+) -> None:
+    """Tells tracing the greatest size of each `Dim`. `inputs` are those of Dynamo's graph."""
+    nodes = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
+    for tensor, own in zip(tensors, dims, strict=False):
+        for axis, dim in own.items():
+            size, high = nodes[id(tensor)].meta["example_value"].shape[axis], limits_of(dim)[1]
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and high is not None:
+                size.node.shape_env.constrain_symbol_range(size.node.expr, 0, high)
 
-    def __init__(self, mode: Any, fakes: Mapping[int, Any], examples: Sequence[Any]) -> None:
-        self._known, self._fakes = mode.shape_env, fakes
-        self._offsets = {n: examples[n].storage_offset() for n in fakes}
-        self._tests: list[tuple[str, CodeType]] = []
 
-    def expressions(self) -> list[Any]:
-        """As sympy's."""
-        return [guard.expr for guard in self._known.guards]
+def drop_sizes(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Dynamo passes each symbolic size as an argument too. Has the graph read it from its tensor,
+    so that a plan takes tensors alone. Gives the inputs that are left, which Dynamo then passes."""
+    graph, arguments = module.graph, module.graph.find_nodes(op="placeholder")
+    examples = {node: node.meta["example_value"] for node in arguments}
+    places = {
+        size.node.expr: (method, (node, *axis))
+        for node, tensor in reversed(examples.items())
+        if is_plain_tensor(tensor)
+        for method, axis, size in _sizes_of(tensor)
+        if isinstance(size, torch.SymInt)
+    }
+    sizes = [
+        n for n, x in examples.items() if isinstance(x, torch.SymInt) and x.node.expr in places
+    ]
+    for node in sizes:
+        with graph.inserting_after(arguments[-1]):
+            size = graph.call_method(*places[examples[node].node.expr])
+        size.meta["example_value"] = examples[node]
+        node.replace_all_uses_with(size)
+    for node in sizes:
+        graph.erase_node(node)
+    module.recompile()
+    return [item for item, node in zip(inputs, arguments, strict=True) if node not in sizes]
 
-    def objection(self, tensors: Sequence[torch.Tensor]) -> str | None:
-        """A test that fails, in which `L['3']` is the argument at position 3."""
-        if not self._fakes:
-            return None
-        if not self._tests:
-            fakes, names = [*self._fakes.values()], [LocalSource(str(n)) for n in self._fakes]
-            tests = self._known.produce_guards(fakes, names, ignore_static=False)
-            self._tests = [(test, compile(test, "<guard>", "eval")) for test in tests]
-        # A compiled graph takes a tensor wherever it starts.
-        stand_ins = {
-            str(n): SimpleNamespace(
-                size=tensors[n].size, stride=tensors[n].stride, storage_offset=lambda at=offset: at
-            )
-            for n, offset in self._offsets.items()
-        }
-        scope = {**SYMPY_INTERP, "L": stand_ins}
-        return next((text for text, code in self._tests if not eval(code, scope)), None)
+
+def _sizes_of(tensor: torch.Tensor) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+    yield "storage_offset", (), tensor.storage_offset()
+    for method in ("stride", "size"):
+        yield from ((method, (axis,), n) for axis, n in enumerate(getattr(tensor, method)()))

@@ -3,17 +3,18 @@
 import hashlib
 import platform
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.arguments import Arguments
-from torch_mlc.frontend.export import Exported
+from torch_mlc.frontend.capture import Call, Capture
+from torch_mlc.frontend.reachable import reachable
 from torch_mlc.frontend.size_formulas import computed
 from torch_mlc.frontend.specialization import Variant
 from torch_mlc.plan import LibraryCall
@@ -24,39 +25,91 @@ from torch_mlc.saved.trees import Numbered, write_tree
 from torch_mlc.targets.description import PORTABLE_GPU, Target
 
 _CPU = "Linux on x86_64"
+_HOST_NUMBER = "a number that the host works out at each call cannot be saved"
 
 
 @dataclass(frozen=True)
 class Saveable:
-    """`weights` follow the inputs among the trace's arguments, and `names` has some by their id.
-    `values` are the examples' arguments that are no tensors."""
+    """`given` are the graph's arguments. `result` is the model's, with a `Numbered` for each of the
+    graph's results, and after those for each of the arguments that are `passed_through`."""
 
-    exported: Exported
+    capture: Capture
+    call: Call
     arguments: Arguments
-    values: Sequence[Any]
-    weights: Sequence[Tensor]
-    names: Mapping[int, str]
+    given: Sequence[Any]
+    result: Any
+    passed_through: Sequence[int]
+    returned_state: Sequence[Tensor]
+    """The tensors that the model returns, and that the graph neither takes nor gives."""
+
+    @staticmethod
+    def of(capture: Capture, call: Call, arguments: Arguments) -> "Saveable":
+        if arguments.repeats_a_tensor:
+            raise CompileError("a model that was given one tensor twice cannot be saved")
+        if arguments.has_changing_numbers:
+            raise CompileError("a model with an int in dynamic_shapes cannot be saved")
+        if capture.effects:
+            raise CompileError(
+                f"the model {capture.effects[0]}, which a file cannot do without Python: keep "
+                "state in tensors that are updated in place"
+            )
+        given, count = capture.graph_arguments(call), capture.result_count
+        slots, passed, missing = {id(x): n for n, x in enumerate(given)}, list[int](), []
+
+        def numbered(tensor: Tensor) -> Numbered:
+            if id(tensor) in slots:
+                passed.append(slots[id(tensor)])
+            else:
+                missing.append(tensor)
+            return Numbered(count + len(passed) - 1)
+
+        try:
+            result = capture.with_graph(lambda *_: [*map(Numbered, range(count))])(*call)
+        except (AttributeError, TypeError) as error:
+            message = "a result that Python derives from a tensor, such as an array,"
+            raise CompileError(f"{message} cannot be saved") from error
+        tree = write_tree(result, "the result", is_argument=False, number=numbered)
+        return Saveable(capture, call, arguments, given, tree, passed, missing)
 
 
 def save(model: Saveable, path: Path) -> None:
-    program, count = model.exported.program, len(model.arguments.input_names)
-    variant = program.forward.first_variant()
-    first, constants = variant.specializations[0], len(model.exported.constants)
+    program, names = model.capture.program, model.arguments.input_names
+    first = program.forward.specialize(model.given if program.keeps_arguments else [])
     if first.target.simulated:
         raise CompileError("a model for the simulator cannot be saved")
-    if not program.keeps_arguments or len(first.plan.results) != model.exported.result_count:
+    if not program.keeps_arguments or len(first.plan.results) != model.capture.result_count:
         raise CompileError("a model whose tensors overlap, or are of a subclass, cannot be saved")
-    variants = [variant, *([program.forward.first_variant(PORTABLE_GPU)] * first.target.is_gpu)]
-    writer, results = _Writer(model), [*map(Numbered, range(len(first.plan.results)))]
-    examples = model.arguments.by_name([*map(Numbered, range(count))], model.values)
+    variants = [program.forward.first_variant()]
+    variants += [program.forward.first_variant(PORTABLE_GPU)] if first.target.is_gpu else []
+    writer = _Writer(model)
+    examples = model.arguments.by_name(*model.call[2:], map(Numbered, range(len(names))))
     description = {
         "parameters": [[p.name, p.kind.name] for p in model.arguments.parameters],
-        "arguments": write_tree(examples, "an argument", is_argument=True),
-        "mutated": [n - constants for n in program.mutated if 0 <= n - constants < count],
-        "results": write_tree(model.exported.rebuild(results), "the result", is_argument=False),
+        "arguments": _with_key_order(write_tree(examples, "an argument", is_argument=True), model),
+        "mutated": writer.input_numbers(program.mutated),
+        "exact_strides": writer.input_numbers(model.capture.by_strides),
+        "results": model.result,
         "builds": [*map(writer.build, variants)],
     }
     container.write(path, description, writer.tensors)
+
+
+def _with_key_order(tree: Any, model: Saveable) -> Any:
+    """Marks the dicts among the arguments as ordered, if the model may go through any in order.
+    Dynamo cannot tell that of `**kwargs`, which it copies."""
+    is_iterated = any(re.match(r"L\['(kw)?args'\].", name) for name in model.capture.ordered)
+    keywords = [p.name for p in model.arguments.parameters if p.kind is p.VAR_KEYWORD]
+
+    def mark(node: Any, is_ordered: bool) -> None:
+        if is_ordered and "dict" in node:
+            node["ordered"] = True
+        parts = [part for _, part in node.get("dict", ())] + node.get("tuple", node.get("list", []))
+        for part in parts:
+            mark(part, is_iterated)
+
+    for name, part in tree["dict"]:
+        mark(part, is_iterated or name in keywords)
+    return tree
 
 
 def _check_call(call: LibraryCall, is_cross: bool) -> None:
@@ -77,26 +130,39 @@ class _Writer:
     def __init__(self, model: Saveable) -> None:
         self._model, self._keys = model, dict[int, str]()
         self.tensors: dict[str, Tensor] = {}
+        inputs = model.call.tensors[: len(model.arguments.input_names)]
+        self.inputs = {id(tensor): number for number, tensor in enumerate(inputs)}
+        root = next((x for x in reachable(model.call.model) if isinstance(x, nn.Module)), None)
+        named = [*root.named_parameters(), *root.named_buffers()] if root is not None else []
+        self._names = {id(tensor): name for name, tensor in named}
+
+    def input_numbers(self, slots: Iterable[int]) -> list[int]:
+        given = (id(self._model.given[slot]) for slot in sorted(slots))
+        return [self.inputs[key] for key in given if key in self.inputs]
 
     def build(self, variant: Variant) -> dict[str, Any]:
         model, first = self._model, variant.specializations[0]
-        inputs = [*map(Numbered, range(len(model.arguments.input_names)))]
-        given = [*model.exported.constants, *inputs, *model.weights, *first.extras]
         for call in (step for step in first.plan.steps if isinstance(step, LibraryCall)):
             _check_call(call, is_cross=first.target.is_gpu and first.device.type == "cpu")
         for number in range(first.plan.size_count):
             first.plan.size_source(number)
-        specs = first.plan.arguments[len(model.exported.constants) :]
-        for name, spec in zip(model.arguments.input_names, specs, strict=False):
-            if spec is None:
+        used = {*first.plan.results, *(slot for step in first.plan.steps for slot in step.operands)}
+        for slot, item in enumerate(model.given):
+            if id(item) in self.inputs and first.plan.arguments[slot] is None:
+                name = model.arguments.input_names[self.inputs[id(item)]]
                 raise CompileError(f"kernels cannot read {name!r}, so the model cannot be saved")
-        classes = zip(variant.classes.amounts, variant.specializations, strict=True)
+            if not isinstance(item, Tensor) and slot in used:
+                raise CompileError(_HOST_NUMBER)
+        given = [item if isinstance(item, Tensor) else None for item in model.given] + first.extras
+        plans = [each.plan for each in variant.specializations]
+        plans = [replace(plan, results=(*plan.results, *model.passed_through)) for plan in plans]
+        classes = zip(variant.classes.amounts, plans, strict=True)
         return {
             **self._machine(first.target),
             "arguments": [self._argument(item, first.device) for item in given],
             "guards": self._guards(variant),
             "work": write_size(variant.classes.work),
-            "classes": [{"amount": n, "plan": write_plan(s.plan, self._keep)} for n, s in classes],
+            "classes": [{"amount": n, "plan": write_plan(p, self._keep)} for n, p in classes],
         }
 
     def _machine(self, target: Target) -> dict[str, Any]:
@@ -118,16 +184,16 @@ class _Writer:
         }
 
     def _argument(self, item: Any, device: torch.device) -> Any:
-        if isinstance(item, Numbered):
-            return {"input": item.number}
+        if id(item) in self.inputs:
+            return {"input": self.inputs[id(item)]}
         if not isinstance(item, Tensor):
             if not isinstance(item, bool | int | float | str | None):
-                raise CompileError("a number that the host works out at each call cannot be saved")
+                raise CompileError(_HOST_NUMBER)
             return write_tree(item, "a constant", is_argument=False)
         if item.layout != torch.strided or item.is_quantized:
             raise CompileError(f"a weight that is {item.layout} or quantized cannot be saved")
         if id(item) not in self._keys:
-            name = self._model.names.get(id(item), "")
+            name = self._names.get(id(item), "")
             self._keys[id(item)] = (
                 name if name and name not in self.tensors else f"#{len(self._keys)}"
             )
@@ -137,7 +203,7 @@ class _Writer:
     def _guards(self, variant: Variant) -> list[Any]:
         """Tracing's own, in terms of the plan's sizes, and those of the decompositions."""
         assumed = variant.assumptions
-        for guard in self._model.exported.guards.expressions():
+        for guard in (guard.expr for guard in self._model.capture.shape_env.guards):
             is_of_sizes = not guard.free_symbols.isdisjoint(assumed.sizes)
             if is_of_sizes and computed(guard, assumed.sizes) is None:
                 raise CompileError(f"the model relies on {guard}, which a file cannot check")

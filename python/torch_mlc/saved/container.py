@@ -14,13 +14,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from torch_mlc.errors import LoadError
+from torch_mlc.errors import CompileError, LoadError
 
 FORMAT, VERSION = "torch-mlc", 1
 
 
 def write(path: Path, description: Any, tensors: Mapping[str, Tensor]) -> None:
     """The file is whole or as it was, whatever happens."""
+    for dtype, name in {tensor.dtype: name for name, tensor in tensors.items()}.items():
+        try:
+            safetensors.torch.save({name: torch.empty(0, dtype=dtype, device="cpu")})
+        except (KeyError, safetensors.SafetensorError):
+            raise CompileError(f"the weight {name!r} is {dtype}, which safetensors lacks") from None
     # Copies, since safetensors takes no tensors that share memory.
     dense = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

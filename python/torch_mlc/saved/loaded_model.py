@@ -5,6 +5,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_mlc.errors import CompileError, LoadError
+from torch_mlc.indexing import Expr, as_expr
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.runtime import launchers
 from torch_mlc.runtime.elf import ObjectCode
@@ -58,11 +60,13 @@ class LoadedModel:
         self._guards = [(read_size(e), getattr(operator, test)) for e, test in build["guards"]]
         self._signature = inspect.Signature([*map(_parameter, description["parameters"])])
         self._tree, self._mutated = description["arguments"], description["mutated"]
+        self._exact_strides = description.get("exact_strides", ())
         self._rebuild = builder_of(description["results"])
         _check_functions(self._plans[0], device)
         specs, sources = self._plans[0].arguments, [*enumerate(build["arguments"])]
         self._input_slots = [slot for slot, source in sources if "input" in source]
         self._values = [_value(source, specs[slot], tensors, device) for slot, source in sources]
+        self._sharing = [n for n, slot in enumerate(self._input_slots) if _may_share(specs[slot])]
         load: Any = launchers.GpuLauncher
         if device.type == "cpu":
             builtins = ObjectCode(binary(build["builtins"]))
@@ -75,6 +79,14 @@ class LoadedModel:
         inputs = [*tensors_in(self._tree, self._signature.bind(*args, **kwargs).arguments, "")]
         executable = self._for_shapes(*[(n, t.shape, t.dtype, t.device) for n, t in inputs])
         self._check(inputs)
+        for numbers, check in (
+            (self._sharing, _check_sharing),
+            (self._exact_strides, _check_strides),
+        ):
+            for number in numbers:
+                check(_layout_of(executable, self._input_slots[number]), *inputs[number])
+        if self._mutated:  # Or else autograd would not notice that a saved tensor has changed.
+            torch.autograd.graph.increment_version([inputs[n][1] for n in self._mutated])
         values = self._values.copy()
         for slot, (_, tensor) in zip(self._input_slots, inputs, strict=True):
             values[slot] = tensor
@@ -130,6 +142,43 @@ def _choose(
     amount = max(work.evaluate(sizes), 1)
     gaps = [abs(math.log(amount / each)) for each in amounts]
     return executables[gaps.index(min(gaps))].at(tuple(sizes))
+
+
+def _may_share(spec: Any) -> bool:
+    """Whether two elements may lie at one address, as in a file saved with an expanded example."""
+    extent = as_expr(1)
+    for size, stride in sorted(zip(spec.shape, spec.strides, strict=True), key=_typical_stride):
+        if size.high > 1 and not (stride - extent).is_nonnegative():
+            return True
+        extent += (size - 1) * stride
+    return False
+
+
+def _typical_stride(axis: tuple[Expr, Expr]) -> int:
+    return axis[1].typical
+
+
+def _layout_of(executable: Executable, slot: int) -> TensorLayout:
+    spec = executable.plan.arguments[slot]
+    assert spec is not None
+    return TensorLayout.of(spec, executable.sizes(()))
+
+
+def _check_strides(layout: TensorLayout, name: str, tensor: Tensor) -> None:
+    if not replace(layout, alignment=1).describes(tensor):
+        raise ValueError(
+            f"argument {name}: what the model does depends on its strides, and it was saved for "
+            f"{layout.strides}, not {tensor.stride()}"
+        )
+
+
+def _check_sharing(layout: TensorLayout, name: str, tensor: Tensor) -> None:
+    kept = layout.conform(tensor.detach(), name)
+    if not torch.isclose(kept, tensor, rtol=0, atol=0, equal_nan=True).all():
+        raise ValueError(
+            f"argument {name}: the model was saved for an example whose elements shared memory, "
+            f"with strides {kept.stride()}, and these values do not repeat so: save it again"
+        )
 
 
 def _parameter(entry: Sequence[Any]) -> inspect.Parameter:

@@ -19,12 +19,20 @@ class Numbered:
     number: int
 
 
-def write_tree(item: Any, name: str, is_argument: bool) -> Any:
-    """An argument is only compared, so any value can be kept as its text."""
+def write_tree(
+    item: Any,
+    name: str,
+    is_argument: bool,
+    number: Callable[[torch.Tensor], Numbered] | None = None,
+) -> Any:
+    """An argument is only compared, so any value can be kept as its text. `number` gives what
+    stands for a real tensor."""
 
     def inner(part: Any) -> Any:
-        return write_tree(part, name, is_argument)
+        return write_tree(part, name, is_argument, number)
 
+    if number and isinstance(item, torch.Tensor):
+        item = number(item)
     if isinstance(item, Numbered):
         return {"tensor": item.number}
     if isinstance(item, Mapping) and all(type(key) in _PLAIN for key in item):
@@ -75,6 +83,9 @@ def tensors_in(tree: Any, item: Any, name: str) -> Iterator[tuple[str, torch.Ten
         if not isinstance(item, Mapping) or item.keys() != {*keys}:
             where = f"argument {name}" if name else "the arguments"
             raise TypeError(f"{where}: expected exactly {', '.join(map(repr, keys))}")
+        if tree.get("ordered") and [*item] != keys:
+            order = ", ".join(map(repr, keys))
+            raise TypeError(f"argument {name}: the model was saved for the order {order}")
         for key, part in tree["dict"]:
             yield from tensors_in(part, item[key], f"{name}[{key!r}]" if name else repr(key))
     else:
