@@ -15,6 +15,15 @@ def test_program_matches_eager(seed):
     assert finding is None, finding.report
 
 
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "kind", ["gradients", "autocast", "trained-attention", "views", "saving", "state"]
+)
+def test_program_of_each_kind_matches_eager(kind, seed):
+    finding = try_seed(seed, TARGETS, shrinks=False, only=kind)
+    assert finding is None, finding.report
+
+
 @pytest.mark.parametrize("seed", range(40, 50))
 def test_program_assembles_for_a_gpu(seed):
     finding = try_seed(seed, ["ptx"], shrinks=False)

@@ -17,8 +17,10 @@ import torch
 
 from .campaign import Finding, prepare_process, try_seed
 from .check import DEVICES
+from .generator import KINDS
 
 _PROGRESS_EVERY = 100
+_PLAIN_KINDS = (None, "any", "products", "attention")
 _MATCHED, _FAILED, _UPSTREAM = "matched", "failed", "failed in PyTorch's tracing"
 
 
@@ -39,7 +41,7 @@ def _parse() -> argparse.Namespace:
     add("--count", type=_positive, default=100, help="programs to try (default: 100)")
     add("--jobs", type=_positive, default=1, help="processes (default: 1)")
     add("--targets", nargs="+", choices=DEVICES, default=["cpu", "sim"])
-    add("--only", choices=["products", "attention"], help="programs with such a generated kernel")
+    add("--only", choices=KINDS, help="one kind of program (default: a mixture)")
     add("--dynamic", action="store_true", help="compile with dynamic=True; call at several sizes")
     add("--no-shrink", action="store_true", help="print a failing program as it was generated")
     options = parser.parse_args()
@@ -47,6 +49,8 @@ def _parse() -> argparse.Namespace:
         parser.error("the target cuda needs a GPU, and torch finds none")
     if options.dynamic and "ptx" in options.targets:
         parser.error("--dynamic calls each program, and the target ptx only compiles")
+    if (options.dynamic or "ptx" in options.targets) and options.only not in _PLAIN_KINDS:
+        parser.error(f"--only {options.only} takes neither --dynamic nor the target ptx")
     return options
 
 

@@ -22,7 +22,7 @@ def attention(draft: Draft) -> None:
     width = head if draft.chance(0.8) else rng.choice(_HEADS)
     if batch * heads * group * max(rows, 16) * keys * (head + width) > _MOST_PRODUCTS:
         raise Unusable("it would take too long to simulate")
-    is_masked, is_written_out = draft.chance(0.7), draft.chance(0.65)
+    is_masked, is_written_out = draft.chance(0.7), draft.chance(0.65 - 0.25 * draft.is_trained)
     # What a mask hides is not looked at, and libraries differ over infinite scores and values.
     is_plain = is_masked or not is_written_out
     query = _heads(draft, [batch, heads * group, rows, head], dtype, is_plain)
@@ -53,7 +53,18 @@ def _heads(draft: Draft, shape: list[int], dtype: torch.dtype, is_plain: bool) -
 
 
 def _visible(draft: Draft, query: str, keys: int) -> str:
-    """A mask of bools. Some hide whole rows."""
+    """A mask of bools. Some hide whole rows, and in training some are written to."""
+    if not (draft.is_trained and draft.chance(0.5)):
+        return _mask(draft, query, keys)
+    rows = draft[query].shape[2]
+    mask = draft.add(f"{query}.new_ones({rows}, {keys}, dtype=torch.bool).tril()")
+    if (through := draft.rng.choice(("", ".data", ".data", None))) is not None:
+        first = f"torch.arange({keys}, device={query}.device) < {draft.rng.randint(2, 9)}"
+        draft.add(f"{mask}{through}.masked_fill_({first}, True)")
+    return mask
+
+
+def _mask(draft: Draft, query: str, keys: int) -> str:
     rng, (batch, _, rows, _) = draft.rng, draft[query].shape
     row, key = (f"torch.arange({n}, device={query}.device)" for n in (rows, keys))
     gap, ones = f"({row}[:, None] - {key})", f"{query}.new_ones({rows}, {keys})"

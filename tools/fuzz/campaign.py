@@ -12,8 +12,10 @@ from dataclasses import dataclass
 
 import torch
 
+from . import state
 from .check import DEVICES, MISMATCH, TRACER, Failure, check
-from .generator import generate
+from .generator import generate, kind_of, reference_for
+from .gradients import Gradients
 from .program import Program
 from .reference import Reference, Unusable
 from .shrink import shrink
@@ -49,14 +51,18 @@ def try_seed(
 ) -> Finding | None:
     # Eager on a CPU has no TF32, and on a GPU it leaves that out for some shapes.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        program, references = generate(seed, [DEVICES[name] for name in targets], only, is_dynamic)
+        kind = only or ("any" if is_dynamic or "ptx" in targets else kind_of(seed))
+        if kind == "state":
+            report = state.failure(seed, targets, shrinks)
+            return Finding(report, is_upstream=False) if report else None
+        program, references = generate(seed, [DEVICES[name] for name in targets], kind, is_dynamic)
         return _finding(seed, program, references, targets, shrinks)
 
 
 def _finding(
     seed: int,
     program: Program,
-    references: Mapping[str, Reference],
+    references: Mapping[str, Reference | Gradients],
     targets: Sequence[str],
     shrinks: bool,
 ) -> Finding | None:
@@ -95,7 +101,7 @@ def _shrunk(
 
     def still_fails(candidate: Program) -> bool:
         try:
-            found = check(candidate, Reference(candidate, device), target)
+            found = check(candidate, reference_for(candidate, device), target)
         except Unusable:
             return False
         if found and found.kind == failure.kind:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -17,8 +18,10 @@ from torch_mlc.library_functions import ATTENTION, PRODUCTS
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
 
+from .gradients import Gradients
 from .program import Program
 from .reference import Reference
+from .saving import check_saved
 from .schedules import rescheduled
 from .tracer import tracing_backend
 
@@ -38,12 +41,12 @@ class Failure:
     message: str
 
 
-def check(program: Program, reference: Reference, target: str) -> Failure | None:
+def check(program: Program, reference: Reference | Gradients, target: str) -> Failure | None:
     arguments, problem, call = reference.fresh_arguments(), None, ""
     with (
         _planning_for(program),
         _allowing_other_calls(),
-        torch.no_grad(),
+        torch.set_grad_enabled(bool(program.differentiated)),
         warnings.catch_warnings(),
     ):
         # The compiler's way around a fault of its own with symbolic sizes.
@@ -54,6 +57,13 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
                     program.function(), [*arguments.values()], **_options(program, target)
                 )
                 return None
+            if program.is_saved and target in ("cpu", "cuda"):
+                assert isinstance(reference, Reference)
+                problem = check_saved(program, reference, _options(program, target))
+                return Failure(MISMATCH, problem) if problem else None
+            if isinstance(reference, Gradients):
+                problem = reference.judge(partial(_compile, program, target=target))
+                return Failure(MISMATCH, problem) if problem else None
             compiled = _compile(program, [*arguments.values()], target)
             for number, expected in enumerate((reference, *reference.later), 1):
                 call = f"in call {number}: " if reference.later else ""
@@ -66,7 +76,7 @@ def check(program: Program, reference: Reference, target: str) -> Failure | None
 
 
 def _planning_for(program: Program) -> AbstractContextManager[Any]:
-    """Only programs that go through Dynamo use the workers too. The rest are quicker without."""
+    """Only programs for `torch.compile` use the workers too. The rest are quicker without."""
 
     def plans(sources: Sequence[bytes], target: Target) -> list[Plan]:
         if program.schedule_seed is not None:

@@ -24,14 +24,16 @@ _MEDIUM, _LONG = (40, 63, 64, 72, 97, 128, 130, 201), (50257, 65536, 100003, 131
 
 
 class Draft:
-    def __init__(self, rng: random.Random, is_dynamic: bool = False) -> None:
-        self.rng, self.is_dynamic = rng, is_dynamic
+    def __init__(
+        self, rng: random.Random, is_dynamic: bool = False, is_trained: bool = False
+    ) -> None:
+        self.rng, self.is_dynamic, self.is_trained = rng, is_dynamic, is_trained
         self._written: Callable[[int], str] = marked if is_dynamic else str
         self.inputs: list[Statement] = []
         self.body: list[Statement] = []
         self.known: dict[str, Tensor] = {}
         self.main_dtype = rng.choice(ANY)
-        self._has_special_values = rng.random() < 0.3
+        self._has_special_values = rng.random() < 0.3 and not is_trained
 
     def __getitem__(self, name: str) -> Tensor:
         return self.known[name]

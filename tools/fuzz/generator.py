@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from . import arithmetic, attention, movement, products, vectors
 from .draft import Draft
+from .gradients import Gradients
 from .program import Program
 from .reference import Reference, Unusable
 from .resizing import with_resizings
@@ -31,28 +34,74 @@ _WEIGHTS = {
 }
 
 
+# What a program is about, and of how many in a hundred. The first has a little of everything.
+KINDS = {
+    "any": 64,
+    "gradients": 14,
+    "autocast": 5,
+    "trained-attention": 4,
+    "views": 3,
+    "saving": 5,
+    "state": 5,
+    "products": 0,
+    "attention": 0,
+}
+_TRAINED = ("gradients", "autocast", "trained-attention")
+_OPENINGS = {
+    "attention": attention.attention,
+    "trained-attention": attention.attention,
+    "autocast": products.matmul,
+    "views": movement.view_chain,
+}
+
+
+def kind_of(seed: int) -> str:
+    return random.Random(f"kind {seed}").choices(list(KINDS), list(KINDS.values()))[0]
+
+
 def generate(
-    seed: int, devices: Sequence[str] = ("cpu",), only: str | None = None, is_dynamic: bool = False
-) -> tuple[Program, dict[str, Reference]]:
-    """The first usable program of the seed's sequence, and what it should give on each device.
-    With `only`, it has generated `"products"`, or starts with generated `"attention"`."""
+    seed: int, devices: Sequence[str] = ("cpu",), kind: str = "any", is_dynamic: bool = False
+) -> tuple[Program, dict[str, Reference | Gradients]]:
+    """The first usable program of the seed's sequence, and what it should give on each device."""
     rng = random.Random(seed)
     while True:
-        program = draw(rng, only == "attention", is_dynamic)
-        if only and not (program.has_product and program.generates_products):
+        program = draw(rng, kind, is_dynamic)
+        is_generated = program.has_product and program.generates_products
+        if kind in ("products", "attention") and not is_generated:
             continue
         with suppress(Unusable):
             if is_dynamic:
                 program = with_resizings(program, rng)
-            return program, {device: Reference(program, device) for device in set(devices)}
+            if kind in _TRAINED:
+                program = _for_training(program, rng, kind == "autocast")
+            if kind == "saving":
+                program = replace(program, is_saved=True, through_dynamo=False)
+            return program, {device: reference_for(program, device) for device in set(devices)}
 
 
-def draw(rng: random.Random, attends: bool = False, is_dynamic: bool = False) -> Program:
-    draft, length = Draft(rng, is_dynamic), rng.randint(2, 8)
+def reference_for(program: Program, device: str) -> Reference | Gradients:
+    return (Gradients if program.differentiated else Reference)(program, device)
+
+
+def _for_training(program: Program, rng: random.Random, has_autocast: bool) -> Program:
+    """Some of the outputs are left out of the loss, and some lines out of autocast."""
+    used = tuple(rng.sample(program.outputs, rng.randint(1, len(program.outputs))))
+    spares = [s.name for s in program.body if not s.is_in_place and s.name not in program.outputs]
+    outputs = (*program.outputs, *rng.sample(spares, min(len(spares), rng.randint(0, 1))))
+    program = replace(program, outputs=outputs, differentiated=used, generates_products=False)
+    if not has_autocast:
+        return program
+    share = rng.choice((0, 0.3, 1))
+    islands = frozenset(s.name for s in program.body if rng.random() < share)
+    return replace(program, autocast=rng.choice((torch.bfloat16, torch.float16)), islands=islands)
+
+
+def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Program:
+    draft, length = Draft(rng, is_dynamic, kind in _TRAINED), rng.randint(2, 8)
     draft.new(draft.shape(), draft.main_dtype)
-    while attends and not draft.body:
+    while kind in _OPENINGS and not draft.body:
         with draft.attempt():
-            attention.attention(draft)
+            _OPENINGS[kind](draft)
     while len(draft.body) < length:
         (extend,) = rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()))
         with draft.attempt():

@@ -10,6 +10,17 @@ def view(draft: Draft) -> None:
     draft.add(_view_of(draft, draft.pick()))
 
 
+def view_chain(draft: Draft) -> None:
+    """Reshapes and transposes that do not cancel, so that the index grows with each."""
+    rng, factors = draft.rng, draft.rng.choices((2, 3, 3, 5, 7, 7, 16, 32), k=5)
+    name = draft.new([math.prod(factors)], rng.choice(ANY), is_plain=True)
+    rows = [math.prod(rng.sample(factors, rng.randint(1, 2))) for _ in range(rng.randint(1, 3))]
+    for _ in range(rng.randint(1, 3)):
+        steps = (rows[step % len(rows)] for step in range(rng.randint(3, 9)))
+        name = draft.add(name + "".join(f".reshape({count}, -1).t()" for count in steps))
+        name = draft.add(name + rng.choice((".flip(0)", ".roll(1, 1)", ".clone()")))
+
+
 def aliased_argument(draft: Draft) -> None:
     name = draft.rng.choice(draft.inputs).name
     window = "".join(_slice(draft, name) for _ in range(draft.rng.randint(1, 2)))

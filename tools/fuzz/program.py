@@ -75,6 +75,13 @@ class Program:
     """Whether it is compiled with `library_calls=False`, as far as its ops allow."""
     resizings: tuple[Resizing, ...] = ()
     """If there are any, it is compiled with `dynamic=True`, and called once more for each."""
+    differentiated: tuple[str, ...] = ()
+    """If any outputs are, their gradients are compared. The loss ignores the other outputs."""
+    autocast: torch.dtype | None = None
+    islands: frozenset[str] = frozenset()
+    """The statements for which autocast is off."""
+    is_saved: bool = False
+    """Whether it is compiled for other examples, saved and loaded."""
 
     def resized(self, resizing: Resizing) -> "Program":
         """The program of one call."""
@@ -127,7 +134,8 @@ class Program:
 
     def _definition(self) -> str:
         lines = [f"def program({', '.join(statement.name for statement in self.inputs)}):"]
-        lines += [f"    {statement}" for statement in self.body]
+        island = f"with torch.autocast({self.inputs[0].name}.device.type, enabled=False): "
+        lines += [f"    {island * (s.name in self.islands)}{s}" for s in self.body]
         return "\n".join([*lines, f"    return [{', '.join(self.outputs)}]"])
 
     def __str__(self) -> str:
@@ -138,6 +146,12 @@ class Program:
             lines[-1] += ", with dynamic=True"
         if self.generates_products:
             lines[-1] += ", with library_calls=False"
+        if self.autocast:
+            lines[-1] += f", under autocast to {self.autocast}"
+        if self.differentiated:
+            lines[-1] += f", for the gradients of {' and '.join(self.differentiated)}"
+        if self.is_saved:
+            lines[-1] += ", with expanded examples, saved and loaded"
         if self.schedule_seed is not None:
             lines[-1] += f", with random schedules from seed {self.schedule_seed}"
         for number, resizing in enumerate(self.resizings, 2):

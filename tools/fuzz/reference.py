@@ -123,11 +123,13 @@ class Reference:
     def fresh_arguments(self) -> dict[str, Tensor]:
         return duplicate(self._arguments)
 
-    def judge(self, arguments: dict[str, Tensor], results: list[Tensor]) -> str | None:
+    def judge(
+        self, arguments: dict[str, Tensor], results: list[Tensor], *, only_values: bool = False
+    ) -> str | None:
         """How a call's results, and the arguments after it, differ from eager's."""
         ours = self._effects(arguments | dict(zip(self._program.outputs, results, strict=True)))
         compare = partial(difference, ours, self._expected, self._exact, scale=self._scale)
-        if problem := compare(strides=False):
+        if (problem := compare(strides=False)) or only_values:
             return problem
         if (found := _sharing(ours)) != (wanted := _sharing(self._expected)):
             return f"{found} share memory, but in eager {wanted} do"
@@ -148,7 +150,7 @@ class Reference:
                 storage_of(self._eager[n]) == storage_of(model) for n in statement.operands
             )
             if is_view and not statement.is_in_place:
-                known[statement.name] = run_eagerly(_in_float64(statement), known)
+                known[statement.name] = run_eagerly(in_float64(statement), known)
                 continue
             value = self._compute(statement, known, imitation)
             if imitation and model.is_floating_point():
@@ -178,8 +180,8 @@ class Reference:
         if imitation and statement.freedom == Freedom.WEIGHTS:
             weighted = statement.operands[2]
             operands[weighted] = imitation.rounded(operands[weighted], dtypes[weighted])
-        with _default_dtype(torch.float64):
-            return run_eagerly(_in_float64(statement), operands)
+        with default_dtype(torch.float64):
+            return run_eagerly(in_float64(statement), operands)
 
 
 def _run_program(program: Program, device: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -217,7 +219,7 @@ def _refuse_writes_through_unfold(program: Program, known: dict[str, Tensor]) ->
             unfolded.add(statement.name)
 
 
-def _in_float64(statement: Statement) -> Statement:
+def in_float64(statement: Statement) -> Statement:
     return Statement(statement.name, re.sub(r"b?float\d+", "float64", statement.expression))
 
 
@@ -230,7 +232,7 @@ def _sharing(tensors: dict[str, Tensor]) -> list[list[str]]:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

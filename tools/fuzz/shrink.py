@@ -32,11 +32,14 @@ def _simpler(program: Program) -> Iterator[Program]:
     known = program.arguments()
     for statement in program.body:
         known[statement.name] = statement.evaluate(known)
+    yield replace(program, autocast=None, islands=frozenset())
     yield replace(program, schedule_seed=None)
     yield replace(program, through_dynamo=False)
     yield from _fewer_resizings(program)
     for end, statement in enumerate(program.body, 1):
-        yield replace(program, body=program.body[:end], outputs=(statement.name,))
+        last = (statement.name,)
+        used = last if program.differentiated else ()
+        yield replace(program, body=program.body[:end], outputs=last, differentiated=used)
         if len(program.outputs) > 1:
             yield replace(program, outputs=tuple(n for n in program.outputs if n != statement.name))
     for statement in reversed(program.body):
@@ -90,7 +93,8 @@ def _mapped(program: Program, edit: Callable[[str], str]) -> Program:
         for statements in (program.inputs, program.body)
     )
     outputs = tuple(dict.fromkeys(map(edit, program.outputs)))
-    return replace(program, inputs=inputs, body=body, outputs=outputs)
+    used = tuple(dict.fromkeys(map(edit, program.differentiated)))
+    return replace(program, inputs=inputs, body=body, outputs=outputs, differentiated=used)
 
 
 def _edited(program: Program, old: str, new: str) -> Program:
