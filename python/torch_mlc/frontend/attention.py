@@ -5,6 +5,8 @@ of all the scores. So the graph gets an op of our own, which tracing cannot see 
 """
 
 from collections.abc import Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -46,12 +48,23 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
         }
         keywords["shows_layout"] = not _is_laid_out_anew(node)
         with module.graph.inserting_before(node):
-            kept = module.graph.call_function(_attention, (), keywords)
+            kept = module.graph.call_function(whole_attention, (), keywords)
         kept.meta = node.meta
         node.replace_all_uses_with(kept)
         module.graph.erase_node(node)
-    if attentions:
+    layers = [node for node in calls if node.target is F.multi_head_attention_forward]
+    for node in layers:
+        node.target = _multi_head_attention
+    if attentions or layers:
         module.recompile()
+
+
+def _multi_head_attention(*arguments: Any, **keywords: Any) -> Any:
+    """Dynamo does not look inside this function of torch's."""
+    own = F.multi_head_attention_forward
+    names = vars(F) | {"scaled_dot_product_attention": partial(whole_attention, shows_layout=False)}
+    names["has_torch_function"] = lambda _: False  # Or tracing's mode would call the original.
+    return FunctionType(own.__code__, names, argdefs=own.__defaults__)(*arguments, **keywords)
 
 
 def _is_laid_out_anew(node: fx.Node) -> bool:
@@ -66,7 +79,7 @@ def _is_laid_out_anew(node: fx.Node) -> bool:
     return all(map(hides_layout, node.users))
 
 
-def _attention(
+def whole_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

@@ -19,6 +19,7 @@ from torch_mlc.frontend.attention import keep_attention_whole
 from torch_mlc.frontend.changing_factors import respell_changing_factors
 from torch_mlc.frontend.compiled_graph import CompiledGraph
 from torch_mlc.frontend.eager_strides import keep_eager_strides, update_arguments_directly
+from torch_mlc.frontend.encoder_layers import write_out_encoder_layers
 from torch_mlc.frontend.foreach import unroll_foreach
 from torch_mlc.frontend.interpolation import take_eagers_shortcuts, weigh_both_neighbours
 from torch_mlc.frontend.merged_arguments import MergedArguments
@@ -60,6 +61,7 @@ def functionalize(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Functionalized:
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
+    write_out_encoder_layers(module)
     keep_attention_whole(module)
     replace_idle_expansions(module)
     keep_eager_strides(module)

@@ -40,5 +40,6 @@ def node_locations(graph: fx.Graph) -> dict[fx.Node, ir.Location]:
 def _source_line(node: fx.Node) -> tuple[str | None, int]:
     """The innermost line that led to the node, outside torch itself if there is one."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_PACKAGE_DIRECTORY)]
     frames = [frame for frame in frames if not is_internal(frame[0])] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else (None, 0)
