@@ -66,6 +66,16 @@ def test_a_later_change_to_the_model_is_seen(build, monkeypatch, name):
     assert ours.requires_grad == eager.requires_grad
 
 
+def test_factories_follow_the_default_device(build):
+    def function(x):
+        return x + 1, torch.arange(3), torch.eye(2), torch.zeros(2), torch.linspace(0, 1, 3)
+
+    compiled = build(function, x := torch.ones(2))
+    for device in ("cpu", "meta"):
+        with torch.device(device):
+            assert [y.device.type for y in compiled(x)] == ["cpu", *[device] * 4]
+
+
 def test_dynamos_settings_are_put_back(build):
     before = torch._dynamo.config.get_config_copy()
     build(Net(), x := torch.randn(4, 3))(x)

@@ -6,7 +6,9 @@ import torch
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+from torch._dynamo.variables.torch import get_overridable_functions
 from torch._subclasses.fake_tensor import SymNumberMemoDescriptor
+from torch.utils._device import _device_constructors
 
 
 def fix_dynamo() -> None:
@@ -14,6 +16,8 @@ def fix_dynamo() -> None:
     _break_at_random_floats()
     if torch.__version__ < "2.13":
         _break_at_repeated_operands()
+        # Or else `arange`, `eye` and most other factories ignore the default device.
+        get_overridable_functions().update(_device_constructors())
 
 
 def _forget_overwritten_scalars() -> None:
