@@ -10,7 +10,7 @@ import torch
 from . import arithmetic, attention, movement, products, vectors
 from .draft import Draft
 from .gradients import Gradients
-from .program import Program
+from .program import Program, Statement
 from .reference import Reference, Unusable
 from .resizing import with_resizings
 
@@ -88,6 +88,9 @@ def _for_training(program: Program, rng: random.Random, has_autocast: bool) -> P
     used = tuple(rng.sample(program.outputs, rng.randint(1, len(program.outputs))))
     spares = [s.name for s in program.body if not s.is_in_place and s.name not in program.outputs]
     outputs = (*program.outputs, *rng.sample(spares, min(len(spares), rng.randint(0, 1))))
+    if rng.random() < 0.3:  # A gradient of zeros for this result would turn into NaN.
+        steep = Statement("steep", f"({rng.choice(program.inputs).name} * 0.0).sqrt()")
+        program, outputs = replace(program, body=(*program.body, steep)), (*outputs, steep.name)
     program = replace(program, outputs=outputs, differentiated=used, generates_products=False)
     if not has_autocast:
         return program
@@ -113,7 +116,7 @@ def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Pro
         tuple(draft.inputs),
         tuple(draft.body),
         tuple(outputs[-3:] or [draft.body[-1].name]),
-        through_dynamo=draft.chance(0.15),
+        through_dynamo=draft.chance(0.5 if draft.is_trained else 0.15),
         schedule_seed=rng.randrange(1000) if draft.chance(0.25) else None,
     ).pruned()
     return replace(program, generates_products=program.has_product and draft.chance(0.8))

@@ -12,13 +12,14 @@ def view(draft: Draft) -> None:
 
 def view_chain(draft: Draft) -> None:
     """Reshapes and transposes that do not cancel, so that the index grows with each."""
-    rng, factors = draft.rng, draft.rng.choices((2, 3, 3, 5, 7, 7, 16, 32), k=5)
+    rng = draft.rng
+    factors = [*rng.choices((2, 3, 3, 5, 7), k=3), *rng.choices((7, 16, 32, 56), k=2)]
     name = draft.new([math.prod(factors)], rng.choice(ANY), is_plain=True)
-    rows = [math.prod(rng.sample(factors, rng.randint(1, 2))) for _ in range(rng.randint(1, 3))]
-    for _ in range(rng.randint(1, 3)):
-        steps = (rows[step % len(rows)] for step in range(rng.randint(3, 9)))
+    rows = rng.sample(factors, rng.choice((1, 1, 2, 3)))
+    for _ in range(rng.randint(1, 2)):
+        steps = (rows[step % len(rows)] for step in range(rng.randint(4, 9)))
         name = draft.add(name + "".join(f".reshape({count}, -1).t()" for count in steps))
-        name = draft.add(name + rng.choice((".flip(0)", ".roll(1, 1)", ".clone()")))
+        name = draft.add(name + rng.choice((".flip(0)", ".roll(1, 1)", ".clone()", ".double()")))
 
 
 def aliased_argument(draft: Draft) -> None:
