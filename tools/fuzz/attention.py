@@ -56,11 +56,12 @@ def _visible(draft: Draft, query: str, keys: int) -> str:
     """A mask of bools. Some hide whole rows, and in training some are written to."""
     if not (draft.is_trained and draft.chance(0.5)):
         return _mask(draft, query, keys)
-    rows = draft[query].shape[2]
-    mask = draft.add(f"{query}.new_ones({rows}, {keys}, dtype=torch.bool).tril()")
+    rows, is_causal = draft[query].shape[2], draft.chance(0.5)
+    ones = f"torch.ones({rows}, {keys}, dtype=torch.bool, device={query}.device)"
+    mask = draft.add(ones + ".tril()" * is_causal)
     if (through := draft.rng.choice(("", ".data", ".data", None))) is not None:
-        first = f"torch.arange({keys}, device={query}.device) < {draft.rng.randint(2, 9)}"
-        draft.add(f"{mask}{through}.masked_fill_({first}, True)")
+        odd = f"torch.arange({keys}, device={query}.device) % 2 == 1"
+        draft.add(f"{mask}{through}.masked_fill_({odd}, {is_causal})")
     return mask
 
 
