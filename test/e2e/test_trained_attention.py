@@ -46,6 +46,11 @@ def bias_through_data(q, k, v, hidden):
     return F.scaled_dot_product_attention(q, k, v, bias)
 
 
+def causal_with_negative_scale(q, k, v, hidden):
+    visible = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()
+    return F.scaled_dot_product_attention(q, k, v, visible, scale=-0.1)
+
+
 SPELLINGS = (masked_softmax, added_in_place, weights_twice, empty_rows_dropped, mask_of_queries)
 
 
@@ -65,9 +70,13 @@ def check(target, function, hidden=None, tolerance=1e-4):
     torch.testing.assert_close(ours, eager, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("function", [*SPELLINGS, bias_through_data])
+@pytest.mark.parametrize("function", [*SPELLINGS, bias_through_data, causal_with_negative_scale])
 def test_spellings(target, function):
     check(target, function)
+
+
+def test_a_negative_scale_keeps_its_mask_in_inference_too(target):
+    target.check(causal_with_negative_scale, *target.randn(3, 2, 2, 8, 16), None)
 
 
 def test_what_a_hidden_key_holds_does_not_reach_the_result(target):

@@ -6,6 +6,7 @@ import torch
 
 from .draft import ANY, FLOATS, INTEGERS, Draft
 from .program import Freedom
+from .reference import Unusable
 
 _NUMBERS, _BITS = (*FLOATS, *INTEGERS), (*INTEGERS, torch.bool)
 
@@ -165,6 +166,10 @@ def reduction(draft: Draft) -> None:
 
 def scan_or_pool(draft: Draft) -> None:
     _add_from(draft, _SCANS_AND_POOLS)
+    line = draft.body[-1]
+    result = draft[line.name]
+    if "bilinear" in line.expression and result.dtype == torch.float64 and max(result.shape) > 64:
+        raise Unusable("eager's error in a far coordinate is large, and no wider run shows it")
 
 
 def library_call(draft: Draft) -> None:

@@ -51,7 +51,7 @@ _CHANGES = (
     "model.first.bias = None",
     "model.first.bias = nn.Parameter(torch.ones(4, device=device))",
     "model.first.weight.data.mul_(2)",
-    "model.norm.weight.data = torch.rand(8, device=device)[::2]",
+    "model.norm.bias.data = torch.rand(8, device=device)[::2]",
     "model.first.weight.data = model.first.weight.data.t()",
     "prune.l1_unstructured(model.norm, 'bias', 0.5)",
     "parametrize.register_parametrization(model.norm, 'running_mean', nn.Sigmoid())",

@@ -46,21 +46,22 @@ class Masks:
         while source.target is aten.clone.default and self._values[source.args[0]].layout:
             source = source.args[0]
         scores = query.layout.shape[-2], key.layout.shape[-2]
-        kind = _expression(source, _COMPARED_DEPTH), scores, query.layout.dtype
+        settings = scores, query.layout.dtype, keywords.get("scale")
+        kind = _expression(source, _COMPARED_DEPTH), *settings
         if kind not in self._simplified:
-            self._simplified[kind] = self._simplest(source, scores, query.layout.dtype)
+            self._simplified[kind] = self._simplest(source, *settings)
         mask, is_causal = self._simplified[kind]
         return (query, key, value, mask, dropout, is_causal), keywords
 
     def _simplest(
-        self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype
+        self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype, scale: Any
     ) -> tuple[Value | None, bool]:
         """The mask, and `is_causal`."""
-        flag = equivalent_flag(constant_value(node, self._metadata), *scores)
+        flag = equivalent_flag(constant_value(node, self._metadata), *scores, scale)
         return (_additive(self._values[node], dtype), False) if flag is None else (None, flag)
 
 
-def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int) -> bool | None:
+def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int, scale: Any) -> bool | None:
     """The value of `is_causal` that can replace a known mask, if there is one."""
     if mask is None or (visible := _visible_keys(mask)) is None:
         return None
@@ -68,6 +69,8 @@ def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int) -> bool 
         return False
     if not is_fixed(queries, keys) or queries != keys:
         return None
+    if not isinstance(scale, int | float | None) or (scale is not None and scale <= 0):
+        return None  # Under `is_causal`, the CPU's kernel scales the hidden scores' -inf too.
     causal = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
     return True if visible.eq(causal).all() else None
 

@@ -38,16 +38,16 @@ def drop_fixed_masks(graph: fx.Graph) -> None:
     metadata = Metadata(graph_device(graph), {})
 
     @cache  # The layers of a model share their mask.
-    def flag_for(mask: fx.Node, queries: int, keys: int) -> bool | None:
+    def flag_for(mask: fx.Node, queries: int, keys: int, scale: Any) -> bool | None:
         with unset_fake_temporarily(), _disable_current_modes():
-            return equivalent_flag(constant_value(mask, metadata), queries, keys)
+            return equivalent_flag(constant_value(mask, metadata), queries, keys, scale)
 
     for forward in calls(graph, *_OPS):
         (gradient, name), given = _OPS[forward.target], named_arguments(forward)
         scores = [traced_value(given[operand]).shape[-2] for operand in ("query", "key")]
         if given[name] is None or given["is_causal"] or not all(type(n) is int for n in scores):
             continue
-        if (flag := flag_for(given[name], *scores)) is None:
+        if (flag := flag_for(given[name], *scores, given["scale"])) is None:
             continue
         backwards = [node for node in calls(graph, gradient) if _forward_of(node) is forward]
         for node in (forward, *backwards):
