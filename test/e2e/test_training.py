@@ -400,6 +400,16 @@ def test_attention_is_fused_and_loses_a_needless_mask(target, plans, make_mask, 
     assert all(name.startswith("_scaled_dot_product") for name in called(plans[1]))
 
 
+def test_a_causal_mask_is_dropped_in_half_precision_too(target):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, causal(128, q.device).expand(2, 1, 128, 128))
+
+    q, k, v = (target.randn(2, 3, 128, 64, dtype=torch.bfloat16).requires_grad_() for _ in range(3))
+    result, saved = saved_by(target.compile(function), q, k, v)
+    assert not any(t.shape[-2:] == (128, 128) for t in saved)
+    torch.testing.assert_close(result, function(q, k, v), rtol=0.02, atol=0.02)
+
+
 @pytest.mark.usually_on("sim")
 def test_images_are_saved_channels_last_on_a_gpu(target):
     model, batch = target.module(ConvNet()).train(), ConvNet.batch(target)

@@ -1,23 +1,23 @@
 """Closes the gaps in Dynamo's guards, through which a changed model would run as it was."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import config
 from torch._dynamo.callback import callback_handler
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationExisting
+from torch._guards import ChainedSource
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-# By default Dynamo misses a module's first hook, and torch 2.11 misses `model.half()` and
-# `requires_grad_`, since neither changes the dict that holds the parameter.
-_NO_SHORTCUTS = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-}
+from torch_mlc.frontend.metadata import is_plain_tensor
 
 
 def tighten_guards() -> None:
@@ -27,8 +27,10 @@ def tighten_guards() -> None:
     output = InstructionTranslator.current_tx().output
     _guard_methods(output)
     _guard_key_orders(output)
+    if config.use_recursive_dict_tags_for_guards or torch.__version__ < "2.13":
+        _guard_weights(output)
     patch = ExitStack()
-    patch.enter_context(config.patch(_NO_SHORTCUTS))
+    patch.enter_context(config.patch(skip_nnmodule_hook_guards=False))  # A module's first hook.
 
     def restore(_: object) -> None:
         patch.close()
@@ -37,6 +39,55 @@ def tighten_guards() -> None:
         callback_handler.end_callbacks = others
 
     callback_handler.end_callbacks.insert(0, restore)  # Patches are undone latest first.
+
+
+def _guard_weights(output: Any) -> None:
+    """Dynamo skips a tensor whose dict has not changed, and so misses `model.half()` and
+    `requires_grad_`. Turning that off would make it walk every attribute of every module."""
+    arguments = (node.meta for node in output.graph.find_nodes(op="placeholder"))
+    sources = [
+        meta["grapharg"].source
+        for meta in arguments
+        if _is_fixed_tensor(meta.get("example_value"))
+        and not meta["grapharg"].pass_arg_as_tensor
+        and isinstance(meta["grapharg"].source, ChainedSource)
+    ]
+
+    def add_check(builder: Any, guard: Any) -> None:
+        tensors = TensorGuards(
+            *map(builder.get, sources), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+        read = _reader_of(sources, _get_closure_vars() | {"G": builder.scope["G"]})
+        cause = "a weight has another dtype, device, shape, strides or need for gradients"
+        root = builder.guard_manager.root
+        root.add_epilogue_lambda_guard(lambda scope: tensors.check(*read(scope)), [cause], None)
+
+    if sources:
+        output.guards.add(GlobalStateSource().make_guard(add_check))
+
+
+def _reader_of(sources: Sequence[Any], names: dict[str, Any]) -> Any:
+    """A function of a frame's locals that gives the sources' values, and takes each step once."""
+    variables: dict[str, str] = {}
+    lines = ["def read(L):"]
+
+    def variable_for(source: Any) -> str:
+        while isinstance(source, ChainedSource) and source.name == source.base.name:
+            source = source.base
+        if (step := source.name) not in variables:
+            if isinstance(source, ChainedSource):
+                step = step.replace(source.base.name, variable_for(source.base), 1)
+            variables[source.name] = f"v{len(variables)}"
+            lines.append(f" {variables[source.name]} = {step}")
+        return variables[source.name]
+
+    values = ", ".join(map(variable_for, sources))
+    exec("\n".join([*lines, f" return {values},"]), names)
+    return names["read"]
+
+
+def _is_fixed_tensor(example: Any) -> bool:
+    return is_plain_tensor(example) and not has_free_symbols(example)
 
 
 def _guard_key_orders(output: Any) -> None:

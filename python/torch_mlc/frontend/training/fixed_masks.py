@@ -38,21 +38,34 @@ def drop_fixed_masks(graph: fx.Graph) -> None:
     metadata = Metadata(graph_device(graph), {})
 
     @cache  # The layers of a model share their mask.
-    def flag_for(mask: fx.Node, queries: int, keys: int, scale: Any) -> bool | None:
+    def flag_for(mask: fx.Node, was_bool: bool, *settings: Any) -> bool | None:
         with unset_fake_temporarily(), _disable_current_modes():
-            return equivalent_flag(constant_value(mask, metadata), queries, keys, scale)
+            value = constant_value(mask, metadata)
+            return equivalent_flag(
+                value == 0 if was_bool and value is not None else value, *settings
+            )
 
     for forward in calls(graph, *_OPS):
         (gradient, name), given = _OPS[forward.target], named_arguments(forward)
         scores = [traced_value(given[operand]).shape[-2] for operand in ("query", "key")]
         if given[name] is None or given["is_causal"] or not all(type(n) is int for n in scores):
             continue
-        if (flag := flag_for(given[name], *scores, given["scale"])) is None:
+        mask, was_bool = _as_made(given[name], forward)
+        if (flag := flag_for(mask, was_bool, *scores, given["scale"])) is None:
             continue
         backwards = [node for node in calls(graph, gradient) if _forward_of(node) is forward]
         for node in (forward, *backwards):
             set_argument(node, name, None)
             set_argument(node, "is_causal", flag)
+
+
+def _as_made(mask: Any, forward: fx.Node) -> tuple[fx.Node, bool]:
+    """Also whether the call itself made it from bools. For cuDNN it hides a key with -65504, which
+    in a mask of the user's would only be a bias."""
+    while mask.target is aten.expand.default:
+        mask = mask.args[0]
+    own, its = ([each.name for each in n.meta.get("from_node", ())] for n in (mask, forward))
+    return mask, mask.target is aten.where.self and bool(own) and own == its
 
 
 def _forward_of(backward: fx.Node) -> Any:
