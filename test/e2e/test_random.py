@@ -424,6 +424,7 @@ def _three_kernels(x):
 
 @needs_gpu
 def test_each_replay_of_a_cuda_graph_draws_anew(monkeypatch):
+    from torch_mlc.runtime.capture import has_pools
     from torch_mlc.runtime.cuda_graph import CudaGraph
 
     launches, launch = [], CudaGraph.launch
@@ -433,7 +434,7 @@ def test_each_replay_of_a_cuda_graph_draws_anew(monkeypatch):
     for _ in range(2):
         torch.manual_seed(1)
         runs.append(torch.stack([compiled(x) for _ in range(6)]))
-    assert 6 <= len(launches) <= 12 and torch.equal(*runs)
+    assert len(launches) in (range(6, 13) if has_pools() else [0]) and torch.equal(*runs)
     assert_uncorrelated(runs[1][1:] == 0, runs[1][:-1] == 0)
 
 

@@ -266,8 +266,9 @@ def test_a_large_arena_is_given_up(target, plans, monkeypatch):
 
 def test_steps_may_overlap_and_repeat_their_backward_pass(target, monkeypatch):
     """On a GPU, the later rounds replay CUDA graphs, which must leave saved activations alone."""
-    replayed = set()
+    replayed, expected = set(), set()
     if target.name == "cuda":
+        from torch_mlc.runtime.capture import has_pools
         from torch_mlc.runtime.recording import Recording
 
         def replay(recording, *arguments, original=Recording.replay):
@@ -275,6 +276,7 @@ def test_steps_may_overlap_and_repeat_their_backward_pass(target, monkeypatch):
             return original(recording, *arguments)
 
         monkeypatch.setattr(Recording, "replay", replay)
+        expected = {"forward", "backward"} if has_pools() else set()
     block = target.module(Block())
     compiled, reference = target.compile(block), copy.deepcopy(block)
     for turn in range(5):
@@ -287,7 +289,7 @@ def test_steps_may_overlap_and_repeat_their_backward_pass(target, monkeypatch):
             (third + first).backward()
         for ours, eager in zip(block.parameters(), reference.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, eager.grad, rtol=1e-4, atol=1e-5)
-    assert replayed == ({"forward", "backward"} if target.name == "cuda" else set())
+    assert replayed == expected
     with pytest.raises(RuntimeError, match="a second time"):
         loss = compiled(inputs[0]).sum()
         loss.backward()

@@ -10,6 +10,7 @@ import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from torch_mlc.frontend.capture_errors import explained, refuse_unsuited_modules
 from torch_mlc.frontend.dynamic_shapes import Dims, bound_sizes, drop_sizes, marked_dynamic
 from torch_mlc.frontend.eager_strides import meaning_depends_on_strides
 from torch_mlc.frontend.functionalize import functionalize
-from torch_mlc.frontend.guards import tighten_guards
+from torch_mlc.frontend.guards import WEIGHT_CHANGED, check_like, skipped_arguments, tighten_guards
 from torch_mlc.frontend.printing import printing_later
 from torch_mlc.frontend.python_effects import lasting_effects
 from torch_mlc.options import Options
@@ -70,12 +71,12 @@ def _entry(tensors: Any, model: Any, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
-class OtherOverlap(Exception):
-    """The graph's arguments overlap otherwise than they did when traced. Nothing has run."""
+class OtherArguments(Exception):
+    """The graph's arguments differ in a way that the guards do not see. Nothing has run."""
 
 
-def _refuse_overlap(*arguments: Any) -> None:
-    raise OtherOverlap
+def _turn_back(*arguments: Any) -> None:
+    raise OtherArguments
 
 
 class _Stop(Exception):
@@ -97,10 +98,11 @@ class Capture:
     ) -> None:
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             output = InstructionTranslator.current_tx().output
-            tighten_guards()
+            tighten_guards(checks_weights=False)
             bound_sizes(module.graph, inputs, call.tensors, dims)
             if not torch.is_grad_enabled():  # A backward graph needs the sizes as arguments.
                 inputs = drop_sizes(module, inputs)
+            self._skipped = skipped_arguments(module.graph)
             self.by_strides = meaning_depends_on_strides(module.graph)
             self.program = functionalize(module, inputs, options)
             self.effects, self.shape_env = lasting_effects(output), output.shape_env
@@ -108,8 +110,8 @@ class Capture:
             self.result_count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
             self._graph_name = module.meta["backend_id"]
             self._storage = SharedStorage(inputs, self.program.mutated)
-            self._graph = callable_of(self.program, inputs, _refuse_overlap)
-            return _refuse_overlap  # Dynamo wraps this, so `with_graph` puts the real one there.
+            self._graph = callable_of(self.program, inputs, _turn_back)
+            return _turn_back  # Dynamo wraps this, so `with_graph` puts the real one there.
 
         def keep_identities(guards: Any) -> None:
             """Such a guard compares addresses, so another object must not take the address."""
@@ -139,10 +141,16 @@ class Capture:
             raise CompileError("Dynamo declined to trace the model; use torch.compile")
         self._code, self._guards = found.guarded_code.code, found.guarded_code.guard_manager
         self.accepts: Callable[[Mapping[str, Any]], bool] = self._guards.root.check
-        self.run = self.with_graph(self._graph)
+        self._has_weights = check_like(compress(self.graph_arguments(call), self._skipped))
+        self.run = self.with_graph(_checked(self._graph, self._has_weights, self._skipped))
 
     def serves(self, call: Call) -> bool:
-        return self.accepts(call.scope()) and self._storage.is_as_traced(self.graph_arguments(call))
+        if not self.accepts(call.scope()):
+            return False
+        given = self.graph_arguments(call)
+        return self._has_weights(*compress(given, self._skipped)) and self._storage.is_as_traced(
+            given
+        )
 
     def with_graph(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         """A function of the fields of a `Call`, with another function in the graph's place."""
@@ -166,7 +174,18 @@ class Capture:
         text = get_guard_fail_reason_helper(self._guards, call.scope(), None, None)
         text = re.sub(r"^\S*: |\s+#.*", "", text.partition("\n")[0])
         text = re.sub(r"tensors\[(\d+)\]", lambda found: names[int(found[1])], text)
-        return text or "a mutated argument overlaps the others differently"
+        if text or self._has_weights(*compress(self.graph_arguments(call), self._skipped)):
+            return text or "a mutated argument overlaps the others differently"
+        return WEIGHT_CHANGED
+
+
+def _checked(
+    graph: Callable[..., Any], check: Callable[..., bool], chosen: Sequence[bool]
+) -> Callable[..., Any]:
+    def checked(*arguments: Any) -> Any:
+        return (graph if check(*compress(arguments, chosen)) else _turn_back)(*arguments)
+
+    return checked if any(chosen) else graph
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch._dynamo.convert_frame import compile_lock
 
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.arguments import Arguments
-from torch_mlc.frontend.capture import Call, Capture, OtherOverlap
+from torch_mlc.frontend.capture import Call, Capture, OtherArguments
 from torch_mlc.frontend.functionalize import Functionalized
 from torch_mlc.frontend.merged_arguments import OverlapError
 from torch_mlc.frontend.recompiles import name_of, note
@@ -69,7 +69,7 @@ class CompiledModel:
             if capture.accepts(scope):
                 try:
                     return capture.run(tensors, model, args, kwargs)
-                except OtherOverlap:
+                except OtherArguments:
                     continue
         call = Call(tensors, model, args, kwargs)
         return self._capture_for(call, values).run(*call)

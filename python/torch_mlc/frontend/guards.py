@@ -1,11 +1,13 @@
 """Closes the gaps in Dynamo's guards, through which a changed model would run as it was."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 import torch
+from torch import fx
 from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import config
 from torch._dynamo.callback import callback_handler
@@ -19,15 +21,18 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from torch_mlc.frontend.metadata import is_plain_tensor
 
+WEIGHT_CHANGED = "a weight has another dtype, device, shape, strides or need for gradients"
 
-def tighten_guards() -> None:
-    """For the frame that Dynamo is compiling, whose guards it builds after calling the backend."""
+
+def tighten_guards(checks_weights: bool = True) -> None:
+    """For the frame that Dynamo is compiling, whose guards it builds after calling the backend.
+    A caller that can still turn back when it has the graph's arguments checks them more cheaply."""
     if getattr(tls, "current_tx", None) is None:
         return
     output = InstructionTranslator.current_tx().output
     _guard_methods(output)
     _guard_key_orders(output)
-    if config.use_recursive_dict_tags_for_guards or torch.__version__ < "2.13":
+    if checks_weights:
         _guard_weights(output)
     patch = ExitStack()
     patch.enter_context(config.patch(skip_nnmodule_hook_guards=False))  # A module's first hook.
@@ -41,26 +46,33 @@ def tighten_guards() -> None:
     callback_handler.end_callbacks.insert(0, restore)  # Patches are undone latest first.
 
 
-def _guard_weights(output: Any) -> None:
-    """Dynamo skips a tensor whose dict has not changed, and so misses `model.half()` and
-    `requires_grad_`. Turning that off would make it walk every attribute of every module."""
-    arguments = (node.meta for node in output.graph.find_nodes(op="placeholder"))
-    sources = [
-        meta["grapharg"].source
-        for meta in arguments
-        if _is_fixed_tensor(meta.get("example_value"))
-        and not meta["grapharg"].pass_arg_as_tensor
-        and isinstance(meta["grapharg"].source, ChainedSource)
+def skipped_arguments(graph: fx.Graph) -> list[bool]:
+    """Before torch 2.13, Dynamo skips a tensor whose dict has not changed, and so misses
+    `model.half()` and `requires_grad_`. Without that it would walk every module's attributes."""
+    skips = config.use_recursive_dict_tags_for_guards or torch.__version__ < "2.13"
+    return [
+        skips
+        and _is_fixed_tensor(node.meta.get("example_value"))
+        and not node.meta["grapharg"].pass_arg_as_tensor
+        and isinstance(node.meta["grapharg"].source, ChainedSource)
+        for node in graph.find_nodes(op="placeholder")
     ]
 
+
+def check_like(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
+    """Of the dtype, device, shape, strides and need for gradients of each."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def _guard_weights(output: Any) -> None:
+    nodes = compress(output.graph.find_nodes(op="placeholder"), skipped_arguments(output.graph))
+    sources = [node.meta["grapharg"].source for node in nodes]
+
     def add_check(builder: Any, guard: Any) -> None:
-        tensors = TensorGuards(
-            *map(builder.get, sources), dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
+        check = check_like(map(builder.get, sources))
         read = _reader_of(sources, _get_closure_vars() | {"G": builder.scope["G"]})
-        cause = "a weight has another dtype, device, shape, strides or need for gradients"
         root = builder.guard_manager.root
-        root.add_epilogue_lambda_guard(lambda scope: tensors.check(*read(scope)), [cause], None)
+        root.add_epilogue_lambda_guard(lambda scope: check(*read(scope)), [WEIGHT_CHANGED], None)
 
     if sources:
         output.guards.add(GlobalStateSource().make_guard(add_check))

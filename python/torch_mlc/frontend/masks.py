@@ -46,7 +46,7 @@ class Masks:
         while source.target is aten.clone.default and self._values[source.args[0]].layout:
             source = source.args[0]
         scores = query.layout.shape[-2], key.layout.shape[-2]
-        settings = scores, query.layout.dtype, keywords.get("scale")
+        settings = scores, query.layout.dtype, is_positive(keywords.get("scale"))
         kind = _expression(source, _COMPARED_DEPTH), *settings
         if kind not in self._simplified:
             self._simplified[kind] = self._simplest(source, *settings)
@@ -54,14 +54,16 @@ class Masks:
         return (query, key, value, mask, dropout, is_causal), keywords
 
     def _simplest(
-        self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype, scale: Any
+        self, node: fx.Node, scores: tuple[int, int], dtype: torch.dtype, is_scale_positive: bool
     ) -> tuple[Value | None, bool]:
         """The mask, and `is_causal`."""
-        flag = equivalent_flag(constant_value(node, self._metadata), *scores, scale)
+        flag = equivalent_flag(constant_value(node, self._metadata), *scores, is_scale_positive)
         return (_additive(self._values[node], dtype), False) if flag is None else (None, flag)
 
 
-def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int, scale: Any) -> bool | None:
+def equivalent_flag(
+    mask: torch.Tensor | None, queries: int, keys: int, is_scale_positive: bool
+) -> bool | None:
     """The value of `is_causal` that can replace a known mask, if there is one."""
     if mask is None or (visible := _visible_keys(mask)) is None:
         return None
@@ -69,10 +71,14 @@ def equivalent_flag(mask: torch.Tensor | None, queries: int, keys: int, scale: A
         return False
     if not is_fixed(queries, keys) or queries != keys:
         return None
-    if not isinstance(scale, int | float | None) or (scale is not None and scale <= 0):
+    if not is_scale_positive:
         return None  # Under `is_causal`, the CPU's kernel scales the hidden scores' -inf too.
     causal = torch.ones(queries, keys, dtype=torch.bool, device="cpu").tril()
     return True if visible.eq(causal).all() else None
+
+
+def is_positive(scale: Any) -> bool:
+    return scale is None or (isinstance(scale, int | float) and scale > 0)
 
 
 def _visible_keys(mask: torch.Tensor) -> torch.Tensor | None:

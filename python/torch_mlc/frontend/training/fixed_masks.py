@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_mlc.frontend.constants import constant_value
-from torch_mlc.frontend.masks import equivalent_flag
+from torch_mlc.frontend.masks import equivalent_flag, is_positive
 from torch_mlc.frontend.metadata import Metadata, graph_device, traced_value
 from torch_mlc.frontend.traced_ops import calls, named_arguments, set_argument, without_aliases
 
@@ -51,7 +51,7 @@ def drop_fixed_masks(graph: fx.Graph) -> None:
         if given[name] is None or given["is_causal"] or not all(type(n) is int for n in scores):
             continue
         mask, was_bool = _as_made(given[name], forward)
-        if (flag := flag_for(mask, was_bool, *scores, given["scale"])) is None:
+        if (flag := flag_for(mask, was_bool, *scores, is_positive(given["scale"]))) is None:
             continue
         backwards = [node for node in calls(graph, gradient) if _forward_of(node) is forward]
         for node in (forward, *backwards):
