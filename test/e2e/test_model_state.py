@@ -76,6 +76,11 @@ def test_factories_follow_the_default_device(build):
             assert [y.device.type for y in compiled(x)] == ["cpu", *[device] * 4]
 
 
+def test_a_failure_of_tracing_is_a_compile_error():
+    with pytest.raises(torch_mlc.CompileError, match="refers to a single memory location"):
+        torch_mlc.compile(lambda x: x[3].add_(1), (torch.ones(1, 3).expand(6, 3),))
+
+
 def test_dynamos_settings_are_put_back(build):
     before = torch._dynamo.config.get_config_copy()
     build(Net(), x := torch.randn(4, 3))(x)

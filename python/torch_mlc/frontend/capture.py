@@ -134,7 +134,9 @@ class Capture:
             with _tracing(numbers), marked_dynamic(call.tensors, dims):
                 found = convert(frame, None, Hooks(guard_export_fn=keep_identities), {})
         except BackendCompilerFailed as failure:
-            raise failure.inner_exception from None
+            if type(cause := failure.inner_exception) is RuntimeError:  # From AOTAutograd.
+                raise CompileError(f"PyTorch cannot trace the model: {cause}") from cause
+            raise cause from None
         except (TorchDynamoException, AssertionError) as failure:
             raise explained(failure) from failure
         if found.guarded_code is None:
