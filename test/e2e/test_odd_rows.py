@@ -90,3 +90,13 @@ def test_only_the_ends_of_a_row_are_read_by_elements(function, width, dtype):
 def test_rows_kept_in_shared_memory_and_registers(gpu, function, rows, width, dtype):
     arguments = [gpu.randn(*shape, dtype=dtype) for shape in ((rows, width), (width,), (width,))]
     assert compare_runs(gpu.compile(function, generated=True), function, arguments) is None
+
+
+@pytest.mark.usually_on("sim")
+def test_an_index_that_wraps_within_a_shifted_tile(gpu):
+    def function(x, y, weight):
+        return ((x * weight).view(8, 3) + y).softmax(-1)
+
+    arguments = [gpu.randn(*shape, dtype=BF16) for shape in ((3, 8), (8, 3), (8,))]
+    compiled = with_schedule(gpu, function, arguments, "[8, 16], [8, 2], [1, 8]")
+    gpu.check(function, *arguments, compiled=compiled)

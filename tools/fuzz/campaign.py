@@ -91,7 +91,8 @@ def _finding(
 
 def _is_known_limit(failure: Failure) -> bool:
     """Any other wrong value is ours to prevent, whoever causes it."""
-    return failure.kind != MISMATCH or "got strides" in failure.message
+    is_wrong = failure.kind in (MISMATCH, "KernelFault")
+    return not is_wrong or "got strides" in failure.message
 
 
 def _shrunk(

@@ -348,9 +348,13 @@ class TileBuilder:
     def _local(self, expr: Expr) -> Expr:
         """The expression in terms of the block, the loop step and the position in the tile."""
         places = [origin + dim for origin, dim in zip(self._origin, self._dims, strict=True)]
+        values = {**self._fixed, **bind(self._axes, places)}
         if self._shift != 0:
-            expr = expr.substitute(bind([self.kernel.column], [self.kernel.column - self._shift]))
-        return expr.substitute({**self._fixed, **bind(self._axes, places)})
+            # In one step: simplifying in between would trust the column's range, which a shifted
+            # tile leaves.
+            places[1] -= self._shift.substitute(values)
+            values |= bind(self._axes, places)
+        return expr.substitute(values)
 
     def _open(self, guards: Sequence[Expr]) -> list[Expr]:
         """The guards that can fail."""
