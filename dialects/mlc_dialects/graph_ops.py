@@ -327,23 +327,34 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
     before they are normalised, by which attention over parts of the keys can be joined.
 
     A key is left out where any result of `visible(b, i, j)` is negative. A row that has no key
-    above -inf gives NaN, or zeros with the unit attribute `safe`."""
+    above -inf gives NaN, or zeros with the unit attribute `safe`.
+
+    The optional `span` is two tensors of i32, `first` and `stop`, with an element for each batch
+    and each 128 rows. They promise that other keys have no weight in those rows."""
 
     logits: Operand[Tensor]
     values: Operand[Tensor]
+    span: Sequence[Operand[Tensor]]
     scale: ir.FloatAttr
     visible: ir.AffineMapAttr
     output: Result[Tensor]
     lse: Result[Tensor]
 
     def errors(self) -> Iterator[str]:
-        yield from _matmul_errors(self.logits.type, self.values.type, self.output.type)
-        if self.lse.type != self.output.type or str(self.logits.type.element_type) != "f32":
+        logits, values, *span = (operand.type for operand in self.operands)
+        yield from _matmul_errors(logits, values, self.output.type)
+        if self.lse.type != self.output.type or str(logits.element_type) != "f32":
             yield "expects logits of f32, and two results of one type"
+        if [(end.rank, str(end.element_type)) for end in span] not in ([], [(2, "i32")] * 2):
+            yield "expects a span of two matrices of i32, or none"
         if self.visible.value.n_dims != 3:
             yield "expects 'visible' to have 3 dimensions"
         if not 0 < self.scale.value < float("inf"):
             yield "expects a finite scale above zero"
+
+    def _segment_errors(self) -> Iterator[str]:
+        """Only the last operand varies, and `errors` uses no accessor."""
+        yield from ()
 
 
 class ScanOp(CheckedOp, name="scan", traits=[Pure]):

@@ -147,6 +147,22 @@ class LoadOp(CheckedOp, name="load"):
                 yield "expects a displacement that broadcasts to the tile"
 
 
+class LoadIndexOp(CheckedOp, name="load_index"):
+    """Reads the i32 at `buffer[offset]` as one `index` for a whole role, such as a loop's bound.
+    It is clamped to the range from zero to `limit`."""
+
+    buffer: Operand[ir.MemRefType]
+    offset: Operand[Index]
+    limit: ir.IntegerAttr
+    index: Result[Index]
+
+    def errors(self) -> Iterator[str]:
+        if self.buffer.type.rank != 1 or str(self.buffer.type.element_type) != "i32":
+            yield "expects a flat buffer of i32"
+        if not 0 <= self.limit.value < 1 << 31:
+            yield "expects a limit that is not negative, and that i32 can hold"
+
+
 class StoreOp(CheckedOp, name="store"):
     """Writes a tile to `buffer[offset]` where no result of `guards` is negative."""
 

@@ -189,3 +189,11 @@ func.func @philox_of_narrow_integers(%key: i32) {
   %0 = "mlc.philox"(%key, %key) : (i32, i32) -> i32
   return
 }
+
+// -----
+
+func.func @index_of_floats(%buffer: memref<8xf32>, %offset: index) {
+  // expected-error @below {{expects a flat buffer of i32}}
+  %0 = "mlc.load_index"(%buffer, %offset) {limit = 4} : (memref<8xf32>, index) -> index
+  return
+}

@@ -55,6 +55,14 @@ def capped_in_a_window(q, k, v):
     return scores.masked_fill((gap < 0) | (gap >= 20), -math.inf).softmax(-1) @ v
 
 
+def near(q, k, v):
+    return sdpa(q, k, v, gaps(q, k).abs() < 9)
+
+
+def far(q, k, v):
+    return sdpa(q, k, v, gaps(q, k).abs() >= 9)
+
+
 def alibi(q, k, v):
     slopes = 0.25 * torch.arange(1, q.shape[1] + 1, device=q.device)
     scores = (q @ k.mT).float() / 5 - slopes[:, None, None] * gaps(q, k).abs()
@@ -76,7 +84,10 @@ SPELLINGS = {
     "logarithm": lambda q, k, v: (q @ k.mT / 5).log_softmax(-1).exp() @ v,
     "widened": lambda q, k, v: (q.float() @ k.float().mT / 5).softmax(-1).to(v.dtype) @ v,
     "gated": lambda q, k, v: (sdpa(q * 0.5, k, v) * q.sigmoid()).transpose(1, 2).flatten(2),
-    **{f.__name__: f for f in (by_hand, flattened, capped_in_a_window, alibi, least_float)},
+    **{
+        f.__name__: f
+        for f in (by_hand, flattened, capped_in_a_window, near, far, alibi, least_float)
+    },
 }
 
 
@@ -93,7 +104,16 @@ def test_written_out_attention_is_generated_by_default(target, dtype, name):
 
 @pytest.mark.parametrize(
     ("rows", "keys", "size", "width"),
-    [(1, 2, 8, 8), (130, 129, 80, 80), (65, 70, 256, 256), (33, 47, 20, 13), (20, 40, 16, 264)],
+    [
+        (1, 2, 8, 8),
+        (130, 129, 80, 80),
+        (65, 70, 256, 256),
+        (33, 47, 20, 13),
+        (20, 40, 16, 264),
+        (70, 70, 512, 512),
+        (16, 100, 576, 512),
+        (9, 33, 300, 40),
+    ],
 )
 def test_sizes(target, rows, keys, size, width):
     arguments = heads(target, 1, 2, rows, keys, size, F16, width=width)
@@ -182,3 +202,21 @@ def test_memory_is_linear_in_the_length():
     arguments = [torch.empty(1, 8, 16384, 64, dtype=BF16) for _ in range(3)]
     report = torch_mlc.explain(capped_in_a_window, arguments, target="sm_90")
     assert (len(report.kernels), len(report.library_calls)) == (1, 0)
+
+
+def test_a_window_on_both_sides_is_skipped_by_position(target):
+    q, k, v = heads(target, 1, 1, 16, 250, 16)
+    compiled = torch_mlc.compile(near, (q, k, v), library_calls=False, **target.options)
+    expected = compiled(q, k, v)
+    v[:, :, 128:] = math.nan
+    assert target.name == "cpu" or torch.equal(compiled(q, k, v), expected)
+
+
+def test_a_causal_mask_with_padding_is_not_stored(target):
+    def function(q, k, v, is_token):
+        visible = (gaps(q, k) >= 0) & is_token[:, None, None]
+        return sdpa(sdpa(q, k, v, visible), k, v, visible).contiguous()
+
+    is_token = target.randn(2, 40) > -1
+    is_token[:, 0] = True
+    assert_fused(target, function, *heads(target, 2, 2, 40, 40, 16), is_token, then=["attention"])

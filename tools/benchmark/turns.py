@@ -4,7 +4,6 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -28,12 +27,15 @@ class Turn:
             torch.cuda.empty_cache()
 
 
-def in_turns(work: Callable[..., _Result], cases: Sequence[tuple[Any, ...]]) -> list[_Result]:
-    """`work(*case, turn)` for each case, in a process of its own."""
+def in_turns(work: Callable[..., _Result], cases: Sequence[tuple[Any, ...]]) -> Iterator[_Result]:
+    """`work(*case, turn)` for each case, in a process of its own. A failure is raised last, so that
+    it does not cost the others' results."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         turn = Turn(manager.Barrier(len(cases)), manager.Lock())
-        return list(pool.map(partial(_run, work, turn), cases))
+        runs = [pool.submit(_run, work, turn, case) for case in cases]
+        for run in sorted(runs, key=lambda run: run.exception() is not None):
+            yield run.result()
 
 
 def _run(work: Callable[..., _Result], turn: Turn, case: tuple[Any, ...]) -> _Result:

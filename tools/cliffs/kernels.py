@@ -1,5 +1,7 @@
 """Compiles a program, and finds each of its kernels and how near it comes to the card's limits."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from unittest import mock
 
 import torch
 from tools.cliffs.programs import Program, draw
+from torch.profiler import ProfilerActivity, profile
 
 from torch_mlc import compiler, pipeline
 from torch_mlc.analysis.kernel.anchors import find_anchors
@@ -21,7 +24,6 @@ from torch_mlc.measure.profiling import Roofs, measure_roofs, step_seconds
 from torch_mlc.passes.scheduling.kernel_costs import usage_cycles
 from torch_mlc.passes.scheduling.kernel_usage import SECTOR, usage_of
 from torch_mlc.passes.scheduling.roofline import work_of
-from torch_mlc.plan import Launch
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import DEFAULT_GPU, Target
@@ -105,11 +107,8 @@ def findings_of(
     for graph, arguments in graphs_of(program, device):
         seconds: dict[str, float] = {}
         if roofs:
-            executable = Executable(graph.plan, graph.device)
             with alone:
-                times = step_seconds(executable, arguments.copy)
-            steps = zip(graph.plan.steps, times, strict=True)
-            seconds = {step.kernel.name: t for step, t in steps if isinstance(step, Launch)}
+                seconds = _kernel_seconds(Executable(graph.plan, graph.device), arguments)
         with mlir_context():
             module = compiler.parse(graph.source)
             pipeline.lower(module, graph.target, "fused")
@@ -118,6 +117,17 @@ def findings_of(
                 judged = _judge(kernel, graph.target, roofs, seconds.get(name, 0))
                 findings += [Finding(program.seed, name, *each) for each in judged]
     return findings
+
+
+def _kernel_seconds(executable: Executable, arguments: list[Any]) -> dict[str, float]:
+    """By the profiler. The gap between two events also holds a launch, which takes as long as a
+    kernel of 16 MB. The events still keep one kernel from overlapping the next."""
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        step_seconds(executable, arguments.copy)
+    times = defaultdict(list)
+    for event in recorded.events():
+        times[event.name].append(event.device_time / 1e6)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def _judge(
@@ -157,6 +167,7 @@ def judge_seed(seed: int, alone: AbstractContextManager[Any]) -> list[Finding]:
     """On the GPU, if there is one."""
     if not torch.cuda.is_available():
         return findings_of(draw(seed), torch.device("cpu"))
+    _start_profiler()
     with alone:
         roofs = _roofs()
     return findings_of(draw(seed), torch.device("cuda"), roofs, alone)
@@ -165,3 +176,10 @@ def judge_seed(seed: int, alone: AbstractContextManager[Any]) -> list[Finding]:
 @cache
 def _roofs() -> Roofs:
     return measure_roofs(torch.device("cuda"))
+
+
+@cache
+def _start_profiler() -> None:
+    """Its first use is slow, and must not keep the others waiting."""
+    with profile(activities=[ProfilerActivity.CUDA]):
+        torch.cuda.synchronize()

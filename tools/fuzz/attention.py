@@ -9,7 +9,7 @@ from .reference import Unusable
 _DTYPES = (torch.bfloat16, torch.bfloat16, torch.float16, torch.float16, torch.float32)
 # Around the sizes of tiles, and of the parts into which keys are split.
 _LENGTHS = (1, 1, 2, 7, 16, 17, 33, 64, 65, 100, 128, 129, 200, 257, 320, 513)
-_HEADS = (3, 8, 16, 32, 32, 40, 64, 64, 80, 128, 256)
+_HEADS = (3, 8, 16, 32, 32, 40, 64, 64, 80, 128, 256, 320, 640)
 _MAX_MATMULS = 1 << 23
 _HIDDEN = ("-torch.inf", "-torch.inf", "-3e38", "-1e4")
 
@@ -20,6 +20,14 @@ def attention(draft: Draft) -> None:
     rows, head = rng.choice(_LENGTHS), rng.choice(_HEADS)
     keys = rows if rows > 1 and draft.chance(0.4) else rng.choice(_LENGTHS[2:])
     width = head if draft.chance(0.8) else rng.choice(_HEADS)
+    if draft.chance(0.15):  # Enough scores for a small card to find the spans of their keys.
+        batch, heads, rows, keys = (
+            2,
+            rng.choice((4, 6)),
+            rng.choice((2, 33, 130)),
+            rng.choice((257, 320)),
+        )
+        group, head, width = 1, 8, 8
     if batch * heads * group * max(rows, 16) * keys * (head + width) > _MAX_MATMULS:
         raise Unusable("it would take too long to simulate")
     is_masked, is_written_out = draft.chance(0.7), draft.chance(0.65 - 0.25 * draft.is_trained)
@@ -70,7 +78,7 @@ def _mask(draft: Draft, query: str, keys: int) -> str:
     row, key = (f"torch.arange({n}, device={query}.device)" for n in (rows, keys))
     gap, ones = f"({row}[:, None] - {key})", f"{query}.new_ones({rows}, {keys})"
     shift, span = rng.choice((0, 0, keys - rows, -3, 70)), rng.choice((1, 5, 64, 100))
-    match rng.randrange(8):
+    match rng.randrange(11):
         case 0:
             return draft.add(f"{gap} + {shift} >= 0")
         case 1:
@@ -85,6 +93,12 @@ def _mask(draft: Draft, query: str, keys: int) -> str:
             return draft.add(f"{row}[:, None] * 2 > {key} * 3 - {span}")
         case 6:
             return draft.add(f"({gap} >= 0) & ~{draft.new([batch, 1, 1, keys], torch.bool)}")
+        case 7:
+            return draft.add(f"{gap}.abs() {rng.choice(('<', '<=', '>', '!='))} {span}")
+        case 8 | 9:  # Padding, at a length that is data.
+            flags = draft.new([batch, 1, rng.choice((1, 1, rows)), keys], torch.bool)
+            length = draft.add(f"{flags}.sum(-1, keepdim=True) - {rng.choice((0, 0, keys // 2))}")
+            return draft.add(f"{key} {rng.choice(('<', '>='))} {length}")
     return draft.new([rng.choice((1, batch)), 1, rng.choice((1, rows)), keys], torch.bool)
 
 

@@ -2,18 +2,24 @@
 
 import math
 import random
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from unittest import mock
 
 from torch_mlc import compiler, pipeline
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.driver.candidates import set_schedule
 from torch_mlc.errors import CompileError
+from torch_mlc.ir import builder
 from torch_mlc.ir.context import mlir_context, print_module
 from torch_mlc.ir.dot_schedule import DotSchedule
-from torch_mlc.ir.module import fused_kernels
+from torch_mlc.ir.module import JAM, fused_kernels
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.ir.symbols import entered, listed_symbols
+from torch_mlc.passes.matching import split_reductions
+from torch_mlc.passes.matching.reduction_splits import Reduction, Split
 from torch_mlc.passes.scheduling.matmul_schedules import problem_for, ranked_schedules
 from torch_mlc.passes.scheduling.schedules import schedules_for
 from torch_mlc.targets.description import Target
@@ -25,13 +31,44 @@ _MAX_ELEMENTS, _MAX_STEPS, _MAX_PADDED_SIZE = 16, 64, 1 << 20
 def rescheduled(source: bytes, target: Target, seed: int) -> bytes:
     """The module's `fused` level, edited as the autotuner or a person might edit it."""
     rng = random.Random(seed)
-    with mlir_context():
+    if target.is_gpu and seed % 2:  # On so small a card, small problems count as large.
+        target = replace(target, processors=2)
+    with mlir_context(), _splitting_at_random(rng):
         module = compiler.parse(source)
         pipeline.lower(module, target, "fused")
         with entered(listed_symbols(module)):
             for function in fused_kernels(module):
-                set_schedule(function, _choose(rng, FusedKernel(function), target))
+                kernel = FusedKernel(function)
+                if target.is_gpu and not kernel.matmuls and _jams_at_random(rng, kernel):
+                    kernel = FusedKernel(function)
+                set_schedule(function, _choose(rng, kernel, target))
         return print_module(module, locations=True).encode()
+
+
+@contextmanager
+def _splitting_at_random(rng: random.Random) -> Iterator[None]:
+    def split(reduction: Reduction, *_: object) -> Split | None:
+        inner = reduction._inner if reduction._inner != reduction._reduced else ()
+        outer = tuple(digit for digit in reduction._reduced if digit not in inner)
+        found = Split(outer, inner, rng.choice((2, 3, 8)), interleaves=rng.random() < 0.5)
+        return found if rng.random() < 0.5 else None
+
+    with (
+        mock.patch.multiple(split_reductions, _MIN_ELEMENTS=0, _MIN_COLUMNS=16),
+        mock.patch.object(Reduction, "split_for_gpu", split),
+    ):
+        yield
+
+
+def _jams_at_random(rng: random.Random, kernel: FusedKernel) -> bool:
+    summary = kernel.summary
+    if kernel.jam or not summary.can_jam or not summary.axes or rng.random() < 0.5:
+        return False
+    counts = [1] * len(summary.axes)
+    for _ in range(2):
+        counts[rng.randrange(len(counts))] = rng.choice((2, 3, 4))
+    kernel.function.attributes[JAM] = builder.integers_attr(counts)
+    return True
 
 
 def _choose(rng: random.Random, kernel: FusedKernel, target: Target) -> Schedule | DotSchedule:

@@ -31,6 +31,9 @@ Read = tuple[ir.Value, Index]
 MATMUL_OPS = ("mlc.matmul", "mlc.attention")
 """To fusion, attention is a matmul whose left operand is computed on the way."""
 
+SPAN_ROWS = 128
+"""So many rows of `mlc.attention` share a span of keys."""
+
 # Each reshape of a transpose doubles an index's length. Past this, storing the value is cheaper.
 _MAX_DIVISIONS = 64
 # Behind padding, an index runs outside its tensor, and each stride after that multiplies it.
@@ -187,7 +190,8 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
     elif op.name in (*MATMUL_OPS, "mlc.scores"):
         batch, row, column, *rest = point
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
-        yield from zip(op.operands, ((batch, row, k), (batch, column, k)), strict=True)
+        ends = [(batch, row // SPAN_ROWS)] * 2
+        yield from zip(op.operands, ((batch, row, k), (batch, column, k), *ends), strict=False)
     elif op.name == "mlc.scatter":
         updates, destination, *indices = op.operands
         yield from ((operand, point) for operand in (updates, *indices))

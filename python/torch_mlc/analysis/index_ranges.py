@@ -37,6 +37,8 @@ def range_of(value: ir.Value) -> tuple[int, int]:
         return _UNKNOWN
     if op.name == "mlc.block_id":
         return 0, apply_map(op.attributes["count"].value)[0].high - 1
+    if op.name == "mlc.load_index":
+        return 0, op.attributes["limit"].value
     if op.name != "affine.apply" and op.name not in EXTREMES:
         return _UNKNOWN
     operands = [between(f"operand{n}", *range_of(v)) for n, v in enumerate(op.operands)]

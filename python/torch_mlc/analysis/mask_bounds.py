@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -73,6 +73,26 @@ def without_masks(logit: Term, hidden: float, depth: int = _DEEPEST) -> tuple[Te
     return logit, ()
 
 
+def within(logit: Term, guards: Guards) -> Term:
+    """Without the tests of positions that the guards settle. Of a causal mask with padding, that
+    leaves a flag for each key."""
+
+    @cache
+    def rebuilt(term: Term) -> Term:
+        for truth in (True, False) if term.name == "arith.cmpi" else ():
+            region = _comparison(term, truth)
+            if region is not None and region.is_exact and {*region.guards} <= {*guards}:
+                return Term(term.type, number=float(truth))
+        operands = [*map(rebuilt, term.operands)]
+        if str(term.type) == "i1" and term.name in ("arith.andi", "arith.ori"):
+            for known, other in (operands, operands[::-1]):
+                if known.number is not None:
+                    return other if bool(known.number) == (term.name == "arith.andi") else known
+        return term.of(*operands)
+
+    return rebuilt(logit)
+
+
 def _where(term: Term, test: _Test, depth: int = _DEEPEST) -> Region:
     """Where the term's value passes the test."""
     if term.number is not None:
@@ -107,10 +127,32 @@ def _where(term: Term, test: _Test, depth: int = _DEEPEST) -> Region:
 
 
 def _comparison(term: Term, wanted: bool) -> Region | None:
+    if term.operands[0].name == "arith.select":
+        return _distance_test(term, wanted)
     left, right = map(_position, term.operands)
     if left is None or right is None:
         return None
-    predicate, gap = term.predicate, right - left
+    return _ordered(left, right, term.predicate, wanted)
+
+
+def _distance_test(term: Term, wanted: bool) -> Region | None:
+    """`abs(x) <= limit` is a window on both sides."""
+    is_negative, *sides = term.operands[0].operands
+    negated, gap, limit = map(_position, (*sides, term.operands[1]))
+    if gap is None or limit is None or negated != gap * -1:
+        return None
+    if _where(is_negative, bool) != Region((gap * -1 - 1,)):
+        return None
+    if not 2 <= term.predicate < len(_INTEGER_TESTS):
+        return None
+    if _INTEGER_TESTS[term.predicate](1, 0) == wanted:
+        return None
+    first, second = (_ordered(side, limit, term.predicate, wanted) for side in (gap, gap * -1))
+    return first and second and first & second
+
+
+def _ordered(left: Expr, right: Expr, predicate: int, wanted: bool) -> Region | None:
+    gap = right - left
     if predicate >= len(_INTEGER_TESTS) and min(left.low, right.low) < 0:
         return None
     test = _INTEGER_TESTS[predicate if predicate < len(_INTEGER_TESTS) else predicate - 4]

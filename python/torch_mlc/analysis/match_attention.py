@@ -17,7 +17,7 @@ from torch_mlc.analysis.contractions import (
     contraction_of,
     is_zero,
 )
-from torch_mlc.analysis.mask_bounds import Guards, without_masks
+from torch_mlc.analysis.mask_bounds import Guards, within, without_masks
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.scalar_trees import Term, Terms
 from torch_mlc.analysis.shapes import indexing_maps, output_operand
@@ -37,8 +37,8 @@ from torch_mlc.ir.builder import FLOAT_EQUAL
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.rewriting import producer, users
 
-# A thread's registers and a block's shared memory hold no wider queries.
-MAX_HEAD = 256
+# The least shared memory of any GPU holds a step of such queries and keys.
+MAX_HEAD = 640
 _MIN_HEAD = 2
 _MAX_OPS = 256
 # No score makes up for this, which is above the least number of every float but f16.
@@ -100,7 +100,7 @@ def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
         logit, is_safe = softmax
         for score, feature, query, key in _scores(logit, op, axes, terms):
             rest, guards = _masks(logit, score, axes)
-            parts = query, key, factors[1 - side], score, rest
+            parts = query, key, factors[1 - side], score, within(rest, guards)
             return Attention(found, row_kind, axes, feature, *parts, guards, is_safe)
     return None
 
@@ -225,14 +225,18 @@ def _serves_only(first: ir.Operation, last: ir.Operation) -> bool:
 def _masks(logit: Term, score: Term, axes: Axes) -> tuple[Term, Guards]:
     """A finite mask hides a key only in a row that has another, and that nothing else dims."""
     rest, guards = without_masks(logit, FAR_BELOW)
-    is_bounded = all(
-        term is score or term.op is not None or abs(term.number or math.inf) < 1e10
-        for term in rest.walk()
-        if term.number != 0
-    )
-    if is_bounded and _shows_a_key(guards, axes):
+    if is_bounded(rest, score) and _shows_a_key(guards, axes):
         return rest, guards
     return without_masks(logit, -math.inf)
+
+
+def is_bounded(logit: Term, score: Term) -> bool:
+    """Whether it takes nothing but the score and modest numbers."""
+    return all(
+        term is score or term.op is not None or abs(term.number or math.inf) < 1e10
+        for term in logit.walk()
+        if term.number != 0
+    )
 
 
 def _shows_a_key(guards: Guards, axes: Axes) -> bool:

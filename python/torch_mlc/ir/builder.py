@@ -90,6 +90,7 @@ def cast(name: str, source: ir.Value, element: ir.Type) -> ir.Value:
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 FLOAT_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
+_FLOAT_AT_MOST = 5
 
 
 def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -102,6 +103,12 @@ def equals(left: ir.Value, right: ir.Value) -> ir.Value:
     """Of floats."""
     result = with_element(left.type, integer_type(1))
     return value("arith.cmpf", [left, right], result, predicate=integer_attr(FLOAT_EQUAL))
+
+
+def at_most(left: ir.Value, right: ir.Value) -> ir.Value:
+    """Of floats, and false for NaN."""
+    result = with_element(left.type, integer_type(1))
+    return value("arith.cmpf", [left, right], result, predicate=integer_attr(_FLOAT_AT_MOST))
 
 
 def select(condition: ir.Value, chosen: ir.Value, other: ir.Value) -> ir.Value:

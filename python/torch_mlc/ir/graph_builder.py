@@ -10,7 +10,7 @@ from torch_mlir import ir
 from torch_mlc.indexing import ZERO, Expr, Index, Shape, Symbol, as_expr, identity_index
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import buffer_attr, compute_type, tensor_type
-from torch_mlc.ir.maps import map_attr
+from torch_mlc.ir.maps import map_attr, symbols_of
 from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.plan import TensorSpec
 
@@ -72,6 +72,13 @@ def pointwise(
 
 def loop_position(axis: int) -> ir.Value:
     return builder.value("linalg.index", [], ir.IndexType.get(), dim=builder.integer_attr(axis))
+
+
+def index_at(index: Expr, point: Index, sizes: Sequence[ir.Value]) -> ir.Value:
+    """In a generic's body, the value of an expression of `point`, which is its loops."""
+    loops, symbols = [*map(loop_position, range(len(point)))], symbols_of(index)
+    operands = [*loops, *sizes[: len(symbols)]]
+    return builder.value("affine.apply", operands, map=map_attr([index], point, symbols))
 
 
 def materialize(source: ir.Value, spec: TensorSpec) -> ir.Value:

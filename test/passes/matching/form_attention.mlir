@@ -28,6 +28,15 @@
 // SPLIT: "mlc.view"(%[[PARTS]]#1)
 // SPLIT: arith.maximumf
 
+// A mask that is no window of positions gets a span, if there are enough scores to pay for it.
+// DEFINE: %{odd} = sed 's/%%0 = arith.cmpi sle, %%j, %%i : index/%%0 = arith.cmpi ne, %%j, %%i : index/'
+// RUN: %{odd} %s | sed 's/%%j, %%i/%%j, %%c/; s/%%i = linalg.index 0/%%c = arith.constant 7/; s/96/16384/g' \
+// RUN:   | mlc-opt --mlc-bind-sizes --mlc-form-attention | FileCheck %s --check-prefix=SPAN
+// RUN: %{odd} %s | mlc-opt --mlc-bind-sizes --mlc-form-attention | FileCheck %s --check-prefix=WHOLE
+// SPAN: arith.maxsi
+// SPAN: "mlc.attention"{{.*}}, tensor<1x128xi32>, tensor<1x128xi32>) ->
+// WHOLE: "mlc.attention"{{.*}}xbf16>) ->
+
 // It does not fire on a CPU, if the weights are needed too, if they are normalised along the other
 // axis, if the shift is no maximum, or if the heads are too wide.
 // RUN: %{form}=target=cpu | FileCheck %s --check-prefix=NONE
@@ -35,7 +44,7 @@
 // RUN: sed 's/return %%out, %%out : !out, !out/return %%out, %%powers : !out, !s/; s/(!out, !out)/(!out, !s)/' %s | %{none}
 // RUN: sed 's/^#total = .*/#total = affine_map<(i, j) -> (j)>/' %s | %{none}
 // RUN: sed 's/arith.maximumf/arith.minimumf/' %s | %{none}
-// RUN: sed 's/x64xbf16/x512xbf16/g' %s | %{none}
+// RUN: sed 's/x64xbf16/x768xbf16/g' %s | %{none}
 // NONE: math.exp
 // NONE-NOT: mlc.attention
 

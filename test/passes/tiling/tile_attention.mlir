@@ -10,6 +10,14 @@
 // RUN: sed 's/"mlc.attention"(%%0/"mlc.attention"(%%other/' %s | not %{tile} 2>&1 | FileCheck %s --check-prefix=STORED
 // STORED: the logits must be 'mlc.scores', or one pointwise function of them
 
+// A span bounds the steps too. Each role reads it.
+// RUN: sed 's/%%v: !v {mlc.buffer = #v}/&, %%n: !n {mlc.buffer = #n}/; s/%%0, %%v)/%%0, %%v, %%n, %%n)/; s/(!s, !v)/(!s, !v, !n, !n)/' %s \
+// RUN:   | %{tile} --mlc-pipeline-dots | FileCheck %s --check-prefix=SPAN
+// SPAN-COUNT-2: "mlc.load_index"(%arg3, {{.*}} {limit = 1024
+// SPAN: "mlc.staged_dot"
+// SPAN-COUNT-2: "mlc.load_index"(%arg3,
+// SPAN: "mlc.fill_box"
+
 // Rows come from both ends in turn. A block's steps are those that its window reaches.
 // CHECK: %[[ROW:.*]] = affine.max
 // CHECK: %[[FIRST:.*]] = affine.max affine_map<()[s0] -> ({{.*}}s0 - 2{{.*}})>()[%[[ROW]]]
@@ -58,6 +66,8 @@
 #x = #mlc.buffer<"bfloat16", affine_map<() -> (40, 1024, 64)>, affine_map<() -> (65536, 64, 1)>, 16>
 #v = #mlc.buffer<"bfloat16", affine_map<() -> (40, 64, 1024)>, affine_map<() -> (65536, 1, 64)>, 16>
 #y = #mlc.buffer<"float32", affine_map<() -> (40, 1024, 64)>, affine_map<() -> (65536, 64, 1)>, 16>
+#n = #mlc.buffer<"int32", affine_map<() -> (40, 8)>, affine_map<() -> (8, 1)>, 16>
+!n = tensor<40x8xi32>
 !x = tensor<40x1024x64xbf16>
 !v = tensor<40x64x1024xbf16>
 !s = tensor<40x1024x1024xf32>

@@ -173,6 +173,18 @@ class RoleDistributor(GpuDistributor):
     def _warpgroup_id(self, op: ir.Operation) -> None:
         self.thread.exprs[op.result] = self._warp // (WARPGROUP // WARP)
 
+    def _load_index(self, op: ir.Operation) -> None:
+        limit, i32 = op.attributes["limit"].value, builder.integer_type(32)
+        place = [self.values[named(op).buffer], self._index(named(op).offset)]
+        loaded = builder.value("vector.load", place, vectors.vector_type(1, i32))
+        number = vectors.element_at(loaded, 0)
+        for name, bound in (("arith.maxsi", 0), ("arith.minsi", limit)):
+            number = builder.value(name, [number, builder.constant(i32, bound)])
+        index = builder.cast("arith.index_cast", number, op.result.type)
+        index = index if self._member == 0 else self._from_first_lane(index)
+        name = f"loaded{len(self.thread.exprs)}"
+        self.thread.exprs[op.result] = self._define(name, limit + 1, index)
+
     def _ring(self, op: ir.Operation) -> None:
         self._rings[op.result] = Ring(op, self._kernel)
 
@@ -289,6 +301,7 @@ _RULES: dict[str, Callable[[RoleDistributor, ir.Operation], ir.Value | None]] = 
     "mlc.fill_box": RoleDistributor._fill_box,
     "mlc.finish_dots": RoleDistributor._finish_dots,
     "mlc.held_dot": RoleDistributor._staged_dot,
+    "mlc.load_index": RoleDistributor._load_index,
     "mlc.ring": RoleDistributor._ring,
     "mlc.signal": RoleDistributor._signal,
     "mlc.slice": RoleDistributor._slice,

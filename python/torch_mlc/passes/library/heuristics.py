@@ -10,6 +10,7 @@ _MAX_K = 5120
 _MIN_SIZE = 16
 # Up to here an f32 matmul is bound by latency, and ours saves the kernels around cuBLAS's.
 _SMALL_MACS, _SMALL_K = 1 << 25, 1024
+_WIDE_HEAD, _FEW_ROWS = 256, 64
 _NARROW_HEAD, _FEW_ATTENTION_MACS, _MANY_SCORES = 64, 1 << 26, 1 << 28
 
 
@@ -78,9 +79,9 @@ def _is_small_f32(problem: LibraryProblem) -> bool:
 
 def gains_by_fusing_attention(scores: LibraryProblem) -> bool:
     """Given the first matmul of attention that is written out. As library calls, the two would
-    store all its scores. But our f32 matmuls are slower than the library's, so they gain only
-    for narrow heads, or where the scores are very few or very many."""
-    if scores.is_16_bit:
+    store all its scores. But our f32 matmuls are slower than the library's, and a wide head's
+    scores are computed twice. Those gain only where the scores are very few or very many."""
+    if scores.is_16_bit and (scores.k <= _WIDE_HEAD or scores.m <= _FEW_ROWS):
         return True
     is_quick = scores.macs <= _FEW_ATTENTION_MACS or (scores.k <= _NARROW_HEAD and not scores.tf32)
     return is_quick or scores.batch * scores.m * scores.n >= _MANY_SCORES

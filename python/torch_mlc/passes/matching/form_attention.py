@@ -1,5 +1,7 @@
 """Finds attention, however it was spelt."""
 
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -16,6 +18,7 @@ from torch_mlc.ir.module import WANTS_FIXED, entry_function
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.matching.attention_shape import Arrangement, arrangement_of
+from torch_mlc.passes.matching.key_spans import KeySpans, data_mask_of
 from torch_mlc.passes.matching.score_mod import build_logits
 from torch_mlc.passes.matching.split_kv import merge_splits
 from torch_mlc.passes.matching.stored_operands import StoredOperands
@@ -33,6 +36,7 @@ class FormAttention(TargetPass):
 
     It does not if anything else uses the scores or the weights. Where the rows are too few to keep
     the GPU busy, parts of the keys become a batch, and a reduction joins them.
+    Where a mask of data may hide enough keys, small kernels first find the span that it leaves.
     Where the width of the heads is symbolic, it only lists those sizes in `mlc.wants_fixed`.
     """
 
@@ -43,15 +47,20 @@ class FormAttention(TargetPass):
         if not target.is_gpu:
             return
         shapes, stored, wanted = Shapes(entry), None, set[int]()
-        for op in operations(body(entry)):
-            if (found := attention_of(op, Terms(shapes))) is None:
-                continue
+        layers = None
+        for op, found in _attentions(entry, shapes):
             if found.head_symbols:
                 wanted |= {s.position for s in found.head_symbols if isinstance(s, Symbol)}
             else:
                 stored = stored or StoredOperands(module, shapes)
+                arrangement, span = arrangement_of(found, target), []
                 with ir.InsertionPoint(op), op.location:
-                    result = _build(op, found, arrangement_of(found, target), stored, shapes)
+                    if mask := data_mask_of(found):
+                        layers = layers or _layers_by_mask(entry, shapes)
+                        spans = KeySpans(mask, found, arrangement, shapes)
+                        sharing = max(layers[mask.identity], 1)
+                        span = spans.build() if spans.pay(sharing, target) else []
+                    result = _build(op, found, arrangement, span, stored, shapes)
                 shapes.forget(op)
                 rewriting.replace(op, [result])
         # The old contractions must not become matmuls, and have their operands stored.
@@ -61,10 +70,22 @@ class FormAttention(TargetPass):
             entry.attributes[WANTS_FIXED] = builder.integers_attr(sorted(wanted))
 
 
+def _attentions(entry: ir.Operation, shapes: Shapes) -> Iterator[tuple[ir.Operation, Attention]]:
+    for op in operations(body(entry)):
+        if (found := attention_of(op, Terms(shapes))) is not None:
+            yield op, found
+
+
+def _layers_by_mask(entry: ir.Operation, shapes: Shapes) -> Counter[Hashable]:
+    masks = (data_mask_of(found) for _, found in _attentions(entry, shapes))
+    return Counter(mask.identity for mask in masks if mask)
+
+
 def _build(
     op: ir.Operation,
     found: Attention,
     arrangement: Arrangement,
+    span: list[ir.Value],
     stored: StoredOperands,
     shapes: Shapes,
 ) -> ir.Value:
@@ -83,7 +104,7 @@ def _build(
     if found.is_safe or arrangement.splits > 1:
         attributes["safe"] = ir.UnitAttr.get()
     types = [tensor_type((batch, rows, axes.sizes[3]), f32)] * 2
-    attention = builder.create("mlc.attention", [logits, values], types, attributes)
+    attention = builder.create("mlc.attention", [logits, values, *span], types, attributes)
     return _result(op, found, arrangement, attention, shapes)
 
 

@@ -11,8 +11,8 @@ from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import identity_index
 from torch_mlc.ir import builder, graph_builder
+from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.casts import implicit_cast
-from torch_mlc.ir.maps import map_attr, symbols_of
 from torch_mlc.ir.rewriting import body, operations, producer, users
 from torch_mlc.passes.matching.attention_shape import Arrangement
 
@@ -24,25 +24,39 @@ def build_logits(
     found: Attention, arrangement: Arrangement, scores: ir.Value, shapes: Shapes
 ) -> tuple[ir.Value, float]:
     """The logits but for a positive factor, which the softmax applies at no cost, and that."""
-    top, scale = _scaled(found.logit)
-    if not 1e-30 < scale < 1e30:
-        top, scale = found.logit, 1.0
+    top, scale = unscaled(found.logit)
     if top is found.score:
         return scores, scale
-    inputs = _inputs(top, found.score)
+    return build_term(top, found, arrangement, shapes, scores), scale
+
+
+def unscaled(logit: Term) -> tuple[Term, float]:
+    top, scale = _scaled(logit)
+    return (top, scale) if 1e-30 < scale < 1e30 else (logit, 1.0)
+
+
+def build_term(
+    top: Term,
+    found: Attention,
+    arrangement: Arrangement,
+    shapes: Shapes,
+    scores: ir.Value | None = None,
+) -> ir.Value:
+    """In f32, for each batch, row and key. It needs the `scores` if it depends on them."""
+    inputs, f32 = inputs_of(top, found.score), ir.F32Type.get()
     for term in inputs:
         _store_gathers(term, shapes)
     lines = (found.axes.row, found.axes.key)
-    tensors = [scores, *(arrangement.view(term, lines, shapes.sizes) for term in inputs)]
+    tensors = {} if scores is None else {found.score: scores}
+    tensors |= {term: arrangement.view(term, lines, shapes.sizes) for term in inputs}
 
     def compute(*elements: ir.Value) -> ir.Value:
-        known = dict(zip([found.score, *inputs], elements, strict=True))
+        known = dict(zip(tensors, elements, strict=True))
         result = _Emitter(arrangement, known, shapes.sizes).emit(top)
-        wide = scores.type.element_type
-        return result if result.type == wide else _converted(result, wide)
+        return result if result.type == f32 else _converted(result, f32)
 
-    logits = graph_builder.pointwise(tensors, scores.type, arrangement.shape, shapes.sizes, compute)
-    return logits, scale
+    shape, operands = arrangement.shape, [*tensors.values()]
+    return graph_builder.pointwise(operands, tensor_type(shape, f32), shape, shapes.sizes, compute)
 
 
 def _converted(scalar: ir.Value, wide: ir.Type) -> ir.Value:
@@ -67,7 +81,7 @@ def _scaled(term: Term) -> tuple[Term, float]:
     return term, factor
 
 
-def _inputs(top: Term, score: Term) -> list[Term]:
+def inputs_of(top: Term, score: Term) -> list[Term]:
     """The largest parts that do not depend on the score, and are elements of tensors."""
 
     @cache
@@ -121,10 +135,7 @@ class _Emitter:
         if term.index is not None:
             point = identity_index(self._arrangement.shape)
             index = term.index.substitute(self._arrangement.old_axes(*point))
-            loops = [graph_builder.loop_position(axis) for axis in range(len(point))]
-            symbols = symbols_of(index)
-            operands = [*loops, *self._sizes[: len(symbols)]]
-            return builder.value("affine.apply", operands, map=map_attr([index], point, symbols))
+            return graph_builder.index_at(index, point, self._sizes)
         inner, factor = _scaled(term)
         if inner is not term:
             rest, number = self.emit(inner), builder.constant(term.type, factor)

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import SPAN_ROWS
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
+from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import indexing_maps
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Expr, ceil_div, round_up, variable
+from torch_mlc.indexing import Expr, ceil_div, linearize, round_up, variable
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.locations import error_at
@@ -23,7 +25,8 @@ from torch_mlc.targets.description import Target
 
 
 class AttentionParts(NamedTuple):
-    """A kernel's attention. `guards` are in the kernel's variables, of which `k` is the key."""
+    """A kernel's attention. `guards` are in the kernel's variables, of which `k` is the key.
+    `span` has the buffer and the offset of each end of the keys, if data gives them."""
 
     op: ir.Operation
     scores: ir.Value
@@ -31,11 +34,12 @@ class AttentionParts(NamedTuple):
     keys: Operand
     values: Operand
     guards: tuple[Expr, ...]
+    span: tuple[tuple[int, Expr], ...]
 
 
 def attention_parts(kernel: FusedKernel) -> AttentionParts:
     op = kernel.matmuls[0].op
-    logits, values = op.operands
+    logits, values, *span = op.operands
     generic = produced_by(logits, "linalg.generic")
     scores = logits if generic is None else generic.operands[0]
     matmul = produced_by(scores, "mlc.scores")
@@ -55,7 +59,19 @@ def attention_parts(kernel: FusedKernel) -> AttentionParts:
         Operand(keys, key, feature),
         Operand(values, kernel.column, key),
         apply_map(op.attributes["visible"].value, (kernel.batch, kernel.row, key)),
+        tuple(_end_of(kernel, end) for end in span),
     )
+
+
+def _end_of(kernel: FusedKernel, end: ir.Value) -> tuple[int, Expr]:
+    batch, rows, *_ = kernel.matmuls[0].space
+    *_, base = through_views(end, (kernel.batch, kernel.row // SPAN_ROWS), kernel.shapes)
+    is_whole = kernel.shapes.of(end) == (batch, rows.ceil_div(SPAN_ROWS))
+    if base.guards or base.value not in kernel.inputs or not is_whole:
+        message = f"a span must lie in memory, with an element for each {SPAN_ROWS} rows"
+        raise error_at(kernel.matmuls[0].op, message)
+    buffer = kernel.inputs.index(base.value)
+    return buffer, linearize(base.place, kernel.buffers[buffer].strides)
 
 
 @dataclass(frozen=True)
@@ -123,6 +139,7 @@ def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProble
     parts = attention_parts(kernel)
     batch, rows, columns, keys = (size.hint for size in kernel.matmuls[0].space)
     operands = (parts.queries, parts.keys, parts.values)
+    limits = (*parts.guards, *(offset for _, offset in parts.span))
     offsets = (offset for _, offset in kernel.loads())
     return AttentionProblem(
         target,
@@ -134,5 +151,5 @@ def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProble
         itemsize=element_bytes(parts.values.value.type.element_type),
         boxes=target.has_tma and all(operand.box(kernel) for operand in operands),
         biases=sum(o.depends_on(kernel.row) and o.depends_on(kernel.k) for o in offsets),
-        skips=any(guard.depends_on(kernel.row) for guard in parts.guards),
+        skips=any(limit.depends_on(kernel.row) for limit in limits),
     )

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import SPAN_ROWS
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.indexing import ZERO, Expr, Index, bind, variable
 from torch_mlc.ir import builder
@@ -103,6 +104,15 @@ class AttentionProgram:
                     starts.append((most * -1).ceil_div(slope) // keys)
                 else:
                     stops.append(most // -slope // keys + 1)
+        # Under an edited schedule, a tile may have the rows of several spans.
+        if self._parts.span and SPAN_ROWS % self.schedule.tile[0] == 0:
+            corner = self._batch | bind([self.kernel.row], [self._origin[0]])
+            start, stop = (
+                self.tiles.load_index(buffer, offset.substitute(corner), self._keys.high)
+                for buffer, offset in self._parts.span
+            )
+            starts.append(start // keys)
+            stops.append(stop.ceil_div(keys))
         # A block takes at least one step, even if all its keys are hidden.
         tiles = self.tiles
         first = tiles.least(tiles.greatest(*starts), steps - 1)

@@ -257,6 +257,14 @@ class TileBuilder:
             loads[key] = self._create("mlc.load", groups, type_, attributes)
         return loads[key]
 
+    def load_index(self, buffer: int, offset: Expr, limit: int) -> Expr:
+        """One number for the block, from 0 to `limit`."""
+        operands = [self._buffers[buffer], self._index_value(offset)]
+        attributes = {"limit": builder.integer_attr(limit)}
+        value = builder.value("mlc.load_index", operands, ir.IndexType.get(), **attributes)
+        self._symbols.append((variable(f"loaded{len(self._symbols)}", limit + 1), value))
+        return self._symbols[-1][0]
+
     def load_box(self, buffer: int, box: Box) -> ir.Value:
         corner = bind(self._dims, (ZERO, ZERO))
         origin = [self._local(index).substitute(corner) for index in box.place]
