@@ -357,6 +357,29 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
         yield from ()
 
 
+class ReduceSegmentsOp(CheckedOp, name="reduce_segments", traits=[Pure]):
+    """`result[b, ...]` combines `terms[j, ...]` by the op `combiner`, in the order of `j`, for
+    each `j` from `starts[b, r]` up to `stops[b, r]` and each `r`. Those bounds are clamped."""
+
+    terms: Operand[Tensor]
+    starts: Operand[Tensor]
+    stops: Operand[Tensor]
+    combiner: ir.StringAttr
+    reduced: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        terms, bounds = self.terms.type, self.starts.type
+        yield from element_errors(self.terms, self.reduced)
+        is_matrix = bounds.rank == 2 and bounds.is_static_dim(1)
+        if bounds != self.stops.type or not is_matrix or str(bounds.element_type) != "i64":
+            yield "expects two matrices of i64 as bounds, with a fixed number of columns"
+        if not terms.rank or self.reduced.type.shape != [bounds.shape[0], *terms.shape[1:]]:
+            yield "expects the shapes [n, ...], [b, r], [b, r] and [b, ...]"
+        is_float = isinstance(terms.element_type, ir.FloatType)
+        if not is_float or self.combiner.value not in ("arith.addf", "arith.maximumf"):
+            yield "expects floats, and the combiner 'arith.addf' or 'arith.maximumf'"
+
+
 class ScanOp(CheckedOp, name="scan", traits=[Pure]):
     """Running totals along `axis`: each element is combined with all those before it, by the
     associative op `combiner`, such as `"arith.addf"`."""

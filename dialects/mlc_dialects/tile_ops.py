@@ -163,6 +163,20 @@ class LoadIndexOp(CheckedOp, name="load_index"):
             yield "expects a limit that is not negative, and that i32 can hold"
 
 
+class ThreadMaxOp(CheckedOp, name="thread_max", traits=[Pure]):
+    """The greatest of the elements that this thread holds, which are from zero to `limit`. It
+    differs between threads, so in a loop that it bounds they must not cooperate."""
+
+    tile: Operand[Tile]
+    limit: ir.IntegerAttr
+    index: Result[Index]
+
+    def errors(self) -> Iterator[str]:
+        yield from _tile_errors(self.tile.type, "i64")
+        if self.limit.value < 0:
+            yield "expects a limit that is not negative"
+
+
 class StoreOp(CheckedOp, name="store"):
     """Writes a tile to `buffer[offset]` where no result of `guards` is negative."""
 

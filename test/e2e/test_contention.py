@@ -83,6 +83,24 @@ def softmax(x):
     return x.softmax(-1)
 
 
+def padded(q, k, v, marks):
+    is_token = torch.arange(k.shape[2], device=k.device) < 1 + (marks > 0).sum(-1, keepdim=True)
+    return F.scaled_dot_product_attention(q, k, v, is_token)
+
+
+def depthwise(x, w):
+    return F.conv2d(x.permute(0, 3, 1, 2), w, padding=3, groups=len(w))
+
+
+def added_at(x, keys, values):
+    """Whole numbers, whose sum has the same bits in any order."""
+    return x.round().index_add(0, (keys.abs() * 100).long(), values.round())
+
+
+def put_at(x, keys, values):
+    return x.index_put(((keys.abs() * 100).long(),), values, accumulate=True)
+
+
 # The function, its arguments' shapes, their dtype, and an op that its `gpu` level must have.
 FAMILIES = {
     "mma": (linear, [(16, 4096), (2048, 4096)], BF16, "mlc.warp_mma"),
@@ -98,6 +116,13 @@ FAMILIES = {
         BF16,
         "mlc.warp_mma",
     ),
+    "attention with spans": (
+        padded,
+        [*[(8, 8, 1024, 64)] * 3, (8, 1, 1, 1024)],
+        BF16,
+        "arith.maxsi",
+    ),
+    "wide attention": (causal, [(1, 4, 1024, 512)] * 3, BF16, "mlc.warpgroup_mma_held"),
     "f32 attention": (written_attention, [(2, 8, 512, 32)] * 3, F32, "math.fma"),
     "gemv": (
         decoder_mlp,
@@ -110,6 +135,9 @@ FAMILIES = {
     "rows in shared memory": (softmax, [(160, 50264)], BF16, "gpu.barrier"),
     "rows in a cluster": (softmax, [(64, 262144)], BF16, "mlc.cluster_store"),
     "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
+    "stencil": (depthwise, [(16, 28, 28, 192), (192, 1, 7, 7)], BF16, "math.fma"),
+    "atomics": (added_at, [(1024, 64), (20000,), (20000, 64)], F32, "atomicrmw"),
+    "segments": (put_at, [(1024, 64), (20000,), (20000, 64)], F32, "scf.for"),
     "scan": (lambda x: x.cumsum(1), [(256, 8192)], F32, "gpu.shuffle"),
 }
 

@@ -31,6 +31,9 @@ Read = tuple[ir.Value, Index]
 MATMUL_OPS = ("mlc.matmul", "mlc.attention")
 """To fusion, attention is a matmul whose left operand is computed on the way."""
 
+SEGMENTS = "mlc.reduce_segments"
+"""To fusion, it is a gather that has a loop of its own."""
+
 SPAN_ROWS = 128
 """So many rows of `mlc.attention` share a span of keys."""
 
@@ -47,9 +50,9 @@ def is_reduction(op: ir.Operation) -> bool:
 
 
 def can_fail(op: ir.Operation) -> bool:
-    """Whether it has to check an index or a divisor."""
+    """Whether it has to check an index or a divisor, or has a loop whose length is data."""
     names = (inner.name for inner in nested_operations(op))
-    return any(
+    return op.name == SEGMENTS or any(
         n == "tensor.extract" or n.endswith(("divsi", "divui", "remsi", "remui")) for n in names
     )
 
@@ -192,6 +195,11 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
         ends = [(batch, row // SPAN_ROWS)] * 2
         yield from zip(op.operands, ((batch, row, k), (batch, column, k), *ends), strict=False)
+    elif op.name == SEGMENTS:
+        terms, *bounds = op.operands
+        ranges = range(bounds[0].type.shape[1])
+        yield from ((bound, (point[0], as_expr(r))) for bound in bounds for r in ranges)
+        yield terms, (data_index(shapes.of(terms)[0], point[:1]), *point[1:])
     elif op.name == "mlc.scatter":
         updates, destination, *indices = op.operands
         yield from ((operand, point) for operand in (updates, *indices))

@@ -130,6 +130,8 @@ class Shapes:
                 return self.of(operands[0])
             case "mlc.gather" | "mlc.scatter":
                 return self.of(operands[1])
+            case "mlc.reduce_segments":
+                return self.of(operands[1])[0], *self.of(operands[0])[1:]
             case "mlc.matmul" | "mlc.scores" | "mlc.attention":
                 return (*self.of(operands[0])[:2], self.of(operands[1])[1])
             case "func.call":

@@ -15,6 +15,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import (
     MATMUL_OPS,
+    SEGMENTS,
     Read,
     is_reduction,
     is_too_complex,
@@ -35,7 +36,7 @@ from torch_mlc.ir.rewriting import body, operations, produced_by
 
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _MAX_FOLD_DEPTH, _MAX_FOLDED = 96, 512
-_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", *MATMUL_OPS)
+_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", SEGMENTS, *MATMUL_OPS)
 _MAX_PICKS = 3
 # A cheap value stops being so once its picks take this many instructions, as in a large window.
 _MAX_REPEATED = 256
@@ -84,6 +85,10 @@ class Anchor:
     @cached_property
     def scans(self) -> bool:
         return self.op.name == "mlc.scan"
+
+    @cached_property
+    def has_segments(self) -> bool:
+        return self.op.name == SEGMENTS
 
     @cached_property
     def scatters(self) -> bool:

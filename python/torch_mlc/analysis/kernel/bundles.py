@@ -114,6 +114,7 @@ class Bundle:
         return not (
             anchor.is_matmul
             or anchor.scans
+            or anchor.has_segments
             or not product(anchor.space).constant
             or (anchor.reduces and combiner_of(anchor.value) is None)
             or (anchor.scatters and named(anchor.op).destination in self._anchors)

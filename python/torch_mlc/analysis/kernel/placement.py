@@ -112,7 +112,7 @@ class Placement:
     def _check_matmuls(self, matmuls: list[Anchor], links: Sequence[Link]) -> None:
         if any(link.reader.is_matmul for link in links):
             raise Refusal("a matmul reads each element of an operand in many blocks")
-        if any(anchor.reduces or anchor.scans or anchor.scatters for anchor in self.orders):
+        if any(a.reduces or a.scans or a.scatters or a.has_segments for a in self.orders):
             raise Refusal("only pointwise work can follow a matmul in its kernel")
         if any(product(anchor.shape) != self.rows * self.columns for anchor in self.orders):
             raise Refusal("they have different numbers of elements")

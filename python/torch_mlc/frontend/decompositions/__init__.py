@@ -33,6 +33,6 @@ from torch_mlc.frontend.decompositions.registry import (
     has_decomposition,
     is_pointwise,
 )
-from torch_mlc.frontend.decompositions.scatters import Scatter
+from torch_mlc.frontend.decompositions.scatter_op import Scatter
 
 __all__ = ["Declined", "Scatter", "decompose", "has_decomposition", "is_pointwise"]

@@ -22,6 +22,7 @@ from torch_mlc.frontend.decompositions.concatenation import (
 )
 from torch_mlc.frontend.decompositions.gathers import gather
 from torch_mlc.frontend.decompositions.normalization import affine, last_axes, per_channel
+from torch_mlc.frontend.decompositions.ordered_sums import sums_at
 from torch_mlc.frontend.decompositions.reductions import average, axes_of, count, total
 from torch_mlc.frontend.decompositions.registry import (
     Declined,
@@ -30,7 +31,6 @@ from torch_mlc.frontend.decompositions.registry import (
     operand,
     pointwise,
 )
-from torch_mlc.frontend.decompositions.scatters import sums_at
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.tensors.tensor import Operand, Tensor, aten, where
 

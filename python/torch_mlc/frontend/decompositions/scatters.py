@@ -1,49 +1,56 @@
 """Writing at indices that are tensors. These rules give a `Scatter`, and leave it to the importer
 to choose the memory that it changes: a copy of the first operand, or that operand itself."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-from torch_mlir import ir
 
 from torch_mlc.frontend.decompositions.gathers import (
     Picks,
     advanced_index,
-    index_operands,
     is_mask,
     wrapped,
 )
+from torch_mlc.frontend.decompositions.ordered_sums import sums_at
 from torch_mlc.frontend.decompositions.predicates import choose
 from torch_mlc.frontend.decompositions.registry import Declined, axis_of, decomposes
+from torch_mlc.frontend.decompositions.scatter_op import Scatter
+from torch_mlc.frontend.decompositions.segments import checked
 from torch_mlc.frontend.fx.dtypes import Number
 from torch_mlc.frontend.fx.metadata import Layout
-from torch_mlc.frontend.tensors.tensor import Operand, Tensor
-from torch_mlc.ir import builder, graph_builder
+from torch_mlc.frontend.fx.sizes import example_of
+from torch_mlc.frontend.tensors.tensor import Operand, Tensor, broadcast_shape
+
+# Sums in a fixed order rewrite the whole destination, which may be so much larger than the updates.
+_MAX_UNTOUCHED = 4
 
 
-@dataclass(frozen=True)
-class Scatter:
-    updates: Tensor
-    picks: Picks
-    adds: bool = False
+def _in_any_order(updates: Tensor, picks: Picks, adds: bool) -> Scatter:
+    if torch.are_deterministic_algorithms_enabled() and (updates.is_float or not adds):
+        raise Declined("deterministic algorithms are enabled, and updates land in any order")
+    return Scatter(updates, picks, adds)
 
-    def __post_init__(self) -> None:
-        if not self.picks or not self.updates.numel:
-            raise Declined("its destination is a scalar, or it has no updates")
-        if self.adds and self.updates.dtype == torch.bool:
-            raise Declined("it accumulates bools")
-        is_exact = self.adds and not self.updates.is_float
-        if torch.are_deterministic_algorithms_enabled() and not is_exact:
-            raise Declined("deterministic algorithms are enabled, and updates land in any order")
 
-    def into(self, destination: ir.Value) -> ir.Value:
-        indices, affine_map = index_operands(self.updates.shape, self.picks)
-        combine = ir.StringAttr.get("add" if self.adds else "replace")
-        operands = [[self.updates.builtin], [destination], indices]
-        attributes = {"map": affine_map, "combine": combine}
-        return builder.segmented("mlc.scatter", operands, [destination.type], attributes).result
+def _added_in_order(x: Tensor, indices: Mapping[int, Tensor], values: Tensor) -> Tensor:
+    shape, picks = advanced_index(x, indices)
+    most = _MAX_UNTOUCHED * example_of(math.prod(shape))
+    if not most or (x.literal is None and example_of(x.numel) > most):
+        raise Declined("it adds a few floats to a large tensor, in a fixed order")
+    others = [axis for axis in range(x.rank) if axis not in indices]
+    kept = [pick for pick in picks if isinstance(pick, int)]
+    order, block = [*indices, *others], broadcast_shape([*indices.values()])
+    count, rest = math.prod(block), [x.shape[axis] for axis in others]
+    updates = _spread(values, x, shape).widened()
+    updates = updates.permute([*(a for a in range(len(shape)) if a not in kept), *kept])
+    rows = Tensor(block, torch.int64, 0)
+    for axis, index in indices.items():
+        rows = rows * x.shape[axis] + checked(index, x.shape[axis])
+    size = math.prod(x.shape[axis] for axis in indices)
+    sums = sums_at(updates.reshape([count, *rest]), rows.reshape([count]), size, start=-0.0)
+    sums = sums.reshape([x.shape[axis] for axis in order])
+    return x.widened() + sums.permute([order.index(axis) for axis in range(x.rank)])
 
 
 def _spread(values: Operand, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -61,10 +68,11 @@ def index_put(
             raise Declined("it indexes by a mask")
         mask = given[0].reshape((*given[0].shape, *[1] * (x.rank - given[0].rank)))
         return choose(out, mask, values.reshape([]), x)
+    given = {axis: wrapped(item, x.shape[axis]) for axis, item in given.items()}
     if accumulate and x.is_float:
-        raise Declined("PyTorch accumulates these floats in a fixed order")
-    shape, picks = advanced_index(x, {a: wrapped(item, x.shape[a]) for a, item in given.items()})
-    return Scatter(_spread(values, x, shape), picks, accumulate)
+        return _added_in_order(x, given, values)
+    shape, picks = advanced_index(x, given)
+    return _in_any_order(_spread(values, x, shape), picks, accumulate)
 
 
 def _slices(x: Tensor, dim: int, indices: Tensor, values: Operand, adds: bool = False) -> Scatter:
@@ -72,15 +80,7 @@ def _slices(x: Tensor, dim: int, indices: Tensor, values: Operand, adds: bool = 
     if not x.shape:
         raise Declined("its destination is a scalar")
     shape, picks = advanced_index(x, {axis: indices.reshape([indices.numel])})
-    return Scatter(_spread(values, x, shape), picks, adds)
-
-
-def sums_at(values: Tensor, indices: Tensor, size: int) -> Tensor:
-    """`size` rows, each the sum of the rows of `values` that have its index."""
-    zeros = Tensor((size, *values.shape[1:]), values.dtype, 0)
-    scatter = _slices(zeros, 0, indices, values, adds=True)
-    memory = graph_builder.materialize(zeros.builtin, Layout.dense(zeros.dtype, zeros.shape).spec())
-    return Tensor(zeros.shape, zeros.dtype, scatter.into(memory))
+    return _in_any_order(_spread(values, x, shape), picks, adds)
 
 
 @decomposes("index_copy.default")
@@ -91,8 +91,11 @@ def index_copy(out: Layout, x: Tensor, dim: int, indices: Tensor, source: Tensor
 @decomposes("index_add.default")
 def index_add(
     out: Layout, x: Tensor, dim: int, indices: Tensor, source: Tensor, alpha: Number
-) -> Scatter:
-    return _slices(x, dim, indices, (source.widened() * alpha).rounded(x.dtype), adds=True)
+) -> Tensor | Scatter:
+    values = (source.widened() * alpha).rounded(x.dtype)
+    if torch.are_deterministic_algorithms_enabled() and x.is_float and x.shape:
+        return _added_in_order(x, {axis_of(dim, x.rank): indices.reshape([indices.numel])}, values)
+    return _slices(x, dim, indices, values, adds=True)
 
 
 @decomposes("index_fill.int_Scalar index_fill.int_Tensor")
@@ -106,7 +109,7 @@ def _elements(
     indices, updates = indices.reshape(indices.shape or [1]), x.like(source)
     updates = updates.view(indices.shape, lambda i: i[: updates.rank])
     axis = axis_of(dim, x.rank)
-    return Scatter(updates, [indices if a == axis else a for a in range(x.rank)], adds)
+    return _in_any_order(updates, [indices if a == axis else a for a in range(x.rank)], adds)
 
 
 decomposes("scatter.src scatter.value")(partial(_elements, False))

@@ -118,6 +118,15 @@ class Distributor(ABC):
         )
         return []
 
+    def _thread_max(self, op: ir.Operation) -> list[ir.Value]:
+        held, exprs = self.values[named(op).tile], self.thread.exprs
+        numbers = [vectors.element_at(held, n) for n in range(vectors.length_of(held))]
+        most = reduce(lambda left, right: builder.value("arith.maxsi", [left, right]), numbers)
+        exprs[op.result] = variable(f"extreme{len(exprs)}", op.attributes["limit"].value + 1)
+        index = builder.cast("arith.index_cast", most, op.result.type)
+        self.thread.indices.define(exprs[op.result], index)
+        return []
+
     def _block_id(self, op: ir.Operation) -> list[ir.Value]:
         block = self.thread.exprs[op.result] = variable("block", self.thread.apply(op, "count")[0])
         self.thread.indices.define(block, self.block_id)
@@ -258,6 +267,7 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.stash": lambda self, op: self.stash(op),
     "mlc.store": Distributor._store,
     "mlc.store_at": lambda self, op: self._store_at(op),
+    "mlc.thread_max": Distributor._thread_max,
     "mlc.unstash": lambda self, op: self.unstash(op),
     "scf.for": Distributor._for,
 }

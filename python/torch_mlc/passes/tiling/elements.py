@@ -3,12 +3,20 @@
 A view only changes the index that is asked for, which is why it costs nothing.
 """
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import affine_value, loop_index, payload_slice, view_index, yielded
+from torch_mlc.analysis.accesses import (
+    SEGMENTS,
+    affine_value,
+    loop_index,
+    payload_slice,
+    view_index,
+    yielded,
+)
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.operands import through_views
@@ -19,6 +27,7 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import attributes_of, body, produced_by, producer
+from torch_mlc.passes.tiling.segments import reduce_segments
 from torch_mlc.passes.tiling.tile_builder import Guards, TileBuilder, splat_value
 
 _SIGNED_DIVISIONS = ("arith.divsi", "arith.remsi", "arith.floordivsi", "arith.ceildivsi")
@@ -65,6 +74,8 @@ class Elements:
             # A scatter's tile holds its updates, and a scan of one column is that column.
             if op.name in ("mlc.materialize", "mlc.scatter", "mlc.scan"):
                 return self.at(op.operands[0], index, guards)
+            if op.name == SEGMENTS:
+                return reduce_segments(op, index, guards, self.tiles, lambda: self._fork().at)
             if op.name == "mlc.view":
                 return self._view(op, index, guards)
             return self.payload(op, [yielded(value)], loop_index(value, index), guards)[0]
@@ -94,6 +105,12 @@ class Elements:
             if not isinstance(op.result.type, ir.IndexType):
                 scalars.tile(op.result)
         return [scalars.tile(value) for value in wanted]
+
+    def _fork(self) -> "Elements":
+        """It knows the tiles so far, and keeps its own to itself."""
+        fork = copy.copy(self)
+        fork._known = dict(self._known)
+        return fork
 
     def _view(self, op: ir.Operation, index: Index, guards: Guards) -> ir.Value:
         source, inner = named(op).source, view_index(op, index, self.kernel.shapes)

@@ -246,7 +246,7 @@ class TileBuilder:
         else:
             displacement = [self.index(varying)] if varying != 0 else []
         guards = tuple(guard for guard in guards if guard not in late)
-        shapes = [self._shape([offset, *guards]), *(tile.type.shape for tile in displacement)]
+        shapes = [self.shape_of([offset, *guards]), *(tile.type.shape for tile in displacement)]
         shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
         type_ = ir.RankedTensorType.get(shape, self.kernel.elements[buffer])
         attributes = self._access(buffer, known, guards + self.inside(shape))
@@ -262,7 +262,16 @@ class TileBuilder:
         operands = [self._buffers[buffer], self._index_value(offset)]
         attributes = {"limit": builder.integer_attr(limit)}
         value = builder.value("mlc.load_index", operands, ir.IndexType.get(), **attributes)
-        self._symbols.append((variable(f"loaded{len(self._symbols)}", limit + 1), value))
+        return self._new_symbol(value, limit)
+
+    def thread_max(self, tile: ir.Value, limit: int) -> Expr:
+        attributes = {"limit": builder.integer_attr(limit)}
+        return self._new_symbol(
+            builder.value("mlc.thread_max", [tile], ir.IndexType.get(), **attributes), limit
+        )
+
+    def _new_symbol(self, value: ir.Value, limit: int) -> Expr:
+        self._symbols.append((variable(f"extreme{len(self._symbols)}", limit + 1), value))
         return self._symbols[-1][0]
 
     def load_box(self, buffer: int, box: Box) -> ir.Value:
@@ -300,7 +309,7 @@ class TileBuilder:
         builder.create("mlc.store_at", operands, [], {"combine": combine, "alignment": alignment})
 
     def check(self, failed: ir.Value, guards: Guards, fault: str) -> None:
-        shapes = zip(failed.type.shape, self._shape(guards), strict=True)
+        shapes = zip(failed.type.shape, self.shape_of(guards), strict=True)
         guards += self.inside([max(sizes) for sizes in shapes])
         failed = self.where(guards, failed, self.constant(builder.integer_type(1), 0))
         builder.create("mlc.check", [failed], [], {"fault": ir.StringAttr.get(fault)})
@@ -315,9 +324,7 @@ class TileBuilder:
             return kept[0]
         attributes = {"map": map_attr(kept, (), [symbol for symbol, _ in self._symbols])}
         value = builder.value(name, self._symbol_values(), ir.IndexType.get(), **attributes)
-        extreme = variable(f"extreme{len(self._symbols)}", extreme_range(name, kept)[1] + 1)
-        self._symbols.append((extreme, value))
-        return extreme
+        return self._new_symbol(value, extreme_range(name, kept)[1])
 
     def _index_value(self, expr: Expr) -> ir.Value:
         if expr.is_size:
@@ -349,13 +356,13 @@ class TileBuilder:
         operands = [self.index(atom.dividend), self.index(atom.divisor)]
         return divide(atom, *self._broadcast_together(operands))
 
-    def _shape(self, exprs: Sequence[Expr]) -> list[int]:
+    def shape_of(self, exprs: Sequence[Expr]) -> list[int]:
         down, across = (any(expr.depends_on(axis) for expr in exprs) for axis in self._axes)
         down |= across and self._shift.depends_on(self.kernel.row)
         return [self.tile[0] if down else 1, self.tile[1] if across else 1]
 
     def _type(self, exprs: Sequence[Expr], element: ir.Type) -> ir.Type:
-        return ir.RankedTensorType.get(self._shape(exprs), element)
+        return ir.RankedTensorType.get(self.shape_of(exprs), element)
 
     def _local(self, expr: Expr) -> Expr:
         """The expression in terms of the block, the loop step and the position in the tile."""
