@@ -68,6 +68,7 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | `mlc.written` | a kernel | the arguments that it overwrites |
 | `mlc.tied` | a kernel | for each of its first results, the argument whose memory it takes over |
 | `mlc.order` | an op in a kernel | for each result, the order of its axes on the domain |
+| `mlc.apart` | an `mlc.materialize` | a copy that does not join its source's kernel |
 | `mlc.refusals` | a call | why the kernel did not join its producers |
 | `mlc.nodes` | a call | for each result, the traced node whose value it is |
 | `mlc.places` | a call | where in memory each result lives |

@@ -12,6 +12,7 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.rewriting import body, integers, operations
 
 AHEAD = "mlc.ahead"
+APART = "mlc.apart"
 BLOCKS = "mlc.blocks"
 BYPASSES = "mlc.bypasses"
 COST = "mlc.cost"

@@ -26,6 +26,7 @@ from torch_mlc.analysis.kernel.epilogues import epilogue_ends
 from torch_mlc.analysis.kernel.recomputation import (
     cheap_values,
     instruction_count,
+    is_cheap_beside,
     is_slow,
     is_worth_a_launch,
 )
@@ -111,6 +112,10 @@ class Member(Anchor):
         return self.sources
 
 
+# The anchors that read a value, where, and through how many ops.
+_Uses = dict[tuple[Anchor, Index], int]
+
+
 def find_anchors(
     function: ir.Operation, shapes: Shapes, chosen: Callable[[ir.Operation], bool] | None = None
 ) -> list[Anchor]:
@@ -119,8 +124,7 @@ def find_anchors(
     free = cheap_values(ops, shapes) if chosen is None else {}
     ends = epilogue_ends(ops, shapes) if chosen is None else set()
     anchors: list[Anchor] = []
-    # For each value, the anchors that read it, where, and through how many ops.
-    wanted: dict[ir.Value, dict[tuple[Anchor, Index], int]] = defaultdict(dict)
+    wanted: dict[ir.Value, _Uses] = defaultdict(dict)
     kept: set[ir.Value] = set()
     for op in reversed(ops):
         if op.name in ("func.return", "func.call", "mlc.write", "mlc.alias"):
@@ -136,7 +140,9 @@ def find_anchors(
                 is_anchor = chosen(op)
             else:
                 is_free = free.get(value, _MAX_REPEATED) * len(uses) < _MAX_REPEATED
-                is_anchor = value in ends or _worth_keeping(value, uses, is_free, ends, shapes)
+                is_anchor = value in ends or _worth_keeping(
+                    value, uses, is_free, ends, shapes, wanted
+                )
             if is_anchor or is_in_memory(value):
                 for reader, index in uses:
                     reader.reads.append((value, index))
@@ -168,10 +174,11 @@ def reads_aliases(anchors: list[Anchor]) -> bool:
 
 def _worth_keeping(
     value: ir.Value,
-    uses: dict[tuple[Anchor, Index], int],
+    uses: _Uses,
     free: bool,
     ends: Container[ir.Value],
     shapes: Shapes,
+    wanted: Mapping[ir.Value, _Uses],
 ) -> bool:
     op = value.owner.operation
     if op.name not in ("linalg.generic", "mlc.view"):
@@ -193,8 +200,16 @@ def _worth_keeping(
         return False
     # A reader that picks out a few elements, such as a gather, may as well compute them again.
     sizes = [count for count in picks if 16 * count > size]
-    if len(sizes) > 1 or len(uses) > _MAX_PICKS:
+    if len(uses) > _MAX_PICKS:
         return True
+    if len(sizes) > 1:
+        readers = {reader for reader, _ in uses}
+
+        def is_read(source: ir.Value) -> bool:
+            return len(readers - {reader for reader, _ in wanted.get(source, ())}) <= 1
+
+        is_reduced = max(sizes) <= size * 1.1 and any(reader.reduces for reader in readers)
+        return not (is_reduced and is_cheap_beside(value, is_read, shapes))
     repeats = max(sizes, default=0) - size
     if repeats > _NEGLIGIBLE_ELEMENTS and is_slow(op):
         return True

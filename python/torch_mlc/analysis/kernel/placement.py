@@ -6,7 +6,7 @@ at its own point or its own row, so that no value has to pass between blocks. Fo
 the middle of `[a, b, c]`, the domain is `(a * c, b)` and the order is `(0, 2, 1)`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -180,7 +180,7 @@ def place(
 
 
 def preferred_orders(
-    anchors: Sequence[Anchor], strides: dict[ir.Value, Shape]
+    anchors: Sequence[Anchor], strides: MutableMapping[ir.Value, Shape]
 ) -> dict[Anchor, Order]:
     """The orders that walk memory best. An anchor that has no `strides` gets those of its own."""
     orders = {}

@@ -5,6 +5,7 @@ costs its instructions and the bytes of the values that it is computed from. So 
 is never stored for a bf16 `x`, while `x + residual` in bf16 is.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -18,7 +19,7 @@ from torch_mlc.ir.rewriting import body, operations, producer, users
 
 # The instructions that hide behind a load, and those that are worth saving a buffer and a kernel.
 _MAX_INSTRUCTIONS = 8
-_MAX_WITHOUT_READS = 24
+_MAX_WITHOUT_READS, _MAX_BESIDE = 24, 48
 # A GPU runs so many instructions in the time of a launch. A chain is followed only so far.
 _LAUNCH_INSTRUCTIONS, _MAX_CHAIN = 1 << 25, 64
 # These take tens of instructions.
@@ -63,16 +64,39 @@ def is_worth_a_launch(value: ir.Value, repeats: int, shapes: Shapes) -> bool:
     return total > _MAX_INSTRUCTIONS and repeats * total >= _LAUNCH_INSTRUCTIONS
 
 
+def is_cheap_beside(value: ir.Value, is_read: Callable[[ir.Value], bool], shapes: Shapes) -> bool:
+    """Whether it becomes cheap because its users read some of its sources anyway. So it is with an
+    activation's gradient before a norm's: both need the norm's input."""
+    size, instructions, new, shared, chain = _bits(value, shapes), 0, 0, 0, [value]
+    for each in chain:
+        op = producer(each)
+        if each is not value and is_read(each):
+            shared += _bits(each, shapes)
+        elif op is None or not _is_pointwise(op):
+            new += _bits(each, shapes) * (op is None or is_in_memory(each) or bool(op.operands))
+        elif (instructions := instructions + instruction_count(op)) > _MAX_BESIDE:
+            return False
+        else:
+            inputs = list(op.operands)[: 1 if op.name == "mlc.view" else -len(op.results)]
+            tensors = (v for v in dict.fromkeys(inputs) if isinstance(v.type, ir.ShapedType))
+            chain += [v for v in tensors if v not in chain and 16 * _bits(v, shapes) > size]
+    return new <= 1.1 * size < new + shared
+
+
+def _is_pointwise(op: ir.Operation) -> bool:
+    is_generic = op.name == "linalg.generic" and not is_reduction(op)
+    return op.name == "mlc.view" or (is_generic and "tensor.extract" not in _payload_names(op))
+
+
+def _bits(value: ir.Value, shapes: Shapes) -> int:
+    return product(shapes.of(value)).hint * max(getattr(value.type.element_type, "width", 64), 8)
+
+
 def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> dict[ir.Value, int]:
     """Each with the instructions that storing it would save a reader."""
     recipes: dict[ir.Value, _Recipe] = {}
     cheap: dict[ir.Value, int] = {}
     stored = {named(op).source for op in ops if op.name == "mlc.materialize"}
-
-    def bits(value: ir.Value) -> int:
-        element = value.type.element_type
-        return product(shapes.of(value)).hint * max(getattr(element, "width", 64), 8)
-
     for op in ops:
         if op.name in ("tensor.empty", "arith.constant") and not is_in_memory(op.result):
             recipes[op.result] = _Recipe(0, frozenset())
@@ -91,9 +115,9 @@ def cheap_values(ops: list[ir.Operation], shapes: Shapes) -> dict[ir.Value, int]
             is_cheap = True  # It goes where its user does, which the same rules will judge.
         elif recipe.sources:
             # The tenth allows for operands that are broadcast.
-            size = bits(op.results[0])
+            size = _bits(op.results[0], shapes)
             is_cheap = instructions <= _MAX_INSTRUCTIONS and (
-                sum(map(bits, recipe.sources)) <= 1.1 * size
+                sum(_bits(source, shapes) for source in recipe.sources) <= 1.1 * size
             )
         else:
             is_cheap = instructions <= _MAX_WITHOUT_READS

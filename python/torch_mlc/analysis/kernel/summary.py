@@ -36,7 +36,7 @@ from torch_mlc.ir.operands import named
 from torch_mlc.plan import ITEMSIZES, TensorSpec
 
 # From so many loads that differ only by a constant, they are one pattern.
-_MIN_STENCIL = 3
+MIN_STENCIL = 3
 _SCATTERING_PRIME = 7919
 
 Stored = Sequence[tuple[Anchor, TensorSpec]]
@@ -195,7 +195,7 @@ def _patterns(
     for anchor in passes:
         here = bind(identity_index(anchor.space), placement.point(anchor, bare.row, bare.column))
         for (value, _), offsets in _alike_loads(anchor, spec_of).items():
-            is_stencil, own = len(offsets) >= _MIN_STENCIL, spec_of(value)
+            is_stencil, own = len(offsets) >= MIN_STENCIL, spec_of(value)
             assert own is not None
             for offset in offsets[:1] if is_stencil else offsets:
                 found = pattern(value, own, _scattered(offset).substitute(here), True)

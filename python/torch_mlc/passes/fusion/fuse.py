@@ -46,6 +46,7 @@ from torch_mlc.ir.rewriting import (
 )
 from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.passes.fusion.groups import FusionGroups
+from torch_mlc.passes.fusion.layouts import change_layouts
 from torch_mlc.passes.fusion.naming import describe, location_of
 from torch_mlc.passes.fusion.nodes import Node
 from torch_mlc.passes.fusion.pdl_safe_inputs import pdl_safe_inputs
@@ -61,6 +62,9 @@ class Fuse(TargetPass):
         %s = linalg.generic ins(%e) { reduction }     ->   %m = call @reduce_exp_3f2a1c(%x)
         %m = mlc.materialize(%s)
 
+    On a GPU, a value gets another layout, or a copy in one, if the cost model then finds the
+    kernels that write and read it faster.
+
     A kernel records its domain, and the order in which each anchor is laid onto it. Identical
     kernels share one function. A call lists, in `mlc.refusals`, why it did not join its producers.
     A GEMV lists, in `mlc.settled`, the inputs that no running kernel can change.
@@ -71,7 +75,10 @@ class Fuse(TargetPass):
     def run_for(self, module: ir.Module, target: Target) -> None:
         entry = entry_function(module)
         _store_results_early(entry)
-        _Outliner(module, entry, FusionGroups(entry, functions(module), target)).run()
+        groups = FusionGroups(entry, functions(module), target)
+        if target.is_gpu and change_layouts(groups, target):
+            groups = FusionGroups(entry, functions(module), target)
+        _Outliner(module, entry, groups).run()
 
 
 def _store_results_early(entry: ir.Operation) -> None:

@@ -72,8 +72,8 @@ class FusionGroups:
         self._node_of_write: dict[ir.Operation, Node] = {}
         self._clock = 0
         ops = operations(body(function))
-        drafts = Drafts(self.specs, self.strides, self.shapes, target)
-        self._costs = MergeCosts(drafts, self.anchors.values(), ops) if target.is_gpu else None
+        self.drafts = Drafts(self.specs, self.strides, self.shapes, target)
+        self.costs = MergeCosts(self.drafts, self.anchors.values(), ops) if target.is_gpu else None
         for op in ops:
             if op.name == "func.call":
                 self._add_call(op, "mlc.mutates" in callees[callee_name(op)].attributes)
@@ -219,8 +219,8 @@ class FusionGroups:
             links = links_among(anchors) + self._write_hazards(anchors, writes)
             placement = place(anchors, links, self._preferred)
             _check_single_writer(placement, [self.anchors[named(write).source] for write in writes])
-            if self._costs and not is_horizontal:
-                self._costs.check(anchors, placement, (first, second))
+            if self.costs and not is_horizontal:
+                self.costs.check(anchors, placement, (first, second))
         except Refusal as refusal:
             if note and str(refusal) not in second.refusals:
                 second.refusals.append(str(refusal))

@@ -12,6 +12,8 @@ from torch_mlir import ir
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.placement import Placement, Refusal
 from torch_mlc.analysis.memory import memory_root
+from torch_mlc.ir.module import APART
+from torch_mlc.ir.operands import named
 from torch_mlc.passes.fusion.nodes import Node
 from torch_mlc.passes.scheduling.drafts import Drafts
 
@@ -34,6 +36,9 @@ class MergeCosts:
 
     def check(self, anchors: Sequence[Anchor], placement: Placement, parts: Sequence[Node]) -> None:
         """Raises `Refusal` if they are faster apart. A matmul's epilogue is always worth having."""
+        own = {anchor.value for anchor in anchors}
+        if any(APART in a.op.attributes and named(a.op).source in own for a in anchors):
+            raise Refusal("the cost model finds a copy in another layout faster")
         is_small = (placement.rows * placement.columns).hint < _MIN_POINTS
         if is_small or any(anchor.is_matmul for anchor in anchors):
             return
@@ -44,6 +49,8 @@ class MergeCosts:
 
     def _cycles(self, anchors: Sequence[Anchor], placement: Placement | None) -> float:
         assert placement is not None
+        return self._drafts.cycles(anchors, placement, self.stored(anchors))
+
+    def stored(self, anchors: Sequence[Anchor]) -> list[Anchor]:
         own = set(anchors)
-        stored = [a for a in anchors if a.scatters or not self._readers[a.value] <= own]
-        return self._drafts.cycles(anchors, placement, stored)
+        return [a for a in anchors if a.scatters or not self._readers[a.value] <= own]

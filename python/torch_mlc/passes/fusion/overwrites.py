@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
+from torch_mlc.analysis.kernel.summary import MIN_STENCIL
 from torch_mlc.indexing import product
 
 
@@ -14,6 +15,9 @@ def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     offsets = defaultdict(set)
     for buffer, offset in kernel.loads():
         offsets[buffer].add(offset)
+    # A stencil may get patches, which reach past an edge into what other threads write.
+    if any(len(own) >= MIN_STENCIL for own in offsets.values()) and kernel.columns == 1:
+        return {}
     found: dict[int, list[int]] = defaultdict(list)
     count = len(kernel.inputs)
     for store in kernel.stores:

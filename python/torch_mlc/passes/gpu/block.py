@@ -3,6 +3,7 @@ memory within a block, and through each other's shared memory within a cluster o
 
 import math
 from collections.abc import Sequence
+from itertools import product
 
 from torch_mlir import ir
 
@@ -15,6 +16,9 @@ from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.distribution.distributor import Combine
 from torch_mlc.passes.distribution.thread import Thread
 from torch_mlc.plan import FULL_ALIGNMENT
+
+# Up to so many partial results a thread, a second barrier costs more than reading them all.
+_MAX_READS = 16
 
 
 class Block:
@@ -56,8 +60,10 @@ class Block:
         warps, rows = layout.threads[1] // lanes, vectors.length_of(partial[0])
         if warps == 1:
             return self._butterfly(partial, combine, lanes)
+        if layout.strides[1] > 1:
+            return self._reduce_down(self._butterfly(partial, combine, lanes), combine, lanes)
         (row, column), sharing, types = self._thread.position, lanes, [v.type for v in partial]
-        if layout.strides[1] == 1 and self._cluster == 1:
+        if self._cluster == 1:
             partial, sharing = self._deal_rows(partial, combine)
         partial = self._butterfly(partial, combine, sharing)
         buffers = [self._buffer(layout.threads[0] * warps * rows, type_) for type_ in types]
@@ -76,6 +82,49 @@ class Block:
         while len(parts) > 1:
             parts = [combine(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
         return self._butterfly(parts[0], combine, readers)
+
+    def _reduce_down(self, partial: list[ir.Value], combine: Combine, lanes: int) -> list[ir.Value]:
+        """Across warps whose lanes hold different rows. Those lie side by side in shared memory,
+        so that no two meet in a bank. If there is much to read, one thread totals each row."""
+        (across, down), (row, column) = self._thread.layout.threads, self._thread.position
+        types, indices = [vector.type for vector in partial], self._thread.indices
+        warps, rows = down // lanes, vectors.length_of(partial[0])
+        size, width = across * rows, math.gcd(rows, 4)
+        pieces = [(range(n, n + width), row * width + n * across) for n in range(0, rows, width)]
+
+        def read(buffers: list[ir.Value], start: int) -> list[ir.Value]:
+            return [
+                vectors.concatenate([self._load(b, start + p, t, width) for _, p in pieces])
+                for b, t in zip(buffers, types, strict=True)
+            ]
+
+        def total(parts: list[list[ir.Value]]) -> list[ir.Value]:
+            while len(parts) > 1:
+                parts = [combine(*pair) for pair in zip(parts[::2], parts[1::2], strict=True)]
+            return parts[0]
+
+        buffers = [self._buffer(warps * size, type_) for type_ in types]
+        with builder.only_if(indices.holds([column % lanes * -1][: lanes - 1])), indices.scope():
+            for (span, place), (vector, buffer) in product(
+                pieces, zip(partial, buffers, strict=True)
+            ):
+                self._store(vectors.pick(vector, span), buffer, column // lanes * size + place)
+        builder.create("gpu.barrier")
+        if warps * rows <= _MAX_READS or down < rows:
+            return total([read(buffers, warp * size) for warp in range(warps)])
+        results, own = [self._buffer(size, type_) for type_ in types], column * across + row
+        with builder.only_if(indices.holds([size - 1 - own])), indices.scope():
+            parts = [
+                [
+                    self._load(b, warp * size + own, t, 1)
+                    for b, t in zip(buffers, types, strict=True)
+                ]
+                for warp in range(warps)
+            ]
+            for vector, buffer in zip(total(parts), results, strict=True):
+                self._store(vector, buffer, own)
+        builder.create("gpu.barrier")
+        return read(results, 0)
 
     def redistribute(
         self, vector: ir.Value, holder: Thread, source: ir.Type, tile: ir.Type
@@ -100,18 +149,13 @@ class Block:
         """A buffer that holds the vector of every thread of this block."""
         threads = math.prod(self._thread.layout.threads) // self._cluster
         buffer = self._buffer(threads * vectors.length_of(vector), vector.type)
-        data = _resize(vector, buffer.type.element_type)
         for positions, place in self._pieces(vector.type):
-            operands = [vectors.pick(data, positions), buffer, self._thread.indices.index(place)]
-            builder.create("vector.store", operands, [], _alignment(operands[0].type))
+            self._store(vectors.pick(vector, positions), buffer, place)
         return buffer
 
     def unstash(self, buffer: ir.Value, type_: ir.Type) -> ir.Value:
-        pieces = (
-            (place, vectors.vector_type(len(positions), type_.element_type))
-            for positions, place in self._pieces(type_)
-        )
-        return vectors.concatenate([self._load(buffer, *piece, aligned=True) for piece in pieces])
+        pieces = self._pieces(type_)
+        return vectors.concatenate([self._load(buffer, p, type_, len(span)) for span, p in pieces])
 
     def _pieces(self, vector: ir.Type) -> list[tuple[range, Expr]]:
         """Neighbouring threads keep neighbouring pieces, so that no two meet in a bank."""
@@ -164,20 +208,25 @@ class Block:
             builder.create("nvvm.cluster.arrive")
             builder.create("nvvm.cluster.wait")
 
-    def _load(
-        self, buffer: ir.Value, place: Expr, type_: ir.Type, *, aligned: bool = False
-    ) -> ir.Value:
+    def _load(self, buffer: ir.Value, place: Expr, type_: ir.Type, aligned: int = 0) -> ir.Value:
+        """A vector of this type, or so many `aligned` elements of its type."""
         operands = [buffer, self._thread.indices.index(place)]
-        stored = builder.with_element(type_, buffer.type.element_type)
+        stored = vectors.vector_type(aligned or type_.shape[0], buffer.type.element_type)
         hint = _alignment(stored) if aligned else {}
         return _resize(builder.value("vector.load", operands, stored, **hint), type_.element_type)
+
+    def _store(self, vector: ir.Value, buffer: ir.Value, place: Expr) -> None:
+        """At a multiple of its length."""
+        data, index = _resize(vector, buffer.type.element_type), self._thread.indices.index(place)
+        builder.create("vector.store", [data, buffer, index], [], _alignment(data.type))
 
     def _buffer(self, size: int, like: ir.Type) -> ir.Value:
         return shared_buffer(self._kernel, size, stored_element(like.element_type))
 
 
 def _alignment(vector: ir.Type) -> dict[str, ir.Attribute]:
-    return {"alignment": builder.integer_attr(vector.shape[0] * element_bytes(vector.element_type))}
+    size = vector.shape[0] * element_bytes(vector.element_type)
+    return {"alignment": builder.integer_attr(min(size, FULL_ALIGNMENT))}
 
 
 def _resize(vector: ir.Value, element: ir.Type) -> ir.Value:

@@ -42,7 +42,9 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
         return "the library chooses at each call how to split a K that changes"
     if problem.batch == 1 and 1 in (problem.m, problem.n):  # A GEMV, at the memory's speed.
         return None
-    if problem.k > _MAX_K and not problem.widens:
+    # For groups with so long a window, cuDNN has no kernel that uses tensor cores.
+    is_grouped = problem.kind == "convolution" and problem.batch > 1
+    if problem.k > _MAX_K and not (problem.widens or is_grouped):
         return "the library is at least as fast with so large a K"
     if problem.k < _MIN_SIZE or (problem.batch > 1 and min(problem.m, problem.n) < _MIN_SIZE):
         return "the matmul is too narrow for tensor cores"

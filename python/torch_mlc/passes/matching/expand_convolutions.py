@@ -15,6 +15,7 @@ from torch_mlc.indexing import (
     Index,
     Shape,
     as_expr,
+    delinearize,
     product,
 )
 from torch_mlc.ir import builder, casts, graph_builder
@@ -25,11 +26,14 @@ from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import replace
+from torch_mlc.passes.matching.operand_storage import MAX_GROWTH
 from torch_mlc.targets.description import Target
 
 # Of 16-bit elements, this many make the 16 bytes that a GPU copies at a time.
 _CHANNEL_MULTIPLE = 8
 _MAX_UNROLLED_TAPS = 128
+# Storing an element and reading it from memory takes as long as so many reads from the L2 cache.
+_STORING = 3
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class ExpandConvolutions(TargetPass):
 
         mlc.convolution(%x, %w)   ->   contraction of (padded view %x), (view %w)
 
-    On a GPU, the channels are padded with zeros to a multiple of 8. A depthwise convolution has no
-    channels to sum over, and becomes pointwise work with a term for each tap.
+    On a GPU, the channels are padded with zeros to a multiple of 8, and a few take in the taps of
+    the window's last axes first. A depthwise convolution has no channels to sum over, and becomes
+    pointwise work with a term for each tap.
     """
 
     name = "mlc-expand-convolutions"
@@ -81,43 +86,63 @@ class _Expander:
 
     def _implicit_gemm(self, multiple: int) -> ir.Value:
         """A lone group has no loop, and no axis in the operands."""
-        found, rank = self._found, len(self._found.taps)
+        found, rank, sizes = self._found, len(self._found.taps), self._shapes.sizes
         (batch, _, *pixels), outputs, inputs = found.shape, found.outputs, found.inputs
-        channels = (
-            inputs if inputs.is_multiple_of(multiple) else inputs.ceil_div(multiple) * multiple
-        )
-        grouped = [as_expr(found.groups)] * (found.groups > 1)
+        grouped, looped = [as_expr(found.groups)] * (found.groups > 1), self._looped_axes(multiple)
+        cell = (*found.taps[looped:], inputs)
+        channels = _rounded_up(product(cell), multiple)
 
         def group(index: Sequence[Expr]) -> Expr:
             return index[0] if grouped else ZERO
 
+        def in_image(i: Index) -> list[Expr]:
+            (*taps, channel), spatial = delinearize(i[-1], cell), i[-1 - rank : -1]
+            place = self._place(spatial, [*[ZERO] * looped, *taps])[looped:]
+            return [i[0], group(i[1:]) * inputs + channel, *spatial[:looped], *place]
+
+        def in_filters(i: Index) -> list[Expr]:
+            *taps, channel = delinearize(i[-1], cell)
+            return [group(i) * outputs + i[-2 - looped], channel, *i[-1 - looped : -1], *taps]
+
+        # The margins of a folded axis are stored, and those of a looped one are not.
+        margins = [found.padding[axis] * (axis >= looped) for axis in range(rank)]
+        spatial = (*self._shapes.of(self._image)[2 : 2 + looped], *pixels[looped:])
+        shape = (batch, *grouped, *spatial, product(cell))
         image = self._channels_last(
-            self._image,
-            (batch, *grouped, *self._shapes.of(self._image)[2:], inputs),
-            lambda i: [i[0], group(i[1:]) * inputs + i[-1], *i[-1 - rank : -1]],
-            channels,
+            self._padded(self._image, 2, margins), shape, in_image, channels
         )
-        filters = self._channels_last(
-            self._filters,
-            (*grouped, outputs, *found.taps, inputs),
-            lambda i: [group(i) * outputs + i[-2 - rank], i[-1], *i[-1 - rank : -1]],
-            channels,
-        )
+        shape = (*grouped, outputs, *found.taps[:looped], product(cell))
+        filters = self._channels_last(self._filters, shape, in_filters, channels)
 
         def indices(point: Index) -> graph_builder.Indices:
-            loops, counts = iter(point), (1, len(grouped), rank, 1, rank, 1)
+            loops, counts = iter(point), (1, len(grouped), rank, 1, looped, 1)
             n, g, pixel, output, tap, channel = (list(itertools.islice(loops, c)) for c in counts)
-            window = n + g + self._place(pixel, tap) + channel
+            place = self._place(pixel, [*tap, *[ZERO] * (rank - looped)])[:looped]
+            window = n + g + place + pixel[looped:] + channel
             return window, g + output + tap + channel, n + pixel + g + output
 
-        loops = (batch, *grouped, *pixels, outputs, *found.taps, channels)
-        image, sizes = self._padded(image, 1 + len(grouped)), self._shapes.sizes
+        loops = (batch, *grouped, *pixels, outputs, *found.taps[:looped], channels)
+        image = self._padded(image, 1 + len(grouped), found.padding[:looped])
         sums = graph_builder.contraction(image, filters, loops, indices, sizes, found.allows_tf32)
 
         def channels_first(i: Index) -> list[Expr]:
             return [i[0], *i[2:], *((i[1] // outputs, i[1] % outputs) if grouped else i[1:2])]
 
         return self._view(sums, found.shape, channels_first)
+
+    def _looped_axes(self, multiple: int) -> int:
+        """The window's other axes are folded into the channels, which is im2col along those. With 3
+        channels, 7 taps then take 24 places and not 56. The choice moves the fewest elements."""
+        found, rank = self._found, len(self._found.taps)
+        if found.inputs.is_multiple_of(multiple) or product((*found.taps, found.inputs)).leaves:
+            return rank
+        moved = {}
+        for looped in range(rank, -1, -1):
+            channels = _rounded_up(product((*found.taps[looped:], found.inputs)), multiple).hint
+            stored = channels * math.prod(found.stride[:looped])
+            if looped == rank or stored <= MAX_GROWTH * found.inputs.hint * math.prod(found.stride):
+                moved[looped] = _STORING * stored + channels * product(found.taps[:looped]).hint
+        return min(moved, key=moved.__getitem__)
 
     def _channels_last(
         self, tensor: ir.Value, shape: Shape, index: Callable[[Index], list[Expr]], channels: Expr
@@ -138,7 +163,7 @@ class _Expander:
             return [i[0], i[1] // found.outputs, *self._place(i[2:rank], i[rank:])]
 
         whole = (*found.shape, *found.taps)
-        windows = self._view(self._padded(self._image, 2), whole, cell)
+        windows = self._view(self._padded(self._image, 2, found.padding), whole, cell)
         weights = self._view(self._filters, whole, lambda i: [i[1], ZERO, *i[rank:]])
         terms = self._unrolled(windows, weights, space, found.taps[looped:])
         if not looped:
@@ -168,9 +193,9 @@ class _Expander:
             builder.create("linalg.yield", [total])
         return op.result
 
-    def _padded(self, image: ir.Value, first: int) -> ir.Value:
-        """With zeros on both sides of each spatial axis. Those start at axis `first`."""
-        own, padding = self._shapes.of(image), self._found.padding
+    def _padded(self, image: ir.Value, first: int, padding: Sequence[int]) -> ir.Value:
+        """With zeros on both sides of the axes from `first` on."""
+        own = self._shapes.of(image)
         if not any(padding):
             return image
         margins = (*[0] * first, *padding, *[0] * (len(own) - first - len(padding)))
@@ -197,3 +222,7 @@ class _Expander:
 
         shape, sizes = self._shapes.of(left), self._shapes.sizes
         return graph_builder.pointwise([left, right], left.type, shape, sizes, compute)
+
+
+def _rounded_up(size: Expr, multiple: int) -> Expr:
+    return size if size.is_multiple_of(multiple) else size.ceil_div(multiple) * multiple

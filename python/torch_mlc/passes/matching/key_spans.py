@@ -12,7 +12,6 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import SPAN_ROWS
 from torch_mlc.analysis.match_attention import FAR_BELOW, Attention, is_bounded
-from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
@@ -120,35 +119,31 @@ class KeySpans:
     def build(self) -> list[ir.Value]:
         """The operands `first` and `stop` of `mlc.attention`."""
         keys, i32, is_shown = self._shape[2], builder.integer_type(32), self._shown()
-        point, splits = identity_index(self._shape), self._arrangement.splits
+        key, splits = identity_index(self._shape)[2], self._arrangement.splits
 
-        def number(index: Expr, loops: Index = point) -> ir.Value:
-            return builder.cast("arith.index_cast", self._index(index, loops), i32)
+        def number(index: Expr, shape: Shape) -> ir.Value:
+            return builder.cast("arith.index_cast", self._index(index, identity_index(shape)), i32)
 
-        def farthest(distance: Expr) -> ir.Value:
-            """Of the keys that a group of rows sees, and zero if it sees none."""
-            each = self._each(
-                lambda shown: builder.select(shown, number(distance), builder.constant(i32, 0)),
-                [is_shown],
-                i32,
-            )
-            by_row = self._greatest(each)
-            return by_row if self._shape[1] == 1 else self._greatest(self._grouped(by_row))
+        def by_group(distance: Expr) -> ir.Value:
+            """For the keys that each group of rows sees, along the last axis. Others give zero."""
+
+            def if_shown(flag: ir.Value) -> ir.Value:
+                return builder.select(flag, number(distance, self._shape), builder.constant(i32, 0))
+
+            each = self._each(if_shown, [is_shown], i32)
+            return each if self._shape[1] == 1 else self._grouped(self._reduced("max", 0, each))
 
         def spread(i: Index) -> Index:
             batch = i[0] // splits // self._sharing * splits + i[0] % splits
             return batch, i[1] if self._shape[1] != 1 else ZERO
 
-        before = farthest(keys - point[2])
-        loops = identity_index(self._shapes.of(before))
-        first = self._each(
-            lambda n: builder.value("arith.subi", [number(keys, loops), n]), [before], i32
+        from_end = by_group(keys - key)
+        shape, (batch, rows, _) = self._shapes.of(from_end), self._arrangement.shape
+        firsts = self._each(
+            lambda n: builder.value("arith.subi", [number(keys, shape), n]), [from_end], i32
         )
-        batch, rows, _ = self._arrangement.shape
-        return [
-            self._view(self._stored(end), (batch, rows.ceil_div(SPAN_ROWS)), spread)
-            for end in (first, farthest(point[2] + 1))
-        ]
+        ends = self._reduced("min", keys.high, firsts), self._reduced("max", 0, by_group(key + 1))
+        return [self._view(end, (batch, rows.ceil_div(SPAN_ROWS)), spread) for end in ends]
 
     def _shown(self) -> ir.Value:
         flag, f32, splits = builder.integer_type(1), ir.F32Type.get(), self._arrangement.splits
@@ -203,13 +198,9 @@ class KeySpans:
             padded=True,
         )
 
-    def _greatest(self, terms: ir.Value) -> ir.Value:
+    def _reduced(self, extreme: str, start: int, terms: ir.Value) -> ir.Value:
         shape, sizes = self._shapes.of(terms), self._shapes.sizes
-        return graph_builder.reduce_last("arith.maxsi", 0, terms, shape, sizes)
-
-    def _stored(self, tensor: ir.Value) -> ir.Value:
-        spec = dense_spec(self._shapes.of(tensor), tensor.type.element_type)
-        return graph_builder.materialize(tensor, spec)
+        return graph_builder.reduce_last(f"arith.{extreme}si", start, terms, shape, sizes)
 
     def _index(self, index: Expr, point: Index) -> ir.Value:
         return graph_builder.index_at(index, point, self._shapes.sizes)

@@ -25,7 +25,7 @@ _FEW_READERS = 128
 # Computing this many elements again in every block takes less than a kernel's launch.
 _FEW_ELEMENTS = 1 << 13
 # A view may pad or repeat what it shows. Storing all the windows of a convolution is too much.
-_MAX_GROWTH = 8
+MAX_GROWTH = 8
 
 
 class Storage(NamedTuple):
@@ -54,7 +54,7 @@ def storage_for(
     bounded = [each for each in levels if product(shapes.of(each.value)).low > 0]
     for level in reversed(bounded):
         spec = _k_innermost(level, point[2], shapes)
-        if product(spec.shape).hint <= _MAX_GROWTH * size and _is_copyable(level, spec, point[2]):
+        if product(spec.shape).hint <= MAX_GROWTH * size and _is_copyable(level, spec, point[2]):
             return Storage(level.value, spec)
     if base.value in specs:
         return None

@@ -1,17 +1,21 @@
 """What kernels would cost that are not yet built."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import copy
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.kernel.access_patterns import Pattern
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.placement import Placement
 from torch_mlc.analysis.kernel.summary import Stored, Summary, summarize
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Shape
+from torch_mlc.indexing import ONE, Shape, delinearize, linearize, product
 from torch_mlc.ir.buffers import dtype_of
 from torch_mlc.passes.scheduling.search import best_choice
-from torch_mlc.plan import TensorSpec
+from torch_mlc.plan import ITEMSIZES, TensorSpec
 from torch_mlc.targets.description import Target
 
 
@@ -25,8 +29,15 @@ class Drafts:
         shapes: Shapes,
         target: Target,
     ) -> None:
-        self._specs, self._strides, self._shapes = dict(specs), strides, shapes
-        self._target, self._known = target, dict[Hashable, float]()
+        self._specs: MutableMapping[ir.Value, TensorSpec] = dict(specs)
+        self._strides, self._shapes = strides, shapes
+        self._target, self._known = target, dict[Hashable, Summary]()
+
+    def with_specs(self, specs: Mapping[ir.Value, TensorSpec]) -> "Drafts":
+        """As if these values lay otherwise."""
+        other = copy.copy(self)
+        other._specs = ChainMap(dict(specs), self._specs)
+        return other
 
     def spec_of(self, value: ir.Value) -> TensorSpec:
         if value not in self._specs:
@@ -45,7 +56,32 @@ class Drafts:
     def cycles(
         self, anchors: Sequence[Anchor], placement: Placement, stored: Sequence[Anchor]
     ) -> float:
-        """Under the best schedule. Each layer of a model repeats the last, and is known at once."""
+        """Under the best schedule."""
+        return best_choice(self.summary_of(anchors, placement, stored), self._target).cycles
+
+    def copy_cycles(self, old: TensorSpec, new: TensorSpec) -> float:
+        """Of a kernel that only changes a tensor's layout."""
+        order = sorted(range(len(new.shape)), key=lambda axis: -new.strides[axis].hint)
+        bare = Summary(product(new.shape), ONE, (), axes=tuple(new.shape[axis] for axis in order))
+        point, size = delinearize(bare.row, new.shape, order), ITEMSIZES[new.dtype]
+        patterns = (
+            Pattern(
+                linearize(point, spec.strides),
+                size,
+                spec.alignment,
+                True,
+                bool(n),
+                n,
+                bare.rows.hint,
+            )
+            for n, spec in enumerate((new, old))
+        )
+        return best_choice(replace(bare, patterns=tuple(patterns)), self._target).cycles
+
+    def summary_of(
+        self, anchors: Sequence[Anchor], placement: Placement, stored: Sequence[Anchor]
+    ) -> Summary:
+        """Each layer of a model repeats the last, and is known at once."""
         numbers = {anchor.value: number for number, anchor in enumerate(anchors)}
         key = tuple(
             (
@@ -59,6 +95,6 @@ class Drafts:
             for anchor in anchors
         )
         if key not in self._known:
-            summary = self.summary(anchors, placement, [(a, self.spec_of(a.value)) for a in stored])
-            self._known[key] = best_choice(summary, self._target).cycles
+            specs = [(anchor, self.spec_of(anchor.value)) for anchor in stored]
+            self._known[key] = self.summary(anchors, placement, specs)
         return self._known[key]

@@ -64,7 +64,8 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     warps, is_kept = ceil_div(threads, WARP), _is_kept(kernel, schedule, steps, target)
     rereads = steps > 1 and not is_kept
     sectors = lines = stored = atomics = wavefronts = loaded = 0.0
-    instructions = float(kernel.instructions * math.prod(elements))
+    instructions, transposed = float(kernel.instructions * math.prod(elements)), 0
+    refetched = 0.0
     for pattern, count in _alike(kernel.patterns).items():
         use = _access(kernel, pattern, schedule, is_shifted)
         times = count * (pattern.passes if rereads else 1)
@@ -72,6 +73,11 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         wavefronts += times * use.requests * use.wavefronts * warps
         sent = count * use.requests * use.sectors * warps
         if pattern.is_load:
+            transposed += count * len(pattern.shifts) * use.is_transposed
+            # In a long loop, ptxas takes one of a thread's rows after the other.
+            if steps > 1 and pattern.streams and use.bytes == pattern.itemsize:
+                is_pair = schedule.vector[0] > 1 and pattern.step(kernel.row) == 1
+                refetched += is_pair * count * pattern.elements * pattern.itemsize
             loaded += count * use.requests * max(use.bytes / 4, 1)
             if pattern.elements * pattern.itemsize > _CACHED_BYTES:
                 own, whole = _tile_traffic(kernel, pattern, tile)
@@ -92,7 +98,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     resident = min(resident, max(_SM_THREADS // 2 // threads, 1) if is_kept else _SM_BLOCKS)
     footprint = sum(_touched_bytes(kernel).values())
     in_flight = footprint * min(target.processors * resident / max(blocks, 1), 1)
-    is_evicted = rereads and in_flight > target.costs.cache_capacity
+    is_long = in_flight > target.costs.cache_capacity
     sharing = schedule.threads[1] if kernel.totals or kernel.scans else 1
     exchanges = len(kernel.totals) * elements[0] * math.log2(sharing) * _SHUFFLE
     meets = not schedule.layout().keeps_rows_in_warps
@@ -100,7 +106,8 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         blocks=blocks,
         warps=warps,
         resident=int(resident),
-        memory_bytes=sum(_touched_bytes(kernel, is_evicted).values()),
+        memory_bytes=sum(_touched_bytes(kernel, rereads and is_long).values())
+        + refetched * is_long,
         footprint=footprint,
         sectors=steps * sectors * fetched,
         lines=steps * lines * fetched,
@@ -109,7 +116,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         wavefronts=steps * (wavefronts * filled + spilled * warps),
         instructions=_BASE_INSTRUCTIONS + steps * (instructions + spilled) + exchanges,
         code=instructions * (steps if is_kept else 1),
-        trips=(1 if is_kept else steps * passes) * max(loaded / _LOADED_REGISTERS, 1),
+        trips=(1 if is_kept else steps * passes) * max(loaded / _LOADED_REGISTERS, transposed, 1),
         barriers=kernel.stages * meets * (1 if schedule.cluster == 1 else 4),
     )
 
@@ -176,6 +183,8 @@ class _Access(NamedTuple):
     share: float
     """Of the warps, those that have anything to store."""
     steps: bool
+    is_transposed: bool
+    """Through shared memory, whose barrier no later load can pass."""
 
 
 def _access(kernel: Summary, pattern: Pattern, schedule: Schedule, is_shifted: bool) -> _Access:
@@ -213,6 +222,7 @@ def _access(kernel: Summary, pattern: Pattern, schedule: Schedule, is_shifted: b
         sectors=sectors,
         share=1 / max(sharers / WARP, 1),
         steps=moves[1],
+        is_transposed=bool(extra),
     )
 
 

@@ -25,6 +25,8 @@ from torch_mlc.passes.scheduling.tile_factors import (
 from torch_mlc.targets.description import Target
 
 _MANY_ACCESSES = 32
+# With so many rows for each SM, a thread to a row keeps it busy.
+_MANY_ROWS = 1024
 # These bound a thread's code, and so the time to compile it.
 _MAX_ACCESSES, _MAX_ELEMENTS = 256, 32
 MAX_UNROLLED = 3600
@@ -105,9 +107,13 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
     wide = aligned_width(problem.streams, kernel.column, kernel.columns)
     if min(tall, wide) >= 4:
         usual = (32, 8) if problem.fills_gpu else (4, 8)
-        for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16)):
+        for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16), (4, 32), (8, 32), (32, 4)):
             threads = min(down, ceil_div(rows, tall)), min(across, ceil_div(columns, wide))
             yield TileFactors(threads, (tall, wide))
+    # Where one side moves much less, as after a pool, vectors along the other suffice.
+    for vector, down in itertools.product(_narrower(tall)[:2], (4, 8, 16, 32)):
+        if vector > 1 and vector * down <= rows:
+            yield TileFactors((down, min(BLOCK_THREADS // down, columns)), (vector, 1))
     for down, repeats in ((8, (8, 2)), (4, (8, 1)), (8, (4, 1)), (4, (16, 2))):
         yield TileFactors((down, problem.target.warp_size), (1, 1), repeats)
 
@@ -115,7 +121,10 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
 def _column_reduction(problem: RowProblem) -> Iterator[TileFactors]:
     """The threads of a warp take different rows."""
     rows, target = power_of_two(problem.rows), problem.target
-    widest = min(max(problem.width(0, problem.streams), 2), rows)
+    aligned = problem.width(0, problem.streams)
+    widest = min(max(aligned, 2), rows)
+    if aligned == 1 and problem.rows >= _MANY_ROWS * target.processors:
+        yield from _whole_columns(problem, 1)
     for vector in dict.fromkeys((widest, max(widest // 2, 2))):
         fewest = max(32 // vector, 4)
         # Whole warps across read best, if the rows are enough to give every SM such a block.
@@ -131,6 +140,16 @@ def _column_reduction(problem: RowProblem) -> Iterator[TileFactors]:
             held = [steps] * (problem.kernel.rereads_rows and steps * vector <= 2 * _MAX_ELEMENTS)
             for repeats in (min(steps, 4), *held):
                 yield TileFactors((across, down), (vector, 1), (1, repeats))
+    for vector in _narrower(aligned):
+        yield from _whole_columns(problem, vector)
+
+
+def _whole_columns(problem: RowProblem, vector: int) -> Iterator[TileFactors]:
+    """A thread takes all of its columns, and so meets no other."""
+    threads = min(BLOCK_THREADS, power_of_two(problem.rows) // vector)
+    is_held = problem.columns * vector <= 3 * _MAX_ELEMENTS
+    for repeats in [problem.columns] * is_held + [min(8, problem.columns)]:
+        yield TileFactors((threads, 1), (vector, 1), (1, repeats))
 
 
 def _crossed_reduction(problem: RowProblem) -> Iterator[TileFactors]:
