@@ -192,7 +192,8 @@ class ScatterOp(CheckedOp, name="scatter"):
 
 class ByDeviceOp(CheckedOp, name="by_device", traits=[Pure]):
     """One of two values, where eager's kernels for a CPU and for a GPU compute differently. It
-    lets the IR be the same for every target until a pass picks one."""
+    lets the IR be the same for every target until a pass picks one. With the unit attribute
+    `either`, both are right on any device, and each is the faster on its own."""
 
     on_cpu: Operand[Tensor]
     on_gpu: Operand[Tensor]

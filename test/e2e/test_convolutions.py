@@ -69,3 +69,16 @@ def test_a_written_argument_is_read_first(target):
     x, w = operands(target, torch.float32, (2, 4, 3, 5), (4, 4, 1, 1))
     target.check(function, x.to(memory_format=torch.channels_last), w)
     target.check(function, x, w)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_axis_is_channels_last_too(target, is_transposed, untuned_gpu):
+    def function(x, w, bias):
+        convolve = F.conv_transpose1d if is_transposed else F.conv1d
+        return convolve(convolve(x, w, bias, 2, 1).relu(), w, dilation=2)
+
+    arguments = operands(target, torch.float16, (2, 4, 21), (4, 4, 3), (4,))
+    compiled = target.export(function, *arguments)
+    target.check(function, *arguments, compiled=compiled)
+    calls = [step for step in compiled.inference.plan.steps if isinstance(step, LibraryCall)]
+    assert [call.outputs[0][1].strides[1] == 1 for call in calls] == [target.name != "cpu"] * 2

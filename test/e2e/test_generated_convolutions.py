@@ -28,6 +28,13 @@ KINDS = {
     "1 x 1": ((2, 32, 7, 7), (40, 32, 1, 1), {}),
     "strided 1 x 1": ((3, 32, 7, 7), (40, 32, 1, 1), {"stride": 2}),
     "padded 1 x 1": ((1, 8, 5, 5), (8, 8, 1, 1), {"padding": 2}),
+    "few channels, 3-d": ((1, 2, 5, 6, 9), (8, 2, 3, 3, 5), {"stride": 2, "padding": (1, 0, 2)}),
+    "few channels in groups": (
+        (2, 6, 9, 9),
+        (8, 3, 3, 3),
+        {"groups": 2, "stride": 2, "dilation": 2},
+    ),
+    "waveform": ((2, 1, 90), (8, 1, 10), {"stride": 5, "padding": 3}),
     "patches": ((2, 3, 32, 32), (24, 3, 8, 8), {"stride": 8}),
     "one pixel": ((1, 16, 3, 3), (24, 16, 3, 3), {}),
     "one channel": ((2, 1, 9, 9), (1, 1, 5, 5), {"padding": 2}),

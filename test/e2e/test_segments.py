@@ -5,15 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_mlc
-from torch_mlc.frontend.decompositions import ordered_sums
 from torch_mlc.report import report_of
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(request, monkeypatch):
-    """The simulator would take the CPU's way."""
-    if request.getfixturevalue("target").name == "sim":
-        monkeypatch.setattr(ordered_sums, "by_device", lambda on_cpu, on_gpu: on_gpu)
 
 
 def generated(target, function, *arguments):

@@ -1,5 +1,7 @@
 """Each way of laying a kernel onto a GPU: that it is chosen, and that it is right."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -134,3 +136,33 @@ def test_rows_are_gathered_and_added_in_vectors(target, width, is_vector):
     target.check(messages, x, *edges, generated=True)
     ptx = torch_mlc.compile(messages, [t.cpu() for t in (x, *edges)], target="sm_90").ir("ptx")
     assert ("add.v4.f32" in ptx) == is_vector
+
+
+@pytest.mark.usually_on("sim")
+def test_warps_that_share_columns_meet_in_two_steps(target):
+    def function(x):
+        return x.softmax(1), x.argmax(1), (x > 0).any(1)
+
+    target.check(function, target.randn(3, 77, 1024, dtype=BF16), generated=True)
+
+
+def test_a_thread_takes_one_of_many_columns_of_odd_width():
+    """Two to a thread would fetch each sector twice."""
+    x = torch.empty(64, 2048, 4095)
+    fused = torch_mlc.compile(lambda x: x.mean(1), (x,), target="sm_90").ir("fused")
+    assert re.search(r"#mlc.schedule<.*?, \[\d+, 1\], \[1, 1\]>", fused)
+
+
+def test_an_argmax_reads_its_row_once():
+    compiled = torch_mlc.compile(lambda x: x.max(1), (torch.empty(1, 1 << 22),), target="sm_90")
+    assert len(compiled.inference.plan.steps) == 2
+
+
+def test_a_gradient_before_a_norms_is_not_stored():
+    def function(grad, x):
+        grad = torch.ops.aten.silu_backward(grad, x * 2)
+        return grad - x * (grad * x).mean((0, 1)) - grad.mean((0, 1))
+
+    x = torch.empty(64, 3136, 96, dtype=BF16)
+    plan = torch_mlc.compile(function, (x, x.clone()), target="sm_90").inference.plan
+    assert plan.arena_bytes < x.nbytes // 4

@@ -18,6 +18,7 @@ from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.module import JAM, fused_kernels
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.ir.symbols import entered, listed_symbols
+from torch_mlc.passes.fusion import layouts
 from torch_mlc.passes.matching import split_reductions
 from torch_mlc.passes.matching.reduction_splits import Reduction, Split
 from torch_mlc.passes.scheduling.matmul_schedules import problem_for, ranked_schedules
@@ -33,7 +34,7 @@ def rescheduled(source: bytes, target: Target, seed: int) -> bytes:
     rng = random.Random(seed)
     if target.is_gpu and seed % 2:  # On so small a card, small problems count as large.
         target = replace(target, processors=2)
-    with mlir_context(), _splitting_at_random(rng):
+    with mlir_context(), _deciding_at_random(rng):
         module = compiler.parse(source)
         pipeline.lower(module, target, "fused")
         with entered(listed_symbols(module)):
@@ -46,7 +47,9 @@ def rescheduled(source: bytes, target: Target, seed: int) -> bytes:
 
 
 @contextmanager
-def _splitting_at_random(rng: random.Random) -> Iterator[None]:
+def _deciding_at_random(rng: random.Random) -> Iterator[None]:
+    """The cost model would split no reduction of these sizes, and change no layout."""
+
     def split(reduction: Reduction, *_: object) -> Split | None:
         inner = reduction._inner if reduction._inner != reduction._reduced else ()
         outer = tuple(digit for digit in reduction._reduced if digit not in inner)
@@ -55,6 +58,7 @@ def _splitting_at_random(rng: random.Random) -> Iterator[None]:
 
     with (
         mock.patch.multiple(split_reductions, _MIN_ELEMENTS=0, _MIN_COLUMNS=16),
+        mock.patch.multiple(layouts, _MIN_POINTS=0, _NEAR=0, TIE=rng.choice((-100, 100))),
         mock.patch.object(Reduction, "split_for_gpu", split),
     ):
         yield

@@ -42,6 +42,8 @@ _MAX_DIVISIONS = 64
 # Behind padding, an index runs outside its tensor, and each stride after that multiplies it.
 _MAX_OVERSHOOT, _MAX_HARMLESS_INDEX = 1 << 8, 1 << 24
 
+_COMPUTING, _MAX_CHAIN = ("linalg.generic", "mlc.view", "tensor.empty", "arith.constant"), 48
+
 _data_indices = count()
 
 
@@ -165,15 +167,28 @@ def affine_value(value: ir.Value, loops: Index, shapes: Shapes) -> Expr | None:
 
 
 class DataIndex(Variable):
-    """An index that is computed from data. It changes only where one that it `follows` does."""
+    """An index that is computed from data. It changes only where one that it `follows` does. One
+    that `is_smooth` is computed from positions alone, as in upsampling."""
 
-    def __init__(self, extent: Expr, follows: Index) -> None:
+    def __init__(self, extent: Expr, follows: Index, is_smooth: bool) -> None:
         super().__init__(f"data{next(_data_indices):09}", extent)
-        self.follows = follows
+        self.follows, self.is_smooth = follows, is_smooth
 
 
-def data_index(extent: Expr, follows: Index = ()) -> Expr:
-    return ZERO if extent.high <= 1 else as_expr(DataIndex(extent, follows))
+def data_index(extent: Expr, follows: Index = (), is_smooth: bool = False) -> Expr:
+    return ZERO if extent.high <= 1 else as_expr(DataIndex(extent, follows, is_smooth))
+
+
+def _is_positional(tensors: Sequence[ir.Value]) -> bool:
+    """Whether a short search finds no memory among what they are computed from."""
+    chain = [*tensors]
+    for value in chain:
+        op = producer(value)
+        if op is None or op.name not in _COMPUTING or len(chain) > _MAX_CHAIN or is_reduction(op):
+            return False
+        inputs = (v for v in op.operands if isinstance(v.type, ir.RankedTensorType))
+        chain += [v for v in dict.fromkeys(inputs) if v not in chain]
+    return True
 
 
 def source_index(value: ir.Value, index: Index, shapes: Shapes) -> Index:
@@ -224,15 +239,21 @@ def _generic_reads(
     if is_reduction(op):  # An empty reduction gives its initial value, used or not.
         needed.update(body(op).arguments[output_operand(ir.OpResult(item))] for item in results)
     inputs = zip(op.operands, body(op).arguments, indexing_maps(op), strict=True)
-    reads = [
-        (operand, apply_map(affine_map, loops))
+    reads = {
+        argument: (operand, apply_map(affine_map, loops))
         for operand, argument, affine_map in inputs
         if argument in needed and isinstance(operand.type, ir.RankedTensorType)
-    ]
-    yield from reads
+    }
+
+    def index_of(scalar: ir.Value, size: Expr) -> Expr:
+        if (known := affine_value(scalar, loops, shapes)) is not None:
+            return known
+        used = payload_slice(op, [scalar])[1]
+        own = [read for argument, read in reads.items() if argument in used]
+        follows = tuple(i for read in own for i in source_index(*read, shapes) if i.leaves)
+        return data_index(size, follows, _is_positional([tensor for tensor, _ in own]))
+
+    yield from reads.values()
     for extract in (inner for inner in payload if inner.name == "tensor.extract"):
-        follows = tuple(i for read in reads for i in source_index(*read, shapes))
         source, *indices = extract.operands
-        known = [affine_value(index, loops, shapes) for index in indices]
-        pairs = zip(known, shapes.of(source), strict=True)
-        yield source, tuple(data_index(n, follows) if i is None else i for i, n in pairs)
+        yield source, tuple(map(index_of, indices, shapes.of(source)))

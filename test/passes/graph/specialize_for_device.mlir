@@ -1,6 +1,8 @@
 // RUN: mlc-opt %s --mlir-print-local-scope --mlc-specialize-for-device=target=sm_90 | FileCheck %s --check-prefix=GPU
 // RUN: mlc-opt %s --mlir-print-local-scope --mlc-specialize-for-device=target=cpu | FileCheck %s --check-prefix=CPU
 // RUN: mlc-opt %s --mlc-specialize-for-device=target=sim | FileCheck %s --check-prefix=SIM
+// RUN: sed 's/(%%x, %%y)/& {either}/' %s | mlc-opt --mlc-specialize-for-device=target=sim | FileCheck %s --check-prefix=EITHER
+// EITHER: return %arg1
 
 // GPU: @main({{.*}}, 4 : i64>}, %arg1
 // GPU-NEXT: return %arg1

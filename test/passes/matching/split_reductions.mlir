@@ -38,7 +38,7 @@ func.func @ragged(%x: tensor<16777259xf32>, %start: tensor<f32>) -> tensor<f32> 
 
 // Memory runs across the results, so a part is every nth element.
 // CHECK-LABEL: @interleaved
-// CHECK: "mlc.view"{{.*}}(d0, d1, d2) -> (d1 + d2 * {{[0-9]+}}, d0)
+// CHECK: "mlc.view"{{.*}}(d0, d1, d2) -> (d0, d1 + d2 * {{[0-9]+}})
 func.func @interleaved(%x: tensor<1048576x16xf32>, %start: tensor<16xf32>) -> tensor<16xf32> {
   %y = linalg.reduce { arith.addf } ins(%x : tensor<1048576x16xf32>) outs(%start : tensor<16xf32>) dimensions = [0]
   return %y : tensor<16xf32>
@@ -48,7 +48,7 @@ func.func @interleaved(%x: tensor<1048576x16xf32>, %start: tensor<16xf32>) -> te
 
 // Splitting the first changes an operand of the second, which must still be split.
 // CHECK-LABEL: @chained
-// CHECK-COUNT-2: "mlc.view"
+// CHECK-COUNT-4: "mlc.view"
 // CHECK-NOT: "mlc.view"
 // CHECK: return
 func.func @chained(%x: tensor<16777216xf32>, %y: tensor<16777216xf32>, %start: tensor<f32>) -> tensor<f32> {

@@ -24,9 +24,9 @@ from torch_mlc.analysis.accesses import (
 )
 from torch_mlc.analysis.kernel.epilogues import epilogue_ends
 from torch_mlc.analysis.kernel.recomputation import (
+    cheap_beside,
     cheap_values,
     instruction_count,
-    is_cheap_beside,
     is_slow,
     is_worth_a_launch,
 )
@@ -139,10 +139,10 @@ def find_anchors(
             elif chosen is not None:
                 is_anchor = chosen(op)
             else:
+                if value not in free:
+                    free.update(dict.fromkeys(_cheap_beside(value, uses, wanted, shapes), 0))
                 is_free = free.get(value, _MAX_REPEATED) * len(uses) < _MAX_REPEATED
-                is_anchor = value in ends or _worth_keeping(
-                    value, uses, is_free, ends, shapes, wanted
-                )
+                is_anchor = value in ends or _worth_keeping(value, uses, is_free, ends, shapes)
             if is_anchor or is_in_memory(value):
                 for reader, index in uses:
                     reader.reads.append((value, index))
@@ -172,13 +172,28 @@ def reads_aliases(anchors: list[Anchor]) -> bool:
     return any(memory_root(value) in own for value in outside)
 
 
+def _cheap_beside(
+    value: ir.Value, uses: _Uses, wanted: Mapping[ir.Value, _Uses], shapes: Shapes
+) -> list[ir.Value]:
+    """Only where some readers reduce, and so may be in other kernels than the rest."""
+    readers = {reader for reader, _ in uses}
+    if not 1 < len(readers) == len(uses) <= _MAX_PICKS or not any(r.reduces for r in readers):
+        return []
+    if max(product(r.space).hint for r in readers) > 1.1 * product(shapes.of(value)).hint:
+        return []
+
+    def is_read(source: ir.Value) -> bool:
+        return len(readers - {reader for reader, _ in wanted.get(source, ())}) <= 1
+
+    return cheap_beside(value, is_read, shapes)
+
+
 def _worth_keeping(
     value: ir.Value,
     uses: _Uses,
     free: bool,
     ends: Container[ir.Value],
     shapes: Shapes,
-    wanted: Mapping[ir.Value, _Uses],
 ) -> bool:
     op = value.owner.operation
     if op.name not in ("linalg.generic", "mlc.view"):
@@ -200,16 +215,8 @@ def _worth_keeping(
         return False
     # A reader that picks out a few elements, such as a gather, may as well compute them again.
     sizes = [count for count in picks if 16 * count > size]
-    if len(uses) > _MAX_PICKS:
+    if len(sizes) > 1 or len(uses) > _MAX_PICKS:
         return True
-    if len(sizes) > 1:
-        readers = {reader for reader, _ in uses}
-
-        def is_read(source: ir.Value) -> bool:
-            return len(readers - {reader for reader, _ in wanted.get(source, ())}) <= 1
-
-        is_reduced = max(sizes) <= size * 1.1 and any(reader.reduces for reader in readers)
-        return not (is_reduced and is_cheap_beside(value, is_read, shapes))
     repeats = max(sizes, default=0) - size
     if repeats > _NEGLIGIBLE_ELEMENTS and is_slow(op):
         return True

@@ -64,10 +64,13 @@ def is_worth_a_launch(value: ir.Value, repeats: int, shapes: Shapes) -> bool:
     return total > _MAX_INSTRUCTIONS and repeats * total >= _LAUNCH_INSTRUCTIONS
 
 
-def is_cheap_beside(value: ir.Value, is_read: Callable[[ir.Value], bool], shapes: Shapes) -> bool:
-    """Whether it becomes cheap because its users read some of its sources anyway. So it is with an
-    activation's gradient before a norm's: both need the norm's input."""
+def cheap_beside(
+    value: ir.Value, is_read: Callable[[ir.Value], bool], shapes: Shapes
+) -> list[ir.Value]:
+    """The value and those on the way to it, if it is cheap because its users read some of its
+    sources anyway. An activation's gradient before a norm's is: both need the norm's input."""
     size, instructions, new, shared, chain = _bits(value, shapes), 0, 0, 0, [value]
+    computed = []
     for each in chain:
         op = producer(each)
         if each is not value and is_read(each):
@@ -75,12 +78,13 @@ def is_cheap_beside(value: ir.Value, is_read: Callable[[ir.Value], bool], shapes
         elif op is None or not _is_pointwise(op):
             new += _bits(each, shapes) * (op is None or is_in_memory(each) or bool(op.operands))
         elif (instructions := instructions + instruction_count(op)) > _MAX_BESIDE:
-            return False
+            return []
         else:
+            computed.append(each)
             inputs = list(op.operands)[: 1 if op.name == "mlc.view" else -len(op.results)]
             tensors = (v for v in dict.fromkeys(inputs) if isinstance(v.type, ir.ShapedType))
             chain += [v for v in tensors if v not in chain and 16 * _bits(v, shapes) > size]
-    return new <= 1.1 * size < new + shared
+    return computed if new <= 1.1 * size < new + shared else []
 
 
 def _is_pointwise(op: ir.Operation) -> bool:

@@ -223,10 +223,14 @@ def _alike_loads(
 
 
 def _scattered(offset: Expr) -> Expr:
-    values: dict[Atom, Expr] = {
-        leaf: sum((i * _SCATTERING_PRIME for i in map(_scattered, leaf.follows)), ZERO)
-        % leaf.extent
-        for leaf in offset.leaves
-        if isinstance(leaf, DataIndex)
-    }
+    data = (leaf for leaf in offset.leaves if isinstance(leaf, DataIndex))
+    values: dict[Atom, Expr] = {leaf: _likely(leaf) for leaf in data}
     return offset.substitute(values)
+
+
+def _likely(index: DataIndex) -> Expr:
+    followed = [*map(_scattered, index.follows)]
+    if index.is_smooth and len(followed) == 1 and index.extent.constant:
+        count = followed[0].high + 1  # The half step keeps its runs from looking like vectors.
+        return (followed[0] * (2 * index.extent.constant - 1) + 1) // (2 * count)
+    return sum((i * _SCATTERING_PRIME for i in followed), ZERO) % index.extent

@@ -30,7 +30,7 @@ def sums_at(values: Tensor, indices: Tensor, size: int, start: float = 0) -> Ten
     one_by_one = Scatter(values, picks, adds=True).onto(starts)
     if not values.is_float:
         return one_by_one
-    return by_device(one_by_one, _sorted_sums(values, indices, size) + start)
+    return by_device(one_by_one, _sorted_sums(values, indices, size) + start, is_for_speed=True)
 
 
 def _sorted_sums(values: Tensor, indices: Tensor, size: int) -> Tensor:

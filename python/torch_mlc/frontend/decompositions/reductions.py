@@ -11,10 +11,21 @@ from torch_mlc.frontend.fx.dtypes import Number, compute_dtype
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.fx.sizes import is_fixed
 from torch_mlc.frontend.tensors import torch_ops
-from torch_mlc.frontend.tensors.tensor import Tensor, by_device, iota, maximum, scalar_op, where
+from torch_mlc.frontend.tensors.tensor import (
+    Tensor,
+    bits_of,
+    by_device,
+    iota,
+    maximum,
+    scalar_op,
+    where,
+)
+from torch_mlc.indexing import as_expr
 
 Dims = Sequence[int] | int | None
 Axes = Sequence[int]
+
+_MAX_INT = (1 << 31) - 1
 
 
 def axes_of(x: Tensor, dims: Dims) -> list[int]:
@@ -132,7 +143,21 @@ def _extreme_and_index(name: str, out: Layout, x: Tensor, dim: int | None) -> tu
     extreme = _reduce(name, rows, [last])
     is_extreme = rows.eq(extreme) | rows.isnan() if rows.is_float else rows.eq(extreme)
     index = least(where(is_extreme, iota(rows.shape, last), rows.shape[last]), [last])
+    if rows.is_float and rows.dtype.itemsize <= 4 and as_expr(rows.shape[last]).high <= _MAX_INT:
+        wide = rows.to(torch.float32)
+        packed = _first_greatest(wide + 0.0 if name == "max.dim" else 0.0 - wide)
+        index = by_device(index.to(torch.int64), packed, is_for_speed=True)
     return extreme.reshape(out.shape), index.reshape(out.shape)
+
+
+def _first_greatest(rows: Tensor) -> Tensor:
+    """In one pass, as the greatest of integers that hold a float above its position. NaN is the
+    greatest, and there must be no -0."""
+    bits = bits_of(rows)
+    rank = where(rows.isnan(), _MAX_INT, where(bits < 0, bits ^ _MAX_INT, bits))
+    from_end = _MAX_INT - iota(rows.shape, rows.rank - 1, torch.int32)
+    packed = scalar_op("arith.shli", rank.to(torch.int64), 32) | from_end.to(torch.int64)
+    return _MAX_INT - (greatest(packed, [rows.rank - 1]) & _MAX_INT)
 
 
 decomposes("max.dim")(lambda out, x, dim, keepdim: _extreme_and_index("max.dim", out, x, dim))

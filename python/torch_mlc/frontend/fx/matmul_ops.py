@@ -33,7 +33,7 @@ def _tf32_reader(node: fx.Node) -> Callable[[], bool] | None:
     if traced_value(node).dtype != torch.float32:
         return None
     if str(node.target) == CONVOLUTION:
-        return _convolutions_allow_tf32
+        return convolutions_allow_tf32
     return None if op_name(node) in _GEMVS else _matmuls_allow_tf32
 
 
@@ -41,6 +41,6 @@ def _matmuls_allow_tf32() -> bool:
     return matmul_precision() == "tf32"
 
 
-def _convolutions_allow_tf32() -> bool:
+def convolutions_allow_tf32() -> bool:
     is_allowed = convolution_precision() == "tf32"
     return is_allowed and cudnn_enabled()

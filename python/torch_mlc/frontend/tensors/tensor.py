@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import zip_longest
 
 import torch
@@ -329,6 +329,14 @@ def scalar_op(name: str, first: Tensor, *others: Operand, **attributes: ir.Attri
     return Tensor(shape, first.dtype, value)
 
 
+def bits_of(x: Tensor) -> Tensor:
+    """Those of an f32, as an i32."""
+    type_ = builtin_type(x.shape, torch.int32)
+    cast = partial(builder.cast, "arith.bitcast", element=type_.element_type)
+    value = graph_builder.pointwise([x.builtin], type_, as_shape(x.shape), size_operands(), cast)
+    return Tensor(x.shape, torch.int32, value)
+
+
 def where(condition: Tensor, chosen: Operand, other: Operand) -> Tensor:
     model = chosen if isinstance(chosen, Tensor) else other
     assert isinstance(model, Tensor)
@@ -376,9 +384,11 @@ def _size_tensor(size: Expr) -> Tensor:
     return Tensor((), torch.int64, graph_builder.pointwise([], type_, (), sizes, value))
 
 
-def by_device(on_cpu: Tensor, on_gpu: Tensor) -> Tensor:
-    """For where eager's kernels differ. The shapes and dtypes must be equal."""
+def by_device(on_cpu: Tensor, on_gpu: Tensor, *, is_for_speed: bool = False) -> Tensor:
+    """For where eager's kernels differ, or else the fastest ways to one result. The shapes and
+    dtypes must be equal."""
     if on_cpu is on_gpu or (on_cpu.literal is not None and on_cpu.literal == on_gpu.literal):
         return on_cpu
-    value = builder.value("mlc.by_device", [on_cpu.builtin, on_gpu.builtin])
+    flags = {"either": ir.UnitAttr.get()} if is_for_speed else {}
+    value = builder.value("mlc.by_device", [on_cpu.builtin, on_gpu.builtin], **flags)
     return Tensor(on_cpu.shape, on_cpu.dtype, value)

@@ -13,11 +13,14 @@ from torch import fx
 
 from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.library_ops import is_view, viewed_node
+from torch_mlc.frontend.fx.matmul_ops import convolutions_allow_tf32
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.frontend.fx.traced_ops import Edit, calls, lie_alike
 from torch_mlc.runtime.library import flatten
 
 aten = torch.ops.aten
+
+_ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
@@ -50,7 +53,7 @@ def _value(node: Any) -> Any:
 
 
 def _reordered(edit: Edit, node: Any) -> fx.Node:
-    copy = edit(aten.clone.default, node, memory_format=torch.channels_last)
+    copy = edit(aten.clone.default, node, memory_format=_ORDERS[_value(node).ndim])
     if lie_alike(_value(copy), _value(node)):
         copy.graph.erase_node(copy)
         return node
@@ -74,7 +77,7 @@ def _near_convolutions(graph: fx.Graph) -> set[fx.Node]:
 def _is_image(value: Any) -> bool:
     return (
         is_plain_tensor(value)
-        and value.ndim == 4
+        and value.ndim in _ORDERS
         and lie_alike(value, value.new_empty(value.shape))
     )
 
@@ -103,5 +106,8 @@ def _call_channels_last(gradient: Any, reordered: dict[fx.Node, fx.Node]) -> Non
 
 
 def _suits_channels_last(image: torch.Tensor, is_transposed: bool, groups: int) -> bool:
-    is_plain_f32 = image.dtype == torch.float32 and groups == 1 and not is_transposed
-    return image.ndim == 4 and (image.dtype in FLOATS_16 or is_plain_f32)
+    """As for the forward pass's call. The flag only says which order is the faster."""
+    is_f32 = image.dtype == torch.float32
+    has_tensor_cores = image.dtype in FLOATS_16 or (is_f32 and convolutions_allow_tf32())
+    is_plain_f32 = is_f32 and image.ndim == 4 and groups == 1 and not is_transposed
+    return image.ndim in _ORDERS and (has_tensor_cores or is_plain_f32)

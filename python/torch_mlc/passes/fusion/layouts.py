@@ -87,14 +87,16 @@ class _Layouts:
     def _is_held_back(self, node: Node) -> bool:
         if not _is_open(node) or node.placement is None or self._costs is None:
             return False
-        if (node.placement.rows * node.placement.columns).hint < _MIN_POINTS:
+        if (points := (node.placement.rows * node.placement.columns).hint) < _MIN_POINTS:
             return False
         drafts, stored = self._groups.drafts, self._costs.stored(node.anchors)
         kernel = drafts.summary_of(node.anchors, node.placement, stored)
-        large = [pattern for pattern in kernel.patterns if pattern.streams or pattern.shifts[1:]]
+        large = [pattern for pattern in kernel.patterns if 16 * pattern.elements >= points]
         moved = sum({(p.buffer, p.is_load): p.elements * p.itemsize for p in large}.values())
         limit = self._target.costs.launch_cycles + memory_cycles(moved, moved, self._target)
-        is_mixed = len({(p.step(kernel.row) == 1, p.step(kernel.column) == 1) for p in large}) > 1
+        axes = kernel.row, kernel.column
+        ways = {tuple(abs(p.step(a, _MIN_AXIS).hint) <= 2 * _MIN_AXIS for a in axes) for p in large}
+        is_mixed = len(ways) > 1
         return (is_mixed or kernel.rereads_rows) and self._cycles(node, {}) > _NEAR * limit
 
     def _options(self, node: Node) -> Iterator[_Change]:
@@ -105,7 +107,7 @@ class _Layouts:
             readers = [each for each in readers if each is not self._node_of.get(value)]
             others = {*self._readers[value]} - {*readers}
             shared = {*_users_in([*others], value)}
-            if (ops := _users_in(readers, value)) and shared.isdisjoint(ops) and _is_direct(value):
+            if (ops := _users_in(readers, value)) and shared.isdisjoint(ops):
                 yield from (self._as_read(value, spec, readers) for spec in self._orders(value))
         for anchor in self._costs.stored(node.anchors):
             if anchor.op.name == "mlc.materialize" and node not in self._readers[anchor.value]:
@@ -166,18 +168,18 @@ def _is_open(node: Node) -> bool:
     return is_plain and not any(a.is_matmul or a.scatters or a.has_segments for a in node.anchors)
 
 
-def _is_direct(value: ir.Value) -> bool:
-    """A gather uses its source inside a region."""
-    return all(user.name != "tensor.extract" for user in users(value))
-
-
 def _users_in(nodes: list[Node], value: ir.Value) -> list[ir.Operation]:
     folded = {op for node in nodes for anchor in node.anchors for op in anchor.folded}
-    return [user for user in dict.fromkeys(users(value)) if user in folded]
+    return [user for user in dict.fromkeys(users(value)) if _outermost(user) in folded]
+
+
+def _outermost(user: ir.Operation) -> ir.Operation:
+    """A gather uses its source inside a generic."""
+    return user.parent if user.name == "tensor.extract" else user
 
 
 def _store_anew(change: _Change, readers: list[ir.Operation]) -> None:
-    with ir.InsertionPoint(reduce(_earlier, readers)), ir.Location.unknown():
+    with ir.InsertionPoint(reduce(_earlier, map(_outermost, readers))), ir.Location.unknown():
         stored = graph_builder.materialize(change.value, change.spec)
     if change.is_copy:
         stored.owner.attributes[APART] = ir.UnitAttr.get()

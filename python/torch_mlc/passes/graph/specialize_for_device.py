@@ -20,16 +20,17 @@ class SpecializeForDevice(TargetPass):
 
         mlc.by_device(%in_f64, %in_f32)   ->   %in_f32
 
-    The simulator takes the CPU's, since its tensors are there. For a GPU, which reads only whole
-    elements, each buffer also becomes aligned at least to its element.
+    The simulator takes the CPU's, since its tensors are there, unless `either` is right. For a GPU,
+    which reads only whole elements, each buffer also becomes aligned at least to its element.
     """
 
     name = "mlc-specialize-for-device"
 
     def run_for(self, module: ir.Module, target: Target) -> None:
-        entry, is_on_gpu = entry_function(module), target.is_gpu and not target.simulated
+        entry = entry_function(module)
 
         def choose(op: ir.Operation) -> list[ir.Value]:
+            is_on_gpu = target.is_gpu and ("either" in op.attributes or not target.simulated)
             return [named(op).on_gpu if is_on_gpu else named(op).on_cpu]
 
         apply_patterns(entry, {"mlc.by_device": choose})

@@ -10,18 +10,29 @@ from torch_mlir import ir
 from torch_mlc.analysis.convolutions import Convolution, convolution_of
 from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.aten_facts import CONVOLUTION
-from torch_mlc.indexing import ZERO, Index, delinearize, dense_strides, linearize, product
+from torch_mlc.indexing import (
+    ONE,
+    ZERO,
+    Index,
+    Shape,
+    delinearize,
+    dense_strides,
+    linearize,
+    product,
+)
 from torch_mlc.ir.buffers import read_buffer
 from torch_mlc.ir.library import FILLS
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import integers
 from torch_mlc.passes.library.calls import Calls
 from torch_mlc.passes.library.onednn import call_linear, is_worth_onednn
+from torch_mlc.plan import TensorSpec
 from torch_mlc.targets.description import Target
 
 # Channels-last, oneDNN may add up the terms in one chain. With more than this, its error can be
 # beyond what matches eager.
 _MAX_CHAIN = 512
+_LAST = (0, 2, 3, 1)
 
 
 def call_convolution(calls: Calls, op: ir.Operation, reason: str) -> ir.Value:
@@ -33,29 +44,62 @@ def call_convolution(calls: Calls, op: ir.Operation, reason: str) -> ir.Value:
     is_bias_later = gains or (calls.target.is_gpu and found.dtype.startswith(("float", "bfloat")))
     if gains and not calls.target.is_gpu and _is_a_matmul(found):
         result = _as_linear(calls, op, found, reason)
+    elif gains and len(found.taps) == 1:
+        result = _as_two_dimensional(calls, op, found, reason)
     else:
         order = last if gains or is_last else None
-        operands = [buffers.dense(given.image, order), buffers.dense(given.filters, order)]
         bias = None if is_bias_later or not given.bias else buffers.dense(given.bias)
-        extra = integers(op.attributes.get("output_padding", ())) or [0] * len(found.taps)
-        lists = [*map(list, (found.stride, found.padding, found.dilation))]
-        arguments = [*operands, bias, *lists, found.is_transposed, list(extra), found.groups]
+        operands = [buffers.dense(given.image, order), buffers.dense(given.filters, order), bias]
         spec = dense_spec(found.shape, op.result.type.element_type, order)
-        flags = [FILLS] * (
-            gains and calls.target.is_gpu and len(last) == 4 and not found.is_transposed
-        )
-        result = calls.call(CONVOLUTION, arguments, spec, reason, flags=flags)
+        result = _call(calls, op, found, operands, spec, reason, is_last=gains)
     # cuDNN would add the bias in a kernel of its own.
     return (
         calls.add_bias(result, given.bias, 1, op.result) if is_bias_later and given.bias else result
     )
 
 
+def _call(
+    calls: Calls,
+    op: ir.Operation,
+    found: Convolution,
+    operands: list[ir.Value | None],
+    spec: TensorSpec,
+    reason: str,
+    is_last: bool,
+) -> ir.Value:
+    """The operands may have an axis of one pixel in front of the convolution's own."""
+    added = len(spec.shape) - len(found.shape)
+    extra = integers(op.attributes.get("output_padding", ())) or [0] * len(found.taps)
+    settings = (1, found.stride), (0, found.padding), (1, found.dilation), (0, extra)
+    *lists, extras = ([neutral] * added + [*own] for neutral, own in settings)
+    fills = is_last and calls.target.is_gpu and len(spec.shape) == 4 and not found.is_transposed
+    arguments = [*operands, *lists, found.is_transposed, extras, found.groups]
+    return calls.call(CONVOLUTION, arguments, spec, reason, flags=[FILLS] * fills)
+
+
+def _as_two_dimensional(
+    calls: Calls, op: ir.Operation, found: Convolution, reason: str
+) -> ir.Value:
+    """PyTorch knows no channels-last order of three axes."""
+
+    def with_height(shape: Shape) -> Shape:
+        return shape[0], shape[1], ONE, shape[2]
+
+    def image_of(value: ir.Value) -> ir.Value:
+        view = calls.view(value, with_height(calls.shapes.of(value)), lambda i: (*i[:2], i[3]))
+        return calls.buffers.dense(view, _LAST)
+
+    operands = [image_of(named(op).image), image_of(named(op).filters), None]
+    spec = dense_spec(with_height(found.shape), op.result.type.element_type, _LAST)
+    result = _call(calls, op, found, operands, spec, reason, is_last=True)
+    return calls.view(result, found.shape, lambda i: (*i[:2], ZERO, i[2]))
+
+
 def _gains_by_channels_last(found: Convolution, is_last_in_eager: bool, target: Target) -> bool:
     if target.is_gpu:  # Exact f32 runs on no tensor core, and gains only where its neighbours do.
         has_tensor_cores = found.dtype in ("float16", "bfloat16") or found.allows_tf32
         is_usual = len(found.taps) == 2 and found.groups == 1 and not found.is_transposed
-        return (has_tensor_cores and len(found.taps) > 1) or (is_usual and found.dtype == "float32")
+        return has_tensor_cores or (is_usual and found.dtype == "float32")
     if len(found.taps) != 2 or found.is_transposed:
         return False
     terms = found.inputs * product(found.taps)
@@ -80,7 +124,7 @@ def _as_linear(calls: Calls, op: ir.Operation, found: Convolution, reason: str) 
 
     image = named(op).image
     if set(found.stride) == {1}:  # Another convolution may read the same copy.
-        image = calls.buffers.dense(image, (0, 2, 3, 1))
+        image = calls.buffers.dense(image, _LAST)
     rows = calls.view(image, (product(pixels), found.inputs), cell)
     filters = calls.view(
         named(op).filters, (found.outputs, found.inputs), lambda i: (*i, ZERO, ZERO)

@@ -80,12 +80,21 @@ class Split(NamedTuple):
             within * self.parts + part if self.interleaves else part * self.space(())[-1] + within
         )
 
+    def unsplit(self, shape: Shape) -> Shape:
+        """The space with the outer digits as one axis. An index is simplified in this first, on the
+        strength of ranges that a ragged part exceeds."""
+        return *self.space(shape)[:-2], self.columns
+
+    def place(self, index: Index) -> Index:
+        """From the space to the unsplit one."""
+        return *index[:-2], self.column(index)
+
     def point(self, anchor: Anchor, index: Index) -> Index:
-        """In the anchor's space."""
+        """From the unsplit space to the anchor's."""
         rank = len(anchor.shape)
         point = [*index[:rank], *[ZERO] * (len(anchor.space) - rank)]
-        outer = delinearize(self.column(index), tuple(digit.size for digit in self.outer))
-        for digit, i in zip((*self.inner, *self.outer), (*index[rank:-2], *outer), strict=True):
+        outer = delinearize(index[-1], tuple(digit.size for digit in self.outer))
+        for digit, i in zip((*self.inner, *self.outer), (*index[rank:-1], *outer), strict=True):
             point[digit.axis] += i * digit.weight
         return tuple(point)
 
@@ -148,9 +157,12 @@ class Reduction:
 
     def _first_of(self, split: Split) -> Anchor:
         anchor, space = self.anchor, split.space(self.anchor.shape)
-        moved = bind(identity_index(anchor.space), split.point(anchor, identity_index(space)))
+        unsplit = identity_index(split.unsplit(anchor.shape))
+        first = bind(identity_index(anchor.space), split.point(anchor, unsplit))
+        then = bind(unsplit, split.place(identity_index(space)))
         reads = [
-            (value, tuple(i.substitute(moved) for i in index)) for value, index in anchor.reads
+            (value, tuple(i.substitute(first).substitute(then) for i in index))
+            for value, index in anchor.reads
         ]
         return Anchor(anchor.value, space[:-1], space, reads, anchor.folded)
 

@@ -14,7 +14,17 @@ from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
 from torch_mlc.analysis.scalar_trees import Term, Terms
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, output_operand, reduced_axes
-from torch_mlc.indexing import Atom, Expr, Index, Shape, bind, identity_index, linearize, product
+from torch_mlc.indexing import (
+    ZERO,
+    Atom,
+    Expr,
+    Index,
+    Shape,
+    bind,
+    identity_index,
+    linearize,
+    product,
+)
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import apply_map
@@ -181,10 +191,9 @@ class _Splitter:
         """For each part, its squares about its own mean, and those of that mean about the
         centre."""
         terms, rows = self._parts_of(x), self._space[:-1]
-        ones = graph_builder.splat(1, self._element, self._space, self._sizes)
         counts = graph_builder.splat(self._space[-1].hint, self._element, rows, self._sizes)
         if self._split.is_ragged or self._space[-1].constant is None:
-            counts = self._reduce("arith.addf", ones)
+            counts = self._counts()
 
         def mean_of(total: ir.Value, count: ir.Value) -> ir.Value:
             some = builder.value("arith.maximumf", [count, builder.constant(self._element, 1)])
@@ -214,17 +223,30 @@ class _Splitter:
         def moved(index: Index) -> Mapping[Atom, Expr]:
             return bind(axes, split.point(self._anchor, index))
 
-        if not split.is_ragged:
-            return self._view(source, self._space, moved)
-        # In two steps, since an index is simplified on the strength of its axes' ranges.
-        whole = self._view(source, self._anchor.space, lambda index: bind(axes, index))
+        whole = self._view(source, split.unsplit(self._anchor.shape), moved)
         return graph_builder.view(
-            whole,
-            self._space,
-            lambda index: split.point(self._anchor, index),
-            self._sizes,
-            padded=True,
+            whole, self._space, split.place, self._sizes, padded=split.is_ragged
         )
+
+    def _counts(self) -> ir.Value:
+        """The terms of each part."""
+        split, (*rows, length), i64 = self._split, self._space, builder.integer_type(64)
+        point = identity_index(tuple(rows))
+        left = split.columns - point[-1] * (1 if split.interleaves else length)
+        left = left.ceil_div(split.parts) if split.interleaves else left
+
+        def count() -> ir.Value:
+            found, least, most = (
+                builder.cast("arith.index_cast", graph_builder.index_at(n, point, self._sizes), i64)
+                for n in (left, ZERO, length)
+            )
+            found = builder.value(
+                "arith.minsi", [builder.value("arith.maxsi", [found, least]), most]
+            )
+            return builder.cast("arith.sitofp", found, self._element)
+
+        type_ = tensor_type(tuple(rows), self._element)
+        return graph_builder.pointwise([], type_, tuple(rows), self._sizes, count)
 
     def _view(
         self, source: Read, shape: Shape, moved: Callable[[Index], Mapping[Atom, Expr]]

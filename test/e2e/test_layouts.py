@@ -1,0 +1,58 @@
+"""Where layouts meet in one kernel, the cost model may store a value in another."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_mlc
+from torch_mlc.compiler import compile_plan, ir_at
+from torch_mlc.jit import variant_builder
+from torch_mlc.passes.fusion import layouts
+from torch_mlc.targets.description import find_target
+
+
+def last(x):
+    return x.to(memory_format=torch.channels_last)
+
+
+def upsampled(x):
+    return F.interpolate(x, scale_factor=4, mode="bilinear").contiguous()
+
+
+def copies_of(function, *arguments):
+    linalg = torch_mlc.compile(function, arguments, target="sm_90").ir("linalg")
+    return ir_at(linalg, find_target("sm_90"), "fused").count("mlc.apart")
+
+
+def test_a_small_operand_of_a_gather_is_copied():
+    x = torch.empty(8, 64, 64, 64)
+    assert (copies_of(upsampled, last(x)), copies_of(upsampled, x)) == (1, 0)
+
+
+def test_a_kernel_that_transposes_well_is_left_alone():
+    x = torch.empty(8, 64, 64, 64)
+    assert copies_of(torch.add, x, last(x)) == 0
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: upsampled(y.sin()),
+        lambda x, y: F.max_pool2d(y, 2).contiguous() + x[..., ::2, ::2],
+        lambda x, y: (F.group_norm(z := x * y, 1) + z.softmax(1), y.add_(1)),
+    ],
+    ids=["gather", "result", "norms"],
+)
+def test_any_choice_gives_the_same_result(target, function, monkeypatch):
+    """Here every change seems to pay."""
+    monkeypatch.setattr(layouts, "_MIN_POINTS", 0)
+    monkeypatch.setattr(layouts, "_NEAR", 0)
+    monkeypatch.setattr(layouts, "TIE", -100)
+    monkeypatch.setattr(  # Worker processes would not see that.
+        variant_builder, "plans_for", lambda sources, t: [compile_plan(s, t) for s in sources]
+    )
+    x = target.randn(2, 8, 10, 12)
+    arguments = x, last(target.randn(*x.shape))
+    assert copies_of(function, *(each.cpu() for each in arguments))
+    target.check(function, *arguments)
