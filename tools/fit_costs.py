@@ -41,11 +41,13 @@ from torch_mlc.targets.description import DEFAULT_GPU, Target, find_target
 _SCHEDULES, _MIN_POINTS = 6, 1 << 16
 # A schedule that is estimated to be slower than this, against the best, teaches little.
 _MAX_SLOWDOWN = 2.5
+_SHARPNESS, _REGRET_WEIGHT = 60, 4
 # The first takes up what the timing itself costs, and is not printed.
 _FITTED = (
     *("launch_cycles", "memory_bytes", "cache_bytes", "fetch_bytes", "line_bytes", "store_bytes"),
     *("latency_cycles", "barrier_cycles", "lone_warp_centicycles"),
-    *("wavefront_centicycles", "block_centicycles", "code_instructions"),
+    *("unread_percent", "unwritten_percent", "partial_percent"),
+    *("wavefront_centicycles", "block_centicycles"),
 )
 
 
@@ -113,8 +115,18 @@ def fit(kernels: Timed, target: Target) -> Target:
     for step in (*[1.25] * 10, *[1.1] * 8, *[1.03] * 4):
         for name in _FITTED:
             tried = (changed(name, factor) for factor in (1, step, 1 / step))
-            target = min(tried, key=lambda each: sum(errors_of(kernels, each)))
+            target = min(tried, key=lambda each: _loss(kernels, each))
     return target
+
+
+def _loss(kernels: Timed, target: Target) -> float:
+    """The errors, and a regret that is smooth: schedules that nearly tie share the choice."""
+    regrets = []
+    for own in kernels:
+        cycles, best = [usage_cycles(use, target) for use, _ in own], min(t for _, t in own)
+        weights = [(min(cycles) / each) ** _SHARPNESS for each in cycles]
+        regrets.append(statistics.fmean([math.log(time / best) for _, time in own], weights))
+    return sum(errors_of(kernels, target)) + _REGRET_WEIGHT * statistics.fmean(regrets)
 
 
 def errors_of(kernels: Timed, target: Target) -> tuple[float, float]:

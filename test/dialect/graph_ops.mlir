@@ -340,3 +340,11 @@ func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>, %n: tensor<1x1xi32>) 
   %0:2 = "mlc.attention"(%s, %v, %n) {scale = 1.0, visible = affine_map<(b, i, j) -> ()>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>, tensor<1x1xi32>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<9x4xf32>, %n: tensor<3x1xi64>) {
+  // expected-error @below {{expects the shapes [n, ...], [b, r], [b, r] and [b, ...]}}
+  %0 = "mlc.reduce_segments"(%x, %n, %n) {combiner = "arith.addf"} : (tensor<9x4xf32>, tensor<3x1xi64>, tensor<3x1xi64>) -> tensor<2x4xf32>
+  return
+}

@@ -197,3 +197,11 @@ func.func @index_of_floats(%buffer: memref<8xf32>, %offset: index) {
   %0 = "mlc.load_index"(%buffer, %offset) {limit = 4} : (memref<8xf32>, index) -> index
   return
 }
+
+// -----
+
+func.func @greatest_of_floats(%tile: tensor<8x1xf32>) {
+  // expected-error @below {{expects a tile of i64}}
+  %0 = "mlc.thread_max"(%tile) {limit = 4} : (tensor<8x1xf32>) -> index
+  return
+}

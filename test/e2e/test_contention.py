@@ -136,7 +136,7 @@ FAMILIES = {
     "rows in a cluster": (softmax, [(64, 262144)], BF16, "mlc.cluster_store"),
     "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
     "stencil": (depthwise, [(16, 28, 28, 192), (192, 1, 7, 7)], BF16, "math.fma"),
-    "atomics": (added_at, [(1024, 64), (20000,), (20000, 64)], F32, "atomicrmw"),
+    "atomics": (added_at, [(1024, 64), (20000,), (20000, 64)], F32, "mlc.atomic_add"),
     "segments": (put_at, [(1024, 64), (20000,), (20000, 64)], F32, "scf.for"),
     "scan": (lambda x: x.cumsum(1), [(256, 8192)], F32, "gpu.shuffle"),
 }

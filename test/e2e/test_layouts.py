@@ -24,9 +24,12 @@ def copies_of(function, *arguments):
     return ir_at(linalg, find_target("sm_90"), "fused").count("mlc.apart")
 
 
-def test_a_small_operand_of_a_gather_is_copied():
-    x = torch.empty(8, 64, 64, 64)
-    assert (copies_of(upsampled, last(x)), copies_of(upsampled, x)) == (1, 0)
+def test_a_long_row_that_lies_crosswise_is_copied():
+    def function(x, y):
+        return (x - y * (x * y).mean((2, 3), keepdim=True)).contiguous()
+
+    x = torch.empty(5, 128, 76, 76, dtype=torch.bfloat16)
+    assert (copies_of(function, x, last(x)), copies_of(function, x, x.clone())) == (1, 0)
 
 
 def test_a_kernel_that_transposes_well_is_left_alone():
@@ -38,7 +41,7 @@ def test_a_kernel_that_transposes_well_is_left_alone():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, y: upsampled(y.sin()),
+        lambda x, y: upsampled(y),
         lambda x, y: F.max_pool2d(y, 2).contiguous() + x[..., ::2, ::2],
         lambda x, y: (F.group_norm(z := x * y, 1) + z.softmax(1), y.add_(1)),
     ],
@@ -52,7 +55,7 @@ def test_any_choice_gives_the_same_result(target, function, monkeypatch):
     monkeypatch.setattr(  # Worker processes would not see that.
         variant_builder, "plans_for", lambda sources, t: [compile_plan(s, t) for s in sources]
     )
-    x = target.randn(2, 8, 10, 12)
+    x = target.randn(1, 32, 10, 12)
     arguments = x, last(target.randn(*x.shape))
     assert copies_of(function, *(each.cpu() for each in arguments))
     target.check(function, *arguments)

@@ -1,5 +1,6 @@
 """A call that replays CUDA graphs must mean what the first call meant."""
 
+import contextlib
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -478,7 +479,11 @@ def test_out_of_memory_is_torchs_error_and_the_next_call_works():
     _, reserved = memory()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((reserved + x.nbytes // 2) / total)
+    fillers = []
     try:
+        with contextlib.suppress(torch.OutOfMemoryError):  # A segment in use may have room left.
+            while True:
+                fillers.append(torch.empty_like(x))
         for _ in range(3):
             with pytest.raises(torch.OutOfMemoryError):
                 compiled(x)

@@ -1,5 +1,7 @@
 """Bags of any size, and sums in a fixed order."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,7 @@ def test_sums_in_a_fixed_order(target, count, rows):
     arguments = target.randn(rows, 4), index, target.randn(count, 4)
     compiled = generated(target, function, *arguments)
     assert torch.equal(compiled(*arguments), compiled(*arguments))
-    assert target.name == "cpu" or "atomicrmw" not in compiled.ir("gpu")
+    assert target.name == "cpu" or not re.search("atomic_(add|rmw)", compiled.ir("gpu"))
 
 
 def test_indices_of_axes_that_lie_apart(target):

@@ -166,3 +166,22 @@ def test_a_gradient_before_a_norms_is_not_stored():
     x = torch.empty(64, 3136, 96, dtype=BF16)
     plan = torch_mlc.compile(function, (x, x.clone()), target="sm_90").inference.plan
     assert plan.arena_bytes < x.nbytes // 4
+
+
+CROSSWISE = {
+    "stored": (lambda x: x.softmax(1).contiguous(), torch.channels_last),
+    "loaded": (lambda x: F.layer_norm(x.movedim(1, -1), (96,)), torch.contiguous_format),
+}
+
+
+@pytest.mark.parametrize("name", CROSSWISE)
+@pytest.mark.usually_on("sim")
+def test_a_row_that_lies_crosswise_passes_through_shared_memory(target, name):
+    function, layout = CROSSWISE[name]
+    x = target.randn(12, 96, 43, 43).to(memory_format=layout)
+    compiled = torch_mlc.compile(function, (x,), **target.options)
+    target.check(function, x, compiled=compiled)
+    # Only an element in that memory is read or written by itself, at a pitch of one word more.
+    assert target.name == "cpu" or re.search(
+        r"memref<(1552|3104|2064|4128)xf32, 3>", compiled.ir("gpu")
+    )

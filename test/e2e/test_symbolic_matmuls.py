@@ -107,7 +107,8 @@ def test_attention(gpu, check_classes, is_causal):
         return [gpu.randn(batch, length, 384, dtype=HALF), shown.to(gpu.device)]
 
     for kernels in check_classes(function, [call(2, 7), call(3, 141)], {0: (0, 1), 1: (0, 1)}):
-        assert kernels[0].name.startswith("attention")
+        # Before it, a large class finds the span of its keys.
+        assert "attention" in (kernel.name.split("_")[0] for kernel in kernels[:2])
 
 
 def test_decoding_against_a_growing_cache(gpu, check_classes):

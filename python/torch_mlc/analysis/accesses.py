@@ -42,8 +42,6 @@ _MAX_DIVISIONS = 64
 # Behind padding, an index runs outside its tensor, and each stride after that multiplies it.
 _MAX_OVERSHOOT, _MAX_HARMLESS_INDEX = 1 << 8, 1 << 24
 
-_COMPUTING, _MAX_CHAIN = ("linalg.generic", "mlc.view", "tensor.empty", "arith.constant"), 48
-
 _data_indices = count()
 
 
@@ -167,28 +165,15 @@ def affine_value(value: ir.Value, loops: Index, shapes: Shapes) -> Expr | None:
 
 
 class DataIndex(Variable):
-    """An index that is computed from data. It changes only where one that it `follows` does. One
-    that `is_smooth` is computed from positions alone, as in upsampling."""
+    """An index that is computed from data. It changes only where one that it `follows` does."""
 
-    def __init__(self, extent: Expr, follows: Index, is_smooth: bool) -> None:
+    def __init__(self, extent: Expr, follows: Index) -> None:
         super().__init__(f"data{next(_data_indices):09}", extent)
-        self.follows, self.is_smooth = follows, is_smooth
+        self.follows = follows
 
 
-def data_index(extent: Expr, follows: Index = (), is_smooth: bool = False) -> Expr:
-    return ZERO if extent.high <= 1 else as_expr(DataIndex(extent, follows, is_smooth))
-
-
-def _is_positional(tensors: Sequence[ir.Value]) -> bool:
-    """Whether a short search finds no memory among what they are computed from."""
-    chain = [*tensors]
-    for value in chain:
-        op = producer(value)
-        if op is None or op.name not in _COMPUTING or len(chain) > _MAX_CHAIN or is_reduction(op):
-            return False
-        inputs = (v for v in op.operands if isinstance(v.type, ir.RankedTensorType))
-        chain += [v for v in dict.fromkeys(inputs) if v not in chain]
-    return True
+def data_index(extent: Expr, follows: Index = ()) -> Expr:
+    return ZERO if extent.high <= 1 else as_expr(DataIndex(extent, follows))
 
 
 def source_index(value: ir.Value, index: Index, shapes: Shapes) -> Index:
@@ -251,7 +236,7 @@ def _generic_reads(
         used = payload_slice(op, [scalar])[1]
         own = [read for argument, read in reads.items() if argument in used]
         follows = tuple(i for read in own for i in source_index(*read, shapes) if i.leaves)
-        return data_index(size, follows, _is_positional([tensor for tensor, _ in own]))
+        return data_index(size, follows)
 
     yield from reads.values()
     for extract in (inner for inner in payload if inner.name == "tensor.extract"):

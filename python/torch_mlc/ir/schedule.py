@@ -20,6 +20,9 @@ WARP = 32
 WARP_ROWS = 16
 # The threads that fit on an SM when each has the 64 registers that a wide row needs.
 RESIDENT_THREADS = 1024
+# The shared memory through which a block's tiles may change their layout.
+CROSSING_BYTES = 64 * 1024
+_MIN_CROSSED = 16
 _MAX_THREADS = 1024
 _MAX_BLOCKS = 8  # In a cluster.
 # Beyond this a thread's elements cannot stay in registers, and compiling takes minutes.
@@ -124,6 +127,21 @@ class Schedule:
         rows_first = self.vector[0] > self.vector[1]
         strides = (1, self.threads[0]) if rows_first else (self.threads[1], 1)
         return ThreadLayout(self.vector, self.threads, strides)
+
+    def crossed(self, reduces: bool) -> ThreadLayout | None:
+        """The layout for an access that runs down a tile whose threads lie across it. There is none
+        where vectors go down too, as each thread then transposes in its registers."""
+        (rows, columns), layout = self.tile, self.layout()
+        if self.vector[0] > 1 or min(self.threads) == 1:
+            return None
+        if reduces and rows % _MIN_CROSSED == 0 and self.thread_count >= WARP:
+            down = math.gcd(rows, WARP)
+            other = ThreadLayout((1, 1), (down, self.thread_count // down), (1, down))
+        elif self.vector[1] == 1:
+            other = layout.transposed()
+        else:
+            return None
+        return None if rows % other.threads[0] or columns % other.threads[1] else other
 
     def attribute(self) -> ScheduleAttr:
         return ScheduleAttr.get(*map(integers_attr, (self.tile, self.threads, self.vector)))

@@ -41,6 +41,22 @@ module {
     }
   }
 
+  // In a reduction, a store that runs down is converted too. One that runs across is not.
+  // CHECK-LABEL: @crossed_store
+  // CHECK: %[[MOVED:.*]] = "mlc.convert_layout"{{.*}} -> tensor<32x32xf32, #mlc.layout<[1, 1], [32, 8], [1, 32]>>
+  // CHECK-NEXT: "mlc.store"(%[[MOVED]],
+  // CHECK-NEXT: "mlc.store"(%cst,
+  module @crossed {
+    func.func @crossed_store(%x: memref<1024xf32>) attributes {mlc.schedule = #mlc.schedule<[32, 32], [32, 8], [1, 4]>} {
+      %tile = arith.constant dense<1.0> : tensor<32x32xf32>
+      %zeros = arith.constant dense<0.0> : tensor<32xf32>
+      %sums = linalg.reduce { arith.addf } ins(%tile : tensor<32x32xf32>) outs(%zeros : tensor<32xf32>) dimensions = [1]
+      "mlc.store"(%tile, %x) {offset = affine_map<(i, j) -> (i + 32 * j)>, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x32xf32>, memref<1024xf32>) -> ()
+      "mlc.store"(%tile, %x) {offset = affine_map<(i, j) -> (32 * i + j)>, guards = affine_map<(i, j) -> ()>, alignment = 16, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x32xf32>, memref<1024xf32>) -> ()
+      return
+    }
+  }
+
   // CHECK-LABEL: @no_tile_program
   // CHECK-NEXT: : tensor<32x4xf32>{{$}}
   func.func @no_tile_program() {

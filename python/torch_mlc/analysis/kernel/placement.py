@@ -29,6 +29,7 @@ from torch_mlc.indexing import (
     linearize,
     product,
 )
+from torch_mlc.ir.module import APART
 from torch_mlc.ir.operands import named
 
 Order = tuple[int, ...]
@@ -182,8 +183,12 @@ def place(
 def preferred_orders(
     anchors: Sequence[Anchor], strides: MutableMapping[ir.Value, Shape]
 ) -> dict[Anchor, Order]:
-    """The orders that walk memory best. An anchor that has no `strides` gets those of its own."""
-    orders = {}
+    """The orders that walk memory best. An anchor that has no `strides` gets those of its own,
+    or those of a stored copy, which will stand for it."""
+    orders, own = {}, {anchor.value for anchor in anchors}
+    for op in (anchor.op for anchor in anchors if anchor.op.name == "mlc.materialize"):
+        if named(op).source in own and APART not in op.attributes:
+            strides.setdefault(named(op).source, strides[op.result])
     for anchor in anchors:
         steps = memory_steps(anchor, strides)
         moving = iter(sorted((i for i, step in enumerate(steps) if step), key=lambda i: -steps[i]))

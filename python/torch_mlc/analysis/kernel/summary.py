@@ -37,7 +37,7 @@ from torch_mlc.plan import ITEMSIZES, TensorSpec
 
 # From so many loads that differ only by a constant, they are one pattern.
 MIN_STENCIL = 3
-_SCATTERING_PRIME = 7919
+_SCATTERING_PRIME, _MAX_RESAMPLING = 7919, 8
 
 Stored = Sequence[tuple[Anchor, TensorSpec]]
 
@@ -229,8 +229,11 @@ def _scattered(offset: Expr) -> Expr:
 
 
 def _likely(index: DataIndex) -> Expr:
-    followed = [*map(_scattered, index.follows)]
-    if index.is_smooth and len(followed) == 1 and index.extent.constant:
-        count = followed[0].high + 1  # The half step keeps its runs from looking like vectors.
-        return (followed[0] * (2 * index.extent.constant - 1) + 1) // (2 * count)
+    """One that follows an axis of about its own length is taken to resample it, as padding and
+    upsampling do. If it is scattered after all, no schedule would have helped."""
+    followed, extent = [*map(_scattered, index.follows)], index.extent.constant or 0
+    count = followed[0].high + 1 if len(followed) == 1 else 0
+    if extent and extent / _MAX_RESAMPLING <= count <= extent * _MAX_RESAMPLING:
+        # The half step keeps its runs from looking like vectors.
+        return (followed[0] * (2 * extent - 1) + 1) // (2 * count)
     return sum((i * _SCATTERING_PRIME for i in followed), ZERO) % index.extent

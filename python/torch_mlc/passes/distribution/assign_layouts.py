@@ -11,14 +11,12 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import tile_programs
+from torch_mlc.ir.operands import named
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, nested_operations, operations
-from torch_mlc.ir.schedule import Schedule, schedule_of
+from torch_mlc.ir.schedule import CROSSING_BYTES, Schedule, schedule_of
 from torch_mlc.ir.target import is_for_cpu
-from torch_mlc.ir.tile_layouts import set_layout, tiles_of
-
-# Of the 48 KiB that a kernel may declare, this leaves some for reductions.
-_SHARED_BYTES = 40 * 1024
+from torch_mlc.ir.tile_layouts import laid_out, set_layout, tiles_of
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class AssignLayouts(Pass):
 
     The exception is a load that is contiguous down the tile, while the threads lie across it. It
     gets the transposed layout, so that it is coalesced, and an `mlc.convert_layout` after it.
+    In a reduction, whose threads must lie along its rows, so does such a store, before it.
     """
 
     name = "mlc-assign-layouts"
@@ -44,34 +43,37 @@ class AssignLayouts(Pass):
                         raise error_at(op, f"{type_} does not fit the tile {list(schedule.tile)}")
                 set_layout(op, layout)
             if not is_for_cpu(module):
-                _transpose_loads(program, schedule)
+                _transpose_accesses(program, schedule)
 
 
-def _transpose_loads(program: ir.Operation, schedule: Schedule) -> None:
-    layout, (rows, columns) = schedule.layout().transposed(), schedule.tile
-    fits = rows % layout.threads[0] == 0 and columns % layout.threads[1] == 0
-    if schedule.vector != (1, 1) or min(schedule.threads) == 1 or not fits:
+def _transpose_accesses(program: ir.Operation, schedule: Schedule) -> None:
+    ops, (rows, columns), room = operations(body(program)), schedule.tile, CROSSING_BYTES
+    reduces = any(op.name == "linalg.reduce" for op in ops)
+    if (layout := schedule.crossed(reduces)) is None:
         return
-    room = _SHARED_BYTES
-    for op in operations(body(program)):
-        if op.name != "mlc.load" or not _runs_down(op, schedule):
+    for op in (op for op in ops if op.name == "mlc.load" or (op.name == "mlc.store" and reduces)):
+        tile = op.result if op.name == "mlc.load" else named(op).tile
+        if tuple(tile.type.shape) != schedule.tile or not _runs_down(op):
             continue
-        tile = op.result.type
-        room -= rows * (columns + 4) * element_bytes(tile.element_type)
+        room -= rows * (columns + 4) * element_bytes(tile.type.element_type)
         if room < 0:
             return
+        if op.name == "mlc.store":
+            with ir.InsertionPoint(op), op.location:
+                type_ = laid_out(tile.type, layout)
+                named(op).tile = builder.value("mlc.convert_layout", [tile], type_)
+            continue
         with ir.InsertionPoint.after(op), op.location:
-            converted = builder.create("mlc.convert_layout", [op.result], [tile])
-        op.result.replace_all_uses_except(converted.result, converted)
+            converted = builder.create("mlc.convert_layout", [tile], [tile.type])
+        tile.replace_all_uses_except(converted.result, converted)
         set_layout(op, layout)
 
 
-def _runs_down(load: ir.Operation, schedule: Schedule) -> bool:
-    is_gather = any(isinstance(operand.type, ir.RankedTensorType) for operand in load.operands)
-    if is_gather or tuple(load.result.type.shape) != schedule.tile:
+def _runs_down(access: ir.Operation) -> bool:
+    if access.name == "mlc.load" and named(access).displacement is not None:
         return False
-    offset = load.attributes["offset"].value
-    symbols = [size_of(symbol) or ZERO for symbol in list(load.operands)[1:]]
+    offset = access.attributes["offset"].value
+    symbols = [size_of(symbol) or ZERO for symbol in named(access).symbols]
     start, below, beside = (
         apply_map(offset, point, symbols)[0] for point in ((ZERO, ZERO), (ONE, ZERO), (ZERO, ONE))
     )

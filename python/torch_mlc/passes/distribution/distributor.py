@@ -166,7 +166,7 @@ class Distributor(ABC):
         return [self.redistribute(op)]
 
     def _store(self, op: ir.Operation) -> list[ir.Value]:
-        self.access(op, self.thread).store()
+        self.access(op, self.thread.holder_of(named(op).tile.type)).store()
         return []
 
     def _check(self, op: ir.Operation) -> list[ir.Value]:

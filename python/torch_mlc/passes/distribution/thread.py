@@ -42,7 +42,10 @@ class Thread:
     def holder_of(self, tile: ir.Type) -> "Thread":
         """This thread as it stands in the tile's layout, which may not be the schedule's."""
         layout = ThreadLayout.of(tile)
-        return self.in_layout(layout) if layout and layout == self.layout.transposed() else self
+        is_other = layout is not None and layout != self.layout and not layout.by_warps
+        if layout and is_other and math.prod(layout.threads) == math.prod(self.layout.threads):
+            return self.in_layout(layout)
+        return self
 
     def renumbered(self, thread_id: ir.Value) -> "Thread":
         """This thread with another number, which counts from the next `in_layout` on."""

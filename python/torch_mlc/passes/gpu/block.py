@@ -143,7 +143,8 @@ class Block:
             part = _resize(vectors.pick(vector, [position]), buffer.type.element_type)
             builder.create("vector.store", [part, buffer, holder.indices.index(place)])
         builder.create("gpu.barrier")
-        return vectors.concatenate([self._load(buffer, p, one) for p in places(self._thread, tile)])
+        wanted = places(self._thread.holder_of(tile), tile)
+        return vectors.concatenate([self._load(buffer, place, one) for place in wanted])
 
     def stash(self, vector: ir.Value) -> ir.Value:
         """A buffer that holds the vector of every thread of this block."""

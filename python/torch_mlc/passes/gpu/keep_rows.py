@@ -38,7 +38,8 @@ class KeepRows(TargetPass):
             loops = [op for op in operations(body(program)) if op.name == "scf.for"]
             trips = {_trips(loop) for loop in loops}
             steps = trips.pop() if len(trips) == 1 else None
-            if steps and _stores_last(program, loops):
+            # Several rows to a tile would spill, as the loads of all steps start at once.
+            if steps and schedule_of(program).tile[0] == 1 and _stores_last(program, loops):
                 _keep_row(program, loops, steps, target)
 
 

@@ -34,12 +34,16 @@ def bounds(usage: Usage, target: Target) -> dict[str, float]:
     waits = usage.trips * costs.latency_cycles + usage.barriers * costs.barrier_cycles
     lone_block = waits + usage.instructions * costs.lone_warp_centicycles / 100
     issued = usage.instructions * usage.warps / _SCHEDULERS
+    unused = usage.unread * costs.unread_percent + usage.unwritten * costs.unwritten_percent
+    moved = (
+        usage.memory_bytes + usage.blocks * (unused + usage.partial * costs.partial_percent) / 100
+    )
     return {
-        "memory": memory_cycles(usage.memory_bytes, usage.footprint, target),
+        "memory": memory_cycles(moved, usage.footprint, target),
         "L2": traffic * max(usage.blocks / costs.cache_bytes, turns / costs.fetch_bytes),
         "L1": turns * usage.wavefronts * costs.wavefront_centicycles / 100,
         "instructions": turns * issued * (1 + usage.code / costs.code_instructions),
-        "latency": max(turns / usage.resident, 1) * lone_block,
+        "latency": ceil_div(turns, usage.resident) * lone_block,
         "blocks": usage.blocks * costs.block_centicycles / 100,
     }
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch_mlc.analysis.kernel.access_patterns import Pattern
 from torch_mlc.analysis.kernel.summary import Summary
-from torch_mlc.indexing import Expr, ceil_div
-from torch_mlc.ir.schedule import WARP, Schedule, Sizes
+from torch_mlc.indexing import Expr, ceil_div, round_up
+from torch_mlc.ir.schedule import CROSSING_BYTES, WARP, Schedule, Sizes, ThreadLayout
 from torch_mlc.passes.scheduling.row_schedules import stashed_tiles
 from torch_mlc.targets.description import Target
 
@@ -43,6 +43,11 @@ class Usage(NamedTuple):
     lines: float
     stored_sectors: float
     atomics: float
+    unread: float
+    """The bytes of the lines that it reads, and below writes, that are left to other blocks."""
+    unwritten: float
+    partial: float
+    """The bytes of the sectors that a warp's stores leave to other stores."""
     wavefronts: float
     """The cycles of the L1 cache."""
     instructions: float
@@ -65,9 +70,17 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     rereads = steps > 1 and not is_kept
     sectors = lines = stored = atomics = wavefronts = loaded = 0.0
     instructions, transposed = float(kernel.instructions * math.prod(elements)), 0
-    refetched = 0.0
+    refetched, partial, shared, unused = 0.0, 0.0, 0, [0.0, 0.0]
     for pattern, count in _alike(kernel.patterns).items():
-        use = _access(kernel, pattern, schedule, is_shifted)
+        crossed = _crossed_layout(kernel, pattern, schedule, steps)
+        shared += bool(crossed) * count * len(pattern.shifts) * math.prod(tile) * pattern.itemsize
+        use = _access(
+            kernel, pattern, schedule, is_shifted, crossed if shared < CROSSING_BYTES else None
+        )
+        if pattern.streams and len(pattern.shifts) == 1 and not pattern.is_atomic:
+            wanted = min(tile[0], rows) * min(tile[1], columns) * pattern.itemsize
+            touched = _tile_traffic(kernel, pattern, tile)[1] * LINE
+            unused[pattern.is_load] += count * max(touched - wanted, 0) / schedule.cluster
         times = count * (pattern.passes if rereads else 1)
         instructions += times * use.instructions
         wavefronts += times * use.requests * use.wavefronts * warps
@@ -87,6 +100,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
             atomics += sent
         else:
             stored += sent * use.share / (1 if use.steps else steps)
+            partial += sent * pattern.streams * max(SECTOR - WARP * use.bytes / use.sectors, 0)
     # Lanes beyond the edge ask for nothing.
     filled = min(columns / max(across * tile[1], 1), 1) * min(rows / tile[0], 1)
     fetched = filled / max(min(columns / tile[1], 1) * min(rows / tile[0], 1), 1e-9)
@@ -94,7 +108,10 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     registers = _registers(kernel, schedule, loaded, steps)
     room = min(_MAX_REGISTERS, _SM_REGISTERS // threads)
     spilled = max(registers - room, 0) * _SPILL
-    resident = min(_SM_REGISTERS // (threads * min(registers, room)), _SM_THREADS // threads)
+    resident = min(
+        _SM_REGISTERS // (threads * min(round_up(int(registers), 8), room)), _SM_THREADS // threads
+    )
+    resident = min(resident, target.shared_memory_bytes // min(shared + 1, CROSSING_BYTES))
     resident = min(resident, max(_SM_THREADS // 2 // threads, 1) if is_kept else _SM_BLOCKS)
     footprint = sum(_touched_bytes(kernel).values())
     in_flight = footprint * min(target.processors * resident / max(blocks, 1), 1)
@@ -113,6 +130,9 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         lines=steps * lines * fetched,
         stored_sectors=steps * stored * filled,
         atomics=steps * atomics * filled,
+        unread=steps * unused[True] * fetched,
+        unwritten=steps * unused[False] * fetched,
+        partial=steps * partial * filled,
         wavefronts=steps * (wavefronts * filled + spilled * warps),
         instructions=_BASE_INSTRUCTIONS + steps * (instructions + spilled) + exchanges,
         code=instructions * (steps if is_kept else 1),
@@ -139,7 +159,7 @@ def _held(schedule: Schedule) -> Sizes:
 def _is_kept(kernel: Summary, schedule: Schedule, steps: int, target: Target) -> bool:
     """Whether `mlc-keep-rows` will hold a row of several tiles in shared memory."""
     sizes = [p.itemsize for p in kernel.patterns if p.streams and p.is_load and p.passes > 1]
-    if steps == 1 or not sizes or kernel.columns.constant is None:
+    if steps == 1 or schedule.tile[0] > 1 or not sizes or kernel.columns.constant is None:
         return False
     threads, held = schedule.thread_count // schedule.cluster, math.prod(_held(schedule))
     return stashed_tiles(steps, threads, sizes * held, target, has_weights=True) > 0
@@ -187,7 +207,13 @@ class _Access(NamedTuple):
     """Through shared memory, whose barrier no later load can pass."""
 
 
-def _access(kernel: Summary, pattern: Pattern, schedule: Schedule, is_shifted: bool) -> _Access:
+def _access(
+    kernel: Summary,
+    pattern: Pattern,
+    schedule: Schedule,
+    is_shifted: bool,
+    crossed: ThreadLayout | None,
+) -> _Access:
     axes, extents = (kernel.row, kernel.column), (kernel.rows, kernel.columns)
     moves = [pattern.offset.depends_on(axis) for axis in axes]
     held = [n if is_moved else 1 for n, is_moved in zip(_held(schedule), moves, strict=True)]
@@ -204,11 +230,14 @@ def _access(kernel: Summary, pattern: Pattern, schedule: Schedule, is_shifted: b
             if covered == n:
                 break
     layout, extra = schedule.layout(), 0
-    if _is_transposed_through_shared(kernel, pattern, schedule):
-        layout, extra = layout.transposed(), 2
+    if crossed:
+        layout, extra, width, covered = crossed, 2, 1, 1
     lanes = layout.threads, layout.strides, layout.vector
     size = width * pattern.itemsize
     lines, sectors = _warp_traffic(pattern.offset, *extents, lanes, pattern.itemsize, size)
+    if not pattern.is_load and pattern.step(kernel.column) == 1:  # The next row may be misaligned.
+        below = pattern.offset + pattern.step(kernel.row)
+        sectors = max(sectors, _warp_traffic(below, *extents, lanes, pattern.itemsize, size)[1])
     runs, count = math.prod(held) / covered, len(pattern.shifts)
     # A stencil's loads are guarded, and half precision is converted.
     each = 1 + extra + (count > 1) + (covered if pattern.itemsize == 2 else 0) * width / covered
@@ -237,13 +266,14 @@ def _divisions(offset: Expr, kernel: Summary, held: list[int], covered: int) -> 
     return counts
 
 
-def _is_transposed_through_shared(kernel: Summary, load: Pattern, schedule: Schedule) -> bool:
+def _crossed_layout(
+    kernel: Summary, access: Pattern, schedule: Schedule, steps: int
+) -> ThreadLayout | None:
     """As `mlc-assign-layouts` decides."""
-    if schedule.vector != (1, 1) or min(schedule.threads) == 1 or kernel.totals:
-        return False
-    fits = all(size % n == 0 for size, n in zip(schedule.tile, schedule.threads[::-1], strict=True))
-    is_down = load.step(kernel.row) == 1 and load.step(kernel.column).high > 1
-    return load.is_load and fits and is_down
+    is_down = access.step(kernel.row) == 1 and access.step(kernel.column).high > 1
+    if not is_down or steps > 1 or not (access.is_load or kernel.totals):
+        return None
+    return schedule.crossed(bool(kernel.totals))
 
 
 def _offsets(offset: Expr, rows: Expr, columns: Expr, places: list[tuple[int, int]]) -> list[int]:
@@ -277,6 +307,10 @@ def _tile_traffic(kernel: Summary, load: Pattern, tile: Sizes) -> list[float]:
     sizes = zip(tile, (kernel.rows, kernel.columns), (kernel.row, kernel.column), strict=True)
     rows, columns = (min(n, size.hint) if load.offset.depends_on(a) else 1 for n, size, a in sizes)
     down = min(rows, max(_MAX_SAMPLES // columns, math.isqrt(_MAX_SAMPLES)))
+    if len(load.shifts) == 1 and load.step(kernel.column) == 1:  # Whole runs are sampled.
+        down = min(rows, max(_MAX_SAMPLES // columns, 2))
+    elif len(load.shifts) == 1 and load.step(kernel.row) == 1:
+        down = min(rows, _MAX_SAMPLES // 2)
     patch = down, min(columns, _MAX_SAMPLES // down)
     found = _patch_traffic(load.offset, kernel.rows, kernel.columns, patch, *_footprint(load))
     scale = rows * columns / math.prod(patch)

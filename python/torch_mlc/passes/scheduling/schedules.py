@@ -12,7 +12,7 @@ from torch_mlc.analysis.kernel.access_patterns import aligned_width
 from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div
-from torch_mlc.ir.schedule import Schedule
+from torch_mlc.ir.schedule import WARP, Schedule
 from torch_mlc.passes.scheduling.cpu_schedules import cpu_factors
 from torch_mlc.passes.scheduling.gemv_schedules import gemv_factors
 from torch_mlc.passes.scheduling.row_schedules import row_factors
@@ -97,14 +97,18 @@ def _planes(problem: RowProblem) -> Iterator[TileFactors]:
 
 
 def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
-    """With aligned vectors both ways, each thread transposes a square in its registers. Otherwise
-    the tile goes through shared memory."""
+    """With aligned vectors both ways, each thread can transpose a square in its registers.
+    Otherwise the tile goes through shared memory."""
     kernel, rows, columns = problem.kernel, *map(power_of_two, (problem.rows, problem.columns))
     if rows == 1:
         yield TileFactors((1, 1), (1, min(16, columns)))
         return
     tall = aligned_width(problem.streams, kernel.row, kernel.rows)
     wide = aligned_width(problem.streams, kernel.column, kernel.columns)
+    # Words gain by shared memory, after which each instruction moves a whole line.
+    has_words = min(pattern.itemsize for pattern in problem.streams) >= 4
+    if has_words and problem.fills_gpu and min(problem.rows, problem.columns) >= WARP:
+        yield TileFactors((8, WARP), (1, 1), (4, 1))
     if min(tall, wide) >= 4:
         usual = (32, 8) if problem.fills_gpu else (4, 8)
         for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16), (4, 32), (8, 32), (32, 4)):
@@ -132,12 +136,12 @@ def _column_reduction(problem: RowProblem) -> Iterator[TileFactors]:
         usual = (fewest, 512) if waves < 0.9 else (target.warp_size, 512 if waves < 1.8 else 256)
         # At worst, every thread's partial results pass through shared memory.
         room = target.row_bytes_per_block // (vector * sum(problem.kernel.totals))
-        for wanted, block in (usual, *itertools.product((fewest, 8, 32), (128, 256, 512))):
+        for wanted, block in (usual, *itertools.product((fewest, 8, 32), (128, 256, 512, 1024))):
             across, threads = min(wanted, rows // vector), min(block, power_of_two(room + 1) // 2)
             down = min(power_of_two(ceil_div(problem.columns, 4)), max(threads // across, 1))
             steps = ceil_div(problem.columns, down)
-            # A column that is read again is better held in one tile.
-            held = [steps] * (problem.kernel.rereads_rows and steps * vector <= 2 * _MAX_ELEMENTS)
+            # A column that is short, or is read again, is better held in one tile.
+            held = [steps] * (steps * vector <= _MAX_ELEMENTS * (1 + problem.kernel.rereads_rows))
             for repeats in (min(steps, 4), *held):
                 yield TileFactors((across, down), (vector, 1), (1, repeats))
     for vector in _narrower(aligned):
@@ -153,13 +157,21 @@ def _whole_columns(problem: RowProblem, vector: int) -> Iterator[TileFactors]:
 
 
 def _crossed_reduction(problem: RowProblem) -> Iterator[TileFactors]:
-    """One operand lies along the rows and another across them, so vectors go both ways."""
+    """One operand lies along the rows and another across them. Vectors go both ways, or else a tile
+    holds whole rows, and what lies across them passes through shared memory."""
     kernel, rows, columns = problem.kernel, *map(power_of_two, (problem.rows, problem.columns))
     tall = min(aligned_width(problem.streams, kernel.row, kernel.rows), 4)
     wide = min(aligned_width(problem.streams, kernel.column, kernel.columns), 4)
     for down, across in ((4, 32), (8, 16), (8, 32), (4, 128)) if min(tall, wide) > 1 else ():
         if down * tall <= rows and across * wide <= columns:
             yield TileFactors((down, across), (tall, wide))
+    axes = kernel.row, kernel.column
+    if kernel.columns.constant and all(any(p.step(a) == 1 for p in problem.streams) for a in axes):
+        wide = problem.width(1, problem.streams)
+        for height, block, across in itertools.product((32, 16), (256, 512), (4, 8, 16, 32)):
+            down, steps = min(block // across, height), ceil_div(problem.columns, across * wide)
+            if height <= rows and steps * wide * height // down <= 2 * _MAX_ELEMENTS:
+                yield TileFactors((down, across), (1, wide), (height // down, steps))
 
 
 def _scan(problem: RowProblem) -> Iterator[TileFactors]:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 from torch_mlc.analysis.kernel.jams import jammed
@@ -17,7 +18,7 @@ from torch_mlc.passes.scheduling.schedules import MAX_UNROLLED, schedules_for
 from torch_mlc.targets.description import Target
 
 # Estimates that are closer than this are a tie, which the usual schedule wins.
-TIE = 1.15
+TIE, _TRANSPOSING_TIE = 1.15, 1.1
 _MAX_CANDIDATES, _MIN_POINTS = 12, 1 << 16
 _PATCHES = ((1, 4), (2, 4), (1, 8), (4, 4), (2, 8), (2, 2), (1, 2))
 
@@ -49,8 +50,20 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
     # Most kernels are at the limit already, and need no search.
     if is_tied(limit) or kernel.is_bundled:
         return first
-    best = min(all_choices(kernel, target), key=lambda choice: choice.cycles)
+    forms = (list(own) for _, own in itertools.groupby(all_choices(kernel, target), itemgetter(0)))
+    best = min(map(_best_of_form, forms), key=lambda choice: choice.cycles)
     return first if is_tied(best.cycles) else best
+
+
+def _best_of_form(choices: list[Choice]) -> Choice:
+    """Transpositions that the model cannot tell apart differ by a few per cent on a card."""
+    usual, best = choices[0], min(choices, key=lambda choice: choice.cycles)
+    kernel = usual.kernel
+    runs_down = (
+        p.step(kernel.row) == 1 and p.step(kernel.column).high > 1 for p in kernel.patterns
+    )
+    is_near = not kernel.totals and any(runs_down) and usual.cycles < _TRANSPOSING_TIE * best.cycles
+    return usual._replace(cycles=best.cycles) if is_near else best
 
 
 def _is_contiguous(kernel: Summary) -> bool:
@@ -61,8 +74,10 @@ def _is_contiguous(kernel: Summary) -> bool:
     others = (p for p in kernel.patterns if kernel.columns == 1 and not p.streams)
     if not all(p.is_uniform(*along) or p.start_of_run(*along) is not None for p in others):
         return False
+    # A column that is read again may be better held.
+    axes = [kernel.column] if kernel.rereads_rows else [kernel.row, kernel.column]
     return all(len(pattern.shifts) == 1 for pattern in streams) and any(
-        all(pattern.step(axis) == 1 for pattern in streams) for axis in (kernel.row, kernel.column)
+        all(pattern.step(axis) == 1 for pattern in streams) for axis in axes
     )
 
 
