@@ -120,6 +120,8 @@ class _Layouts:
             return
         axes = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].hint)
         ones = [axis for axis in axes if spec.shape[axis] == 1]
+        if len(ones) == len(axes):
+            return
         *outer, inner = (axis for axis in axes if axis not in ones)
         orders = [(*outer[:n], inner, *outer[n:]) for n in range(len(outer))]
         orders += [(*outer[:n], *outer[n + 1 :], inner, outer[n]) for n in range(len(outer) - 1)]
