@@ -268,3 +268,11 @@ def test_attention_with_masked_rows_and_changing_sizes(target):
         visible[0] = False
         query, key = target.randn(2, 6, queries, width), target.randn(2, 3, keys, width)
         target.check(function, query, key, visible, compiled=compiled)
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, F.silu], ids=["sigmoid", "silu"])
+def test_fast_sigmoid_is_right_to_its_last_bit_in_the_tails(target, function):
+    extremes = [NAN, INF, -INF, 3e38, -3e38, -1e3, -100, -88.5, -88, -87.5, -1e-30, 0]
+    x = target.tensor([*extremes, *(n / 4 for n in range(-348, 400))], torch.bfloat16)
+    found, expected = target.compile(function)(x), function(x.float()).bfloat16()
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-40, equal_nan=True)

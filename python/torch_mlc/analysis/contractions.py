@@ -19,7 +19,7 @@ from torch_mlc.indexing import (
 )
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.operands import named
-from torch_mlc.ir.rewriting import body, operations, produced_by
+from torch_mlc.ir.rewriting import body, constant_number, operations, produced_by
 
 BATCH, M, N, K = range(4)
 
@@ -99,9 +99,4 @@ def is_zero(value: ir.Value) -> bool:
         value = operations(body(fill))[-1].operands[ir.OpResult(value).result_number]
         if isinstance(value, ir.BlockArgument) and value.owner == body(fill):
             value = fill.operands[value.arg_number]
-    if (constant := produced_by(value, "arith.constant")) is None:
-        return False
-    number = constant.attributes["value"]
-    if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
-        number = number.get_splat_value()
-    return isinstance(number, ir.FloatAttr | ir.IntegerAttr) and number.value == 0
+    return constant_number(value) == 0

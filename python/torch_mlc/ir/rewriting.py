@@ -36,6 +36,16 @@ def produced_by(value: ir.Value, name: str) -> ir.Operation | None:
     return op if op is not None and op.name == name else None
 
 
+def constant_number(value: ir.Value) -> int | float | None:
+    """Of a constant scalar, or of a tensor or a vector whose elements are all alike."""
+    if (constant := produced_by(value, "arith.constant")) is None:
+        return None
+    number = constant.attributes["value"]
+    if isinstance(number, ir.DenseElementsAttr) and number.is_splat:
+        number = number.get_splat_value()
+    return getattr(number, "value", None)
+
+
 def users(value: ir.Value) -> list[ir.Operation]:
     return [use.owner.operation for use in value.uses]
 

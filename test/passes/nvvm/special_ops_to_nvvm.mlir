@@ -35,6 +35,26 @@ module {
       gpu.return
     }
 
+    // CHECK-LABEL: gpu.func @logistic
+    gpu.func @logistic(%x: vector<2xf32>, %z: vector<2xf32>) kernel {
+      %one = arith.constant dense<1.0> : vector<2xf32>
+      %zero = arith.constant dense<0.0> : vector<2xf32>
+      %power = math.exp %z fastmath<afn> : vector<2xf32>
+      %sum = arith.addf %power, %one : vector<2xf32>
+      // CHECK: math.fma %arg1
+      // CHECK-COUNT-2: nvvm.rcp.approx.ftz.f
+      // CHECK: arith.mulf %arg0
+      %0 = arith.divf %x, %sum fastmath<afn> : vector<2xf32>
+      // This divisor may be subnormal.
+      // CHECK-NOT: nvvm.rcp
+      // CHECK-COUNT-2: nvvm.divf
+      %tiny = arith.addf %power, %zero : vector<2xf32>
+      %1 = arith.divf %x, %tiny fastmath<afn> : vector<2xf32>
+      // CHECK: arith.divf %arg0
+      %2 = arith.divf %x, %sum : vector<2xf32>
+      gpu.return
+    }
+
     // CHECK-LABEL: gpu.func @one_instruction
     gpu.func @one_instruction(%x: vector<2xf32>) kernel {
       // CHECK-COUNT-2: nvvm.ex2 {{.*}}ftz

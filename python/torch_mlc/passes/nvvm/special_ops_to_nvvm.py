@@ -12,6 +12,7 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.module import code_modules
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.patterns import Pattern, apply_patterns
+from torch_mlc.ir.rewriting import constant_number, produced_by
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.nvvm.addresses import global_pointer, remote_pointer
 
@@ -26,12 +27,14 @@ class SpecialOpsToNvvm(Pass):
     math.exp or exp2 %x fastmath<afn>           ->   nvvm.ex2
     math.tanh %x fastmath<afn>                  ->   tanh.approx.f32
     arith.divf %x, %y fastmath<afn>             ->   nvvm.divf full
+    the same, where %y is exp(%z) + 1           ->   nvvm.ex2, nvvm.rcp.approx.ftz.f
     """
 
     name = "mlc-special-ops-to-nvvm"
 
     def run(self, module: ir.Module) -> None:
         for code in code_modules(module):
+            apply_patterns(code, {"arith.divf": _if_approximate(_logistic)})
             apply_patterns(code, _PATTERNS)
 
 
@@ -85,18 +88,41 @@ def _division(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
     return builder.value("nvvm.divf", [dividend, divisor], full=ir.BoolAttr.get(True))
 
 
+def _logistic(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
+    """Half the instructions of a division, which must scale a divisor that is tiny or huge. This
+    one is at least 1, and a quarter of it has a reciprocal that is not subnormal."""
+    total = produced_by(divisor, "arith.addf")
+    power = total and produced_by(total.operands[0], "math.exp")
+    if not total or not power or not _is_approximate(power):
+        return None
+    if constant_number(total.operands[1]) != 1:
+        return None
+    scale, shift, quarter = (
+        builder.constant(divisor.type, n) for n in (math.log2(math.e), -2, 0.25)
+    )
+    exponents = builder.value("math.fma", [*power.operands, scale, shift])
+    quartered = builder.value("arith.addf", [_each(_flushing_power, exponents), quarter])
+    inverse = _each(lambda x: builder.value("nvvm.rcp.approx.ftz.f", [x]), quartered)
+    return builder.value("arith.mulf", [dividend, builder.value("arith.mulf", [inverse, quarter])])
+
+
 def _each(function: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
     positions = range(vectors.length_of(operands[0]))
     lanes = ([vectors.element_at(operand, n) for operand in operands] for n in positions)
     return vectors.from_elements([function(*scalars) for scalars in lanes])
 
 
-def _if_approximate(build: Callable[..., ir.Value]) -> Pattern:
+def _is_approximate(op: ir.Operation) -> bool:
+    type_ = op.result.type
+    is_vector = isinstance(type_, ir.VectorType) and type_.rank == 1
+    is_f32 = is_vector and str(type_.element_type) == "f32"
+    return is_f32 and "afn" in str(op.attributes["fastmath"])
+
+
+def _if_approximate(build: Callable[..., ir.Value | None]) -> Pattern:
     def pattern(op: ir.Operation) -> list[ir.Value] | None:
-        type_ = op.result.type
-        is_vector = isinstance(type_, ir.VectorType) and type_.rank == 1
-        is_f32 = is_vector and str(type_.element_type) == "f32"
-        return [build(*op.operands)] if is_f32 and "afn" in str(op.attributes["fastmath"]) else None
+        result = build(*op.operands) if _is_approximate(op) else None
+        return None if result is None else [result]
 
     return pattern
 

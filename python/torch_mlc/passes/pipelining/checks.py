@@ -9,7 +9,14 @@ from torch_mlc.indexing import ONE, ZERO, Expr
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
-from torch_mlc.ir.rewriting import body, operations, produced_by, producer, terminator, users
+from torch_mlc.ir.rewriting import (
+    body,
+    constant_number,
+    operations,
+    producer,
+    terminator,
+    users,
+)
 from torch_mlc.passes.scheduling.dot_checks import (
     check_attention_schedule,
     check_schedule,
@@ -43,7 +50,7 @@ def trips_of(loop: ir.Operation | None, dot: ir.Operation, program: ir.Operation
     """Checks that the dot sums from zero, in a loop that counts up from zero, or in none."""
     given: Sequence[ir.Value] = list(dot.operands)[-1:] if loop is None else loop.operands
     is_outermost = (loop or dot).parent == program
-    match [_number(value) for value in given]:
+    match [constant_number(value) for value in given]:
         case [0] if loop is None and is_outermost:
             return ONE
         case [0, _, 1, 0] if loop is not None and is_outermost:
@@ -59,7 +66,7 @@ def check_key_loop(program: ir.Operation, first: ir.Operation, second: ir.Operat
     """Only then may a step's second dot be put off until after the next step's softmax."""
     holder = first.parent
     is_plain = second.parent == holder and len(first.operands) == len(second.operands) == 3
-    is_plain &= _number(named(first).accumulator) == 0
+    is_plain &= constant_number(named(first).accumulator) == 0
     if not is_plain or not (holder == program or _is_key_loop(holder, program, first, second)):
         raise error_at(
             first,
@@ -78,7 +85,7 @@ def _is_key_loop(
     queries = producer(named(first).lhs)
     return (
         sums == second.result
-        and _number(named(loop).step) == 1
+        and constant_number(named(loop).step) == 1
         and early.isdisjoint([second, *users(body(loop).arguments[1])])
         and queries is not None
         and queries.parent == program
@@ -93,11 +100,3 @@ def sources_of(values: Sequence[ir.Value], holder: ir.Operation) -> set[ir.Opera
             found.add(op)
             needed.update(op.operands)
     return found
-
-
-def _number(value: ir.Value) -> int | float | None:
-    if (constant := produced_by(value, "arith.constant")) is None:
-        return None
-    number = constant.attributes["value"]
-    is_splat = isinstance(number, ir.DenseElementsAttr) and number.is_splat
-    return getattr(number.get_splat_value() if is_splat else number, "value", None)
