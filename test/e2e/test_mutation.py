@@ -172,12 +172,12 @@ def test_a_write_through_unfold_is_refused_where_tracing_loses_elements(host):
         host.compile(function)(host.randn(5))
 
 
-def test_deterministic_algorithms_leave_scatters_to_pytorch(host):
+def test_deterministic_algorithms_leave_unordered_scatters_to_pytorch(host):
     arguments = host.randn(4), 0, host.tensor([1, 1]), host.randn(2)
-    assert not host.explain(torch.index_add, *arguments).library_calls
+    assert not host.explain(torch.scatter_add, *arguments).library_calls
     torch.use_deterministic_algorithms(True)
     try:
-        (call,) = host.explain(torch.index_add, *arguments).library_calls
+        (call,) = host.explain(torch.scatter_add, *arguments).library_calls
     finally:
         torch.use_deterministic_algorithms(False)
     assert "deterministic" in call.reason

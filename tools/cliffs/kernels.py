@@ -1,5 +1,7 @@
 """Compiles a program, and finds each of its kernels and how near it comes to the card's limits."""
 
+import copy
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,12 +26,13 @@ from torch_mlc.measure.profiling import Roofs, measure_roofs, step_seconds
 from torch_mlc.passes.scheduling.kernel_costs import usage_cycles
 from torch_mlc.passes.scheduling.kernel_usage import SECTOR, usage_of
 from torch_mlc.passes.scheduling.roofline import work_of
+from torch_mlc.plan import Launch
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import DEFAULT_GPU, Target
 
 LARGE_BYTES = 16 << 20
-_LANES_OF_AN_SM = 128
+_LANES_OF_AN_SM, _PROFILE_TRIES = 128, 3
 _MAX_WASTE, _MIN_BUSY_SHARE, _MAX_ERROR = 4, 0.5, 0.1
 
 Graph = tuple[Specialization, list[Any]]
@@ -73,7 +76,7 @@ def graphs_of(program: Program, device: torch.device) -> list[Graph]:
     ):
         results = _step(program, model, x := program.input(device))
         if device.type == "cuda":
-            _check(results, _step(program, program.layers, x))
+            check_results(program, x, results)
     return found
 
 
@@ -88,12 +91,25 @@ def _step(program: Program, model: Any, x: torch.Tensor) -> list[torch.Tensor]:
     return [result, torch.autograd.grad(result, inputs, incoming, allow_unused=True)[0]]
 
 
-def _check(found: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+def check_results(program: Program, x: torch.Tensor, found: list[torch.Tensor]) -> None:
     """For gross faults alone: `tools.fuzz` judges accuracy, but its sizes are small."""
-    for ours, theirs in zip(found, expected, strict=True):
-        gap, size = (y.float().nan_to_num(0, 0, 0).norm() for y in (ours - theirs, theirs))
-        if gap > _MAX_ERROR * size or (ours.isnan() & theirs.isfinite()).any():
-            raise AssertionError(f"a result is {gap / size:.0%} off eager's")
+    eager = _step(program, program.layers, x)
+    if max(map(_distance, found, eager)) <= _MAX_ERROR:
+        return
+    # Eager rounds more often, and some of its channels-last gradients are wrong.
+    wide = x.detach().double().contiguous().requires_grad_(program.trains)
+    exact = _step(program, copy.deepcopy(program.layers).double(), wide)
+    for ours, theirs, right in zip(found, eager, exact, strict=True):
+        errors = _distance(ours, right), _distance(theirs, right)
+        if errors[0] > max(_MAX_ERROR, errors[1]):
+            raise AssertionError("a result is {:.0%} off, and eager's {:.0%}".format(*errors))
+
+
+def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    if (found.isnan() & expected.isfinite()).any():
+        return math.inf
+    gap, size = (y.float().nan_to_num(0, 0, 0).norm() for y in (found - expected, expected))
+    return float(gap / size) if gap else 0.0
 
 
 def findings_of(
@@ -122,12 +138,16 @@ def findings_of(
 def _kernel_seconds(executable: Executable, arguments: list[Any]) -> dict[str, float]:
     """By the profiler. The gap between two events also holds a launch, which takes as long as a
     kernel of 16 MB. The events still keep one kernel from overlapping the next."""
-    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        step_seconds(executable, arguments.copy)
     times = defaultdict(list)
-    for event in recorded.events():
-        times[event.name].append(event.device_time / 1e6)
-    return {name: statistics.median(each) for name, each in times.items()}
+    names = {step.kernel.name for step in executable.plan.steps if isinstance(step, Launch)}
+    for _ in range(_PROFILE_TRIES):  # Now and then it drops events.
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            step_seconds(executable, arguments.copy)
+        for event in recorded.events():
+            times[event.name].append(event.device_time / 1e6)
+        if names <= times.keys():
+            return {name: statistics.median(times[name]) for name in names}
+    raise RuntimeError(f"the profiler did not see {names - times.keys()}")
 
 
 def _judge(

@@ -23,3 +23,12 @@ def test_a_transpose_with_a_poor_schedule_is_found(monkeypatch):
     assert [each.fault for each in kernels.findings_of(program, CPU)] == [""]
     monkeypatch.setattr(choose_schedule, "best_choice", flat)
     assert [each.fault for each in kernels.findings_of(program, CPU)] == ["uncoalesced"]
+
+
+def test_a_result_passes_if_it_is_near_eager_or_nearer_the_truth():
+    program = Program(0, nn.Sequential(Op("x + 4096 - 4096")), (99,), torch.bfloat16, False, False)
+    x = torch.randn(99).bfloat16()
+    kernels.check_results(program, x, [program.layers(x)])
+    kernels.check_results(program, x, [x])
+    with pytest.raises(AssertionError, match="200% off, and eager's 100%"):
+        kernels.check_results(program, x, [-x])
