@@ -38,6 +38,7 @@ from torch_mlc.passes.matching.expand_convolutions import ExpandConvolutions
 from torch_mlc.passes.matching.expand_sdpa import ExpandSdpa
 from torch_mlc.passes.matching.form_attention import FormAttention
 from torch_mlc.passes.matching.form_matmuls import FormMatmuls
+from torch_mlc.passes.matching.split_gated_matmuls import SplitGatedMatmuls
 from torch_mlc.passes.matching.split_reductions import SplitReductions
 from torch_mlc.passes.nvvm.matrix_ops_to_nvvm import MatrixOpsToNvvm
 from torch_mlc.passes.nvvm.pool_shared_memory import PoolSharedMemory
@@ -82,6 +83,7 @@ _MATCHING: list[Pass] = [
     ExpandSdpa(),
     Upstream("cse"),
     FormAttention(),
+    SplitGatedMatmuls(),
     FormMatmuls(),
     SplitReductions(),
     Upstream("cse"),

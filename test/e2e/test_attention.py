@@ -96,6 +96,17 @@ def test_any_spelling_is_one_kernel(target, name):
     assert_fused(target, SPELLINGS[name], *heads(target, 2, 2, 50, 72, 32))
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_scaled_queries_and_keys_are_not_stored(target, has_bias):
+    def function(packed, bias):
+        q, k, v = packed.permute(2, 0, 3, 1, 4)
+        scores = (q * 0.3) @ (k / 1.7).mT
+        return (scores + bias if has_bias else scores).softmax(-1) @ v
+
+    packed, bias = (target.randn(*n, dtype=BF16) for n in [(1, 600, 3, 1, 32), (600, 600)])
+    assert_fused(target, function, packed, bias, then=["reduce"])  # It joins the keys' parts.
+
+
 @pytest.mark.parametrize(("dtype", "name"), [(F16, "capped_in_a_window"), (F32, "flattened")])
 def test_written_out_attention_is_generated_by_default(target, dtype, name):
     kinds = kernels_of(target, SPELLINGS[name], *heads(target, 1, 2, 40, 40, 32, dtype))

@@ -297,3 +297,23 @@ def test_an_epilogue_that_adds_a_concatenation(target):
     shapes = (2, 40, 64), (64, 64), (2, 1, 64), (2, 39, 64)
     arguments = [target.randn(*shape, dtype=torch.bfloat16) for shape in shapes]
     target.check(function, *arguments, generated=True)
+
+
+def chunked_gate(x, w, b):
+    value, gate = F.linear(x, w, b).chunk(2, -1)
+    return value * F.gelu(gate)
+
+
+PACKED_GATES = {
+    "chunks": chunked_gate,
+    "glu": lambda x, w, b: F.glu(x @ w.T * b),
+    "channels": lambda x, w, b: F.glu(F.conv1d(x.mT, w[..., None], b), 1),
+}
+
+
+@pytest.mark.parametrize("rows", [on_sim(40), on_sim(1), slow(1000)])
+@pytest.mark.parametrize("name", PACKED_GATES)
+def test_the_halves_of_a_packed_gate_meet_in_the_epilogue(target, name, rows):
+    x, w, b = randn(target, (1, rows, 64), (96, 64), (96,))
+    w = laid(w, name == "glu")
+    expect_kernels(target, target.check_generated(PACKED_GATES[name], x, w / 8, b), 1)

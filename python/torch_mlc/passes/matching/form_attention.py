@@ -19,7 +19,7 @@ from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.matching.attention_shape import Arrangement, arrangement_of
 from torch_mlc.passes.matching.key_spans import KeySpans, data_mask_of
-from torch_mlc.passes.matching.score_mod import build_logits
+from torch_mlc.passes.matching.score_mod import build_logits, without_factor
 from torch_mlc.passes.matching.split_kv import merge_splits
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.targets.description import Target
@@ -36,6 +36,7 @@ class FormAttention(TargetPass):
 
     It does not if anything else uses the scores or the weights. Where the rows are too few to keep
     the GPU busy, parts of the keys become a batch, and a reduction joins them.
+    A constant by which half-precision queries or keys are scaled moves to the scores.
     Where a mask of data may hide enough keys, small kernels first find the span that it leaves.
     Where the width of the heads is symbolic, it only lists those sizes in `mlc.wants_fixed`.
     """
@@ -90,10 +91,11 @@ def _build(
     shapes: Shapes,
 ) -> ir.Value:
     (batch, rows, _), axes, f32 = arrangement.shape, found.axes, ir.F32Type.get()
-    queries, all_keys, values = _operands(found, arrangement, stored, shapes)
+    (query, first), (key, second) = map(without_factor, _factors(found))
+    queries, all_keys, values = _operands((query, key), found, arrangement, stored, shapes)
     type_ = tensor_type(arrangement.shape, f32)
     scores = builder.value("mlc.scores", [queries, all_keys], type_)
-    logits, scale = build_logits(found, arrangement, scores, shapes)
+    logits, scale = build_logits(found, arrangement, scores, first * second, shapes)
     point = identity_index(arrangement.shape)
     guards = (*found.guards, axes.sizes[2] - 1 - axes.key)
     moved = (guard.substitute(arrangement.old_axes(*point)) for guard in guards)
@@ -108,15 +110,22 @@ def _build(
     return _result(op, found, arrangement, attention, shapes)
 
 
+def _factors(found: Attention) -> list[Term]:
+    """A product of 16-bit floats is exact in f32, so it need not be widened first."""
+    factors = [found.query, found.key]
+    is_widened = all(_is_widened(factor, found.value.type) for factor in factors)
+    return [factor.operands[0] for factor in factors] if is_widened else factors
+
+
 def _operands(
-    found: Attention, arrangement: Arrangement, stored: StoredOperands, shapes: Shapes
+    factors: tuple[Term, Term],
+    found: Attention,
+    arrangement: Arrangement,
+    stored: StoredOperands,
+    shapes: Shapes,
 ) -> list[ir.Value]:
     """The queries, the keys, and the values by column and key, all of one element type."""
     axes, (_, rows, keys) = found.axes, arrangement.shape
-    factors = [found.query, found.key]
-    # A product of 16-bit floats is exact in f32, so it need not be widened first.
-    if all(_is_widened(factor, found.value.type) for factor in factors):
-        factors = [factor.operands[0] for factor in factors]
     lines = (axes.row, found.feature), (axes.key, found.feature), (axes.key, axes.column)
     pairs = zip((*factors, found.value), lines, strict=True)
     views = [arrangement.view(term, own, shapes.sizes) for term, own in pairs]

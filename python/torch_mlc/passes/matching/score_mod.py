@@ -12,7 +12,7 @@ from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import identity_index
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
-from torch_mlc.ir.casts import implicit_cast
+from torch_mlc.ir.casts import cancellable, implicit_cast
 from torch_mlc.ir.rewriting import body, operations, producer, users
 from torch_mlc.passes.matching.attention_shape import Arrangement
 
@@ -21,13 +21,27 @@ _APPROXIMATED = ("math.tanh", "math.exp", "arith.divf")
 
 
 def build_logits(
-    found: Attention, arrangement: Arrangement, scores: ir.Value, shapes: Shapes
+    found: Attention, arrangement: Arrangement, scores: ir.Value, factor: float, shapes: Shapes
 ) -> tuple[ir.Value, float]:
-    """The logits but for a positive factor, which the softmax applies at no cost, and that."""
+    """The logits but for a positive factor, which the softmax applies at no cost, and that.
+    The `scores` still lack a `factor` of their own."""
     top, scale = unscaled(found.logit)
     if top is found.score:
-        return scores, scale
-    return build_term(top, found, arrangement, shapes, scores), scale
+        return scores, scale * factor
+    return build_term(top, found, arrangement, shapes, scores, factor), scale
+
+
+def without_factor(operand: Term) -> tuple[Term, float]:
+    """Splits off the constant by which a half-precision op scales a query or a key, which would
+    otherwise be stored again. The casts must be the compiler's, since a user's are kept."""
+    product = operand.operands[0] if operand.name == "arith.truncf" else None
+    if product and product.name in ("arith.mulf", "arith.divf"):
+        wide, number = product.operands[0], product.operands[1].unrounded().number or 0
+        if wide.name == "arith.extf" and cancellable() in wide.attributes.values():
+            (source,) = wide.operands
+            if source.type == operand.type and source.place and 1e-3 < number < 1e3:
+                return source, number if product.name == "arith.mulf" else 1 / number
+    return operand, 1.0
 
 
 def unscaled(logit: Term) -> tuple[Term, float]:
@@ -41,6 +55,7 @@ def build_term(
     arrangement: Arrangement,
     shapes: Shapes,
     scores: ir.Value | None = None,
+    factor: float = 1.0,
 ) -> ir.Value:
     """In f32, for each batch, row and key. It needs the `scores` if it depends on them."""
     inputs, f32 = inputs_of(top, found.score), ir.F32Type.get()
@@ -52,6 +67,9 @@ def build_term(
 
     def compute(*elements: ir.Value) -> ir.Value:
         known = dict(zip(tensors, elements, strict=True))
+        if factor != 1:
+            scaling = [known[found.score], builder.constant(f32, factor)]
+            known[found.score] = builder.value("arith.mulf", scaling)
         result = _Emitter(arrangement, known, shapes.sizes).emit(top)
         return result if result.type == f32 else _converted(result, f32)
 
