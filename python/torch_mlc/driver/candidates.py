@@ -38,8 +38,11 @@ def _candidates(module: ir.Module, target: Target) -> Candidates:
     schedules = [default]
     # Made-up indices collide, which makes a scatter's time and its result meaningless.
     scatters = tied_operands(function) or any(anchor.scatters for anchor in kernel.anchors.values())
+    # So do made-up spans to attention.
+    has_span = any(each.is_attention and len(each.op.operands) > 2 for each in kernel.matmuls)
     has_size_hints = len(size_arguments(function)) == len(listed_symbols(module))
-    if not scatters and has_size_hints and kernel.rows != 0 and not has_alternatives(kernel):
+    can_time = not (scatters or has_span) and has_size_hints and kernel.rows != 0
+    if can_time and not has_alternatives(kernel):
         others: Sequence[Schedule | DotSchedule] = (
             candidate_dot_schedules(kernel, target)
             if kernel.matmuls

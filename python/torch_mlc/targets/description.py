@@ -9,8 +9,8 @@ from torch_mlc.errors import CompileError
 
 @dataclass(frozen=True)
 class Costs:
-    """What the cost model knows of a GPU. The matmuls' defaults are a fit to some 600 schedules
-    timed on an H100, where the one that they rank first is on average 1.3% slower than the best."""
+    """What the cost model knows of a GPU. The defaults are a fit to schedules that were timed on an
+    H100, by `tools/fit_costs.py`."""
 
     wgmma_macs: int = 512
     """The multiply-accumulates of one warp in a cycle, as are the next three."""
@@ -26,6 +26,12 @@ class Costs:
     start_cycles: int = 3300
     cluster_cycles: int = 1600
     step_cycles: int = 63
+    tile_cycles: int = 520
+    """What an epilogue takes besides its instructions."""
+    refetch_cycles: int = 8
+    """For each row of tiles to fetch the right operand again, however many SMs share the work."""
+    unaligned_refetch_cycles: int = 18
+    """The same, where that operand's rows do not start at sectors."""
 
     # The rest are for other kernels.
     launch_cycles: int = 2300

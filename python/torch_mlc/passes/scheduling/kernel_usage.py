@@ -26,6 +26,9 @@ _SPILL = 16  # The accesses that each missing register causes.
 _BASE_INSTRUCTIONS, _BASE_REGISTERS, _MAX_REGISTERS = 24, 20, 255
 # About what ptxas keeps in flight. Of many more loads than that, it holds most to the end.
 _LOADED_REGISTERS, _MANY_LOADED, _HELD_SHARE = 64, 192, 0.8
+_IN_FLIGHT_SHARE = 0.6
+# It interleaves the work on a thread's elements, which takes registers too.
+_INSTRUCTIONS_A_REGISTER, _MAX_INTERLEAVED = 36, 320
 _SM_REGISTERS, _SM_THREADS, _SM_BLOCKS = 1 << 16, 2048, 32
 
 
@@ -176,9 +179,12 @@ def _registers(kernel: Summary, schedule: Schedule, loaded: float, steps: int) -
         return max(2 * _BASE_REGISTERS + elements * live, _HELD_SHARE * loaded * copies)
     if loaded > _MANY_LOADED:
         return _BASE_REGISTERS + _HELD_SHARE * loaded
-    held = elements * (len(kernel.totals) / max(kernel.stages, 1) if steps > 1 else 1)
+    streams = sum(pattern.streams and pattern.is_load for pattern in kernel.patterns)
+    held = elements * (len(kernel.totals) / max(kernel.stages, 1) if steps > 1 else streams)
     held *= bool(kernel.totals) * (steps > 1 or kernel.rereads_rows)
-    return _BASE_REGISTERS + max(min(loaded, _LOADED_REGISTERS) + held * (steps > 1), held)
+    in_flight = min(_IN_FLIGHT_SHARE * loaded, _LOADED_REGISTERS)
+    working = elements * min(kernel.instructions, _MAX_INTERLEAVED) / _INSTRUCTIONS_A_REGISTER
+    return _BASE_REGISTERS + max(in_flight + held * (steps > 1), held) + working
 
 
 def _touched_bytes(kernel: Summary, each_pass: bool = False) -> dict[tuple[int, bool], float]:

@@ -8,6 +8,7 @@ import math
 
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir.dot_schedule import DotSchedule
+from torch_mlc.passes.scheduling.kernel_usage import SECTOR
 from torch_mlc.passes.scheduling.matmul_problem import MatmulProblem, slice_shape
 
 # What a byte costs, against one that is copied.
@@ -24,14 +25,27 @@ def cycles(problem: MatmulProblem, schedule: DotSchedule) -> float:
     tiles, processors = problem.tiles(schedule), problem.target.processors
     waves, steps = ceil_div(tiles, processors), ceil_div(problem.k, schedule.tile[2])
     loop = steps * _step_cycles(problem, schedule, min(tiles / processors, 1), waves)
-    width = slice_shape(schedule)[1]
-    work = math.prod(schedule.tile[:2]) * (problem.instructions + _SLICE_INSTRUCTIONS / width)
-    epilogue = work / (_EPILOGUE_RATE * schedule.warps**_WARP_GAIN)
-    costs = problem.target.costs
-    start = costs.start_cycles + costs.cluster_cycles * (schedule.cluster - 1)
+    epilogue, costs = _epilogue_cycles(problem, schedule, waves), problem.target.costs
+    busy = waves * (loop + epilogue)
     if schedule.teams == 2:
-        return start + waves * max(loop, (loop + epilogue) / 2) + epilogue
-    return start + waves * (loop + epilogue)
+        busy = waves * max(loop, (loop + epilogue) / 2) + epilogue
+    # A small right operand lies in few slices of the L2 cache, at which all the SMs queue.
+    is_aligned = problem.k * problem.itemsize % SECTOR == 0
+    queue = ceil_div(problem.m, schedule.tile[0] * schedule.cluster) * (
+        costs.refetch_cycles if is_aligned else costs.unaligned_refetch_cycles
+    )
+    start = costs.start_cycles + costs.cluster_cycles * (schedule.cluster - 1)
+    return float(start + (busy**3 + queue**3) ** (1 / 3))
+
+
+def _epilogue_cycles(problem: MatmulProblem, schedule: DotSchedule, waves: int) -> float:
+    """What depends on the column alone is shared by a warp's rows. But in a single wave, nothing
+    hides the waits for its loads."""
+    (rows, columns, _), shared = schedule.tile, problem.column_instructions * (waves > 1)
+    each = problem.instructions - shared + _SLICE_INSTRUCTIONS / slice_shape(schedule)[1]
+    work = columns * (rows * each + schedule.warps * shared)
+    rate = _EPILOGUE_RATE * schedule.warps**_WARP_GAIN
+    return float(work / rate + problem.target.costs.tile_cycles * (waves > 1))
 
 
 def _step_cycles(problem: MatmulProblem, schedule: DotSchedule, busy: float, waves: int) -> float:

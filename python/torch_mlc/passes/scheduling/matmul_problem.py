@@ -10,7 +10,7 @@ from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.kernel.recomputation import instruction_count
 from torch_mlc.analysis.operands import Box, box_of, is_copyable, through_views
 from torch_mlc.errors import CompileError
-from torch_mlc.indexing import Expr, ceil_div, extent_of, linearize, round_up
+from torch_mlc.indexing import Expr, ceil_div, extent_of, linearize, product, round_up
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.operands import named
@@ -68,6 +68,8 @@ class MatmulProblem:
     copies: tuple[bool, bool] = (True, True)
     transposed: tuple[bool, bool] = (False, False)
     instructions: int = 4
+    column_instructions: int = 0
+    """Those of them that are the same for every row, as a batch norm's factors are."""
 
     @property
     def warp_instruction(self) -> str:
@@ -133,6 +135,11 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
     )
     batch, rows, columns, k = (size.hint for size in first.space)
     after = {op for a in kernel.anchors.values() if not a.is_matmul for op in a.folded}
+    by_column = (
+        op
+        for op in after
+        if op.regions and product(kernel.shapes.of(op.results[0])).hint <= columns
+    )
     return MatmulProblem(
         target,
         batch,
@@ -147,6 +154,7 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         copies=(left[1], right[1]),
         transposed=(left[2], right[2]),
         instructions=sum(map(instruction_count, after)) + 3 * len(kernel.stores),
+        column_instructions=sum(map(instruction_count, by_column)),
     )
 
 

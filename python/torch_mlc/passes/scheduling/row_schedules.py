@@ -63,7 +63,7 @@ def _vectors(problem: RowProblem) -> list[int]:
     kernel, aligned = problem.kernel, problem.width(1, problem.streams)
     shifted = next((n for n in (8, 4) if n > aligned and kernel.row_shift(n) != 0), None)
     if shifted is None:
-        return [aligned, 1] if aligned > 1 else [1]
+        return [*dict.fromkeys((min(aligned, problem.store_width), aligned, 1))]
     # No shift aligns weights. They are read as two aligned vectors and slid into place, which
     # pays in a long row that is held between passes.
     weights = _weights(problem)

@@ -61,10 +61,11 @@ def _gpu_factors(problem: RowProblem) -> Iterator[TileFactors]:
 def _pointwise(problem: RowProblem) -> Iterator[TileFactors]:
     rows = power_of_two(problem.rows)
     widest = problem.width(0, problem.patterns)
+    usual_width = min(widest, problem.store_width)
     # With many accesses, repeats would only make a long kernel longer.
     accesses = sum(len(pattern.shifts) for pattern in problem.patterns)
     is_repeated = problem.fills_gpu and accesses <= _MANY_ACCESSES
-    usual = (BLOCK_THREADS, widest, max(8 // widest, 2) if is_repeated else 1)
+    usual = (BLOCK_THREADS, usual_width, max(8 // usual_width, 2) if is_repeated else 1)
     others = itertools.product((128, 256), _narrower(widest), (1, 2, 4, 8))
     for threads, vector, repeats in (usual, *others):
         is_short = vector * repeats <= _MAX_ELEMENTS and repeats * accesses <= _MAX_ACCESSES
@@ -86,7 +87,7 @@ def _patches(problem: RowProblem) -> Iterator[TileFactors]:
 def _planes(problem: RowProblem) -> Iterator[TileFactors]:
     """What depends on the row alone, or on the column alone, is computed once for a thread."""
     rows, columns = power_of_two(problem.rows), power_of_two(problem.columns)
-    widest = problem.width(1, problem.streams)
+    widest = min(problem.width(1, problem.streams), problem.store_width)
     for vector, wanted in itertools.product({widest: 0, 1: 0}, (32, 8, BLOCK_THREADS)):
         across = min(wanted, columns // vector)
         down = min(BLOCK_THREADS // across, rows)

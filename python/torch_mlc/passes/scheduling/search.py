@@ -12,7 +12,7 @@ from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.indexing import Expr, dense_strides
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.passes.scheduling.domain_folding import cpu_width, folded, widths_of
-from torch_mlc.passes.scheduling.kernel_costs import bounds, kernel_cycles, usage_cycles
+from torch_mlc.passes.scheduling.kernel_costs import kernel_cycles, memory_cycles, usage_cycles
 from torch_mlc.passes.scheduling.kernel_usage import usage_of
 from torch_mlc.passes.scheduling.schedules import MAX_UNROLLED, schedules_for
 from torch_mlc.targets.description import Target
@@ -39,7 +39,8 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
     usual = next(schedules_for(kernel, target))
     usage = usage_of(kernel, usual, target)
     first, costs = Choice(kernel, usual, usage_cycles(usage, target)), target.costs
-    limit = costs.launch_cycles + max(bounds(usage, target)["memory"], costs.latency_cycles)
+    least = memory_cycles(usage.memory_bytes, usage.footprint, target)
+    limit = costs.launch_cycles + max(least, costs.latency_cycles)
     is_trusted = kernel.rows.hint * kernel.columns.hint < _MIN_POINTS or _is_contiguous(kernel)
 
     def is_tied(cycles: float) -> bool:

@@ -39,6 +39,12 @@ class RowProblem:
         down, along = (sum(p.itemsize for p in self.streams if p.step(a) == 1) for a in axes)
         return down > along
 
+    @property
+    def store_width(self) -> int:
+        """A longer vector takes two stores, each of which writes halves of sectors."""
+        sizes = (pattern.itemsize for pattern in self.streams if not pattern.is_load)
+        return self.target.vector_bytes // max(sizes, default=1)
+
     def width(self, axis: int, patterns: Sequence[Pattern]) -> int:
         kernel = self.kernel
         index, extent = ((kernel.row, kernel.rows), (kernel.column, kernel.columns))[axis]
