@@ -185,3 +185,29 @@ def test_a_row_that_lies_crosswise_passes_through_shared_memory(target, name):
     assert target.name == "cpu" or re.search(
         r"memref<(1552|3104|2064|4128)xf32, 3>", compiled.ir("gpu")
     )
+
+
+@pytest.mark.parametrize(("widths", "parts_words"), [((32, 8, 24), False), ((32, 7, 25), True)])
+def test_pieces_are_chosen_by_whole_registers_where_they_allow(target, widths, parts_words):
+    def function(*pieces):
+        return torch.cat(pieces, 1).sin()
+
+    pieces = [target.randn(300, width, dtype=BF16) for width in widths]
+    target.check_generated(function, *pieces)
+    ptx = torch_mlc.compile(function, [x.cpu() for x in pieces], target="sm_90").ir("ptx")
+    assert ("selp.b16" in ptx) == parts_words
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.float() * 3, lambda x: x.softmax(1, torch.float32)]
+)
+def test_a_kernel_that_widens_stores_whole_sectors(function):
+    x = torch.empty(8192, 1024, dtype=BF16)
+    ptx = torch_mlc.compile(function, (x,), target="sm_90").ir("ptx")
+    assert set(re.findall(r"(?:ld|st)\.global\S+", ptx)) == {"ld.global.v4.b16", "st.global.v4.b32"}
+
+
+def test_a_thin_matmul_fetches_its_weights_seldom():
+    x, w = torch.empty(200_000, 24, dtype=BF16), torch.empty(144, 24, dtype=BF16)
+    compiled = torch_mlc.compile(lambda x, w: F.silu(x @ w.T), (x, w), target="sm_90")
+    assert 'dot_schedule<"wgmma", [256,' in compiled.ir("fused")

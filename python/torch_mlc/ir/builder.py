@@ -89,6 +89,7 @@ def cast(name: str, source: ir.Value, element: ir.Type) -> ir.Value:
 
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
+SIGNED_LESS = _PREDICATES.index("slt")
 FLOAT_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
 _FLOAT_AT_MOST = 5
 

@@ -39,26 +39,26 @@ class Costs:
     """What the whole GPU moves in a cycle to or from memory."""
     cache_bytes: int = 7500
     """And to or from the L2 cache."""
-    fetch_bytes: int = 30
+    fetch_bytes: int = 33
     """The most of that which one SM can have."""
     cache_capacity: int = 32 << 20
     line_bytes: int = 2
     """What each cache line that is fetched costs besides its sectors, in bytes of traffic."""
-    store_bytes: int = 5
+    store_bytes: int = 30
     """What a sector costs that is stored, and below, one that is added to."""
     atomic_bytes: int = 48
     unread_percent: int = 5
     """What it costs to leave a byte of a line to another block's load, and below, to its store."""
     unwritten_percent: int = 8
-    partial_percent: int = 150
+    partial_percent: int = 80
     """And to leave a byte of a sector to another store."""
-    latency_cycles: int = 950
+    latency_cycles: int = 800
     barrier_cycles: int = 755
-    lone_warp_centicycles: int = 342
+    lone_warp_centicycles: int = 250
     """For an instruction of a warp that has no other to hide its waits for results."""
     code_instructions: int = 20000
     """Code of this length runs at half the speed, since it misses the instruction caches."""
-    wavefront_centicycles: int = 77
+    wavefront_centicycles: int = 65
     block_centicycles: int = 148
     """To start a block."""
 

@@ -25,6 +25,8 @@ class Pattern(NamedTuple):
     passes: int = 1
     """How many of the passes over a row need it."""
     is_atomic: bool = False
+    share: float = 1
+    """Of the points, those at which it lies inside its buffer: few, for a concatenation's piece."""
 
     def step(self, axis: Expr, distance: Expr | int = 1) -> Expr:
         """How far the offset moves between the start of an axis and `distance`."""

@@ -23,6 +23,7 @@ from torch_mlc.indexing import (
     ZERO,
     Atom,
     Expr,
+    Index,
     Shape,
     as_expr,
     bind,
@@ -37,6 +38,7 @@ from torch_mlc.plan import ITEMSIZES, TensorSpec
 
 # From so many loads that differ only by a constant, they are one pattern.
 MIN_STENCIL = 3
+_OVERHANGING = 0.6
 _SCATTERING_PRIME, _MAX_RESAMPLING = 7919, 8
 
 Stored = Sequence[tuple[Anchor, TensorSpec]]
@@ -194,11 +196,12 @@ def _patterns(
     loads: dict[Pattern, set[int]] = defaultdict(set)
     for anchor in passes:
         here = bind(identity_index(anchor.space), placement.point(anchor, bare.row, bare.column))
-        for (value, _), offsets in _alike_loads(anchor, spec_of).items():
+        for (value, _, share), offsets in _alike_loads(anchor, spec_of).items():
             is_stencil, own = len(offsets) >= MIN_STENCIL, spec_of(value)
             assert own is not None
             for offset in offsets[:1] if is_stencil else offsets:
                 found = pattern(value, own, _scattered(offset).substitute(here), True)
+                found = found._replace(share=share)
                 if is_stencil:
                     shifts = ((other - offset).sampled({}, 1)[0] for other in offsets)
                     found = found._replace(shifts=tuple(sorted(shifts)))
@@ -211,15 +214,22 @@ def _patterns(
 
 def _alike_loads(
     anchor: Anchor, spec_of: Callable[[ir.Value], TensorSpec | None]
-) -> dict[tuple[ir.Value, Expr], list[Expr]]:
-    """An anchor's offsets, by their buffer and by the part of them that moves."""
-    alike: dict[tuple[ir.Value, Expr], list[Expr]] = defaultdict(list)
+) -> dict[tuple[ir.Value, Expr, float], list[Expr]]:
+    """An anchor's offsets, by their buffer, the part of them that moves, and their `share`."""
+    alike: dict[tuple[ir.Value, Expr, float], list[Expr]] = defaultdict(list)
     for value, index in dict.fromkeys(anchor.reads):
         if (spec := spec_of(value)) is not None:
             offset = linearize(index, spec.strides)
             moving = Expr({m: f for m, f in offset.terms.items() if not Expr({m: 1}).is_size})
-            alike[value, moving].append(offset)
+            alike[value, moving, _share_inside(index, spec.shape)].append(offset)
     return alike
+
+
+def _share_inside(index: Index, shape: Shape) -> float:
+    """A window that overhangs an edge counts as inside."""
+    pairs = zip(index, shape, strict=True)
+    shares = (size.high / (i.high - i.low + 1) for i, size in pairs if size.constant)
+    return min((share for share in shares if share < _OVERHANGING), default=1)
 
 
 def _scattered(offset: Expr) -> Expr:

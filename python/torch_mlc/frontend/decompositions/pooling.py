@@ -16,6 +16,7 @@ import torch
 
 from torch_mlc.frontend.decompositions.reductions import greatest, least, total
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand
+from torch_mlc.frontend.fx.dtypes import Number
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.fx.sizes import is_fixed
 from torch_mlc.frontend.tensors.tensor import Operand, Tensor, iota, maximum, minimum, where
@@ -38,6 +39,8 @@ class _Axis:
     start: Callable[[Any], Any]
     stop: Callable[[Any], Any]
     dilation: int = 1
+    is_ragged: bool = False
+    """Whether some windows have fewer cells."""
 
     def numbers(self, shape: Sequence[int], axis: int) -> Tensor:
         """0, 1, 2, ... along `axis`, in a dtype that `start` and `stop` cannot overflow."""
@@ -64,7 +67,8 @@ def _adaptive(x: Tensor, sizes: Sequence[int]) -> list[_Axis]:
             (lambda i: i * size // windows),
             (lambda i: ((i + 1) * size - 1) // windows + 1),
         )
-        return _Axis(size, windows, max(stop(i) - start(i) for i in range(windows)), start, stop)
+        cells = {stop(i) - start(i) for i in range(windows)}
+        return _Axis(size, windows, max(cells), start, stop, is_ragged=len(cells) > 1)
 
     return list(map(axis, x.shape[-len(sizes) :], sizes))
 
@@ -112,18 +116,25 @@ class _Cells:
 
     def masked(self, values: Tensor, outside: Operand) -> Tensor:
         """Replaces the values of cells that are not part of both their window and the input."""
+        tests = []
         for n, axis in enumerate(self._axes):
             before, after = self._overruns(n)
             if before or after:
                 place, stop = self._places(n)
-                values = where((place >= 0) & (place < minimum(stop, axis.size)), values, outside)
-        return values
+                end = minimum(stop, axis.size) if axis.is_ragged else axis.size
+                tests += [place >= 0] * before + [place < end] * after
+        return where(reduce(operator.and_, tests), values, outside) if tests else values
 
-    def position(self) -> Tensor:
+    def filled(self, outside: Number) -> Tensor:
+        """The cells, of which those beyond the input are zero already."""
+        is_done = outside == 0 and not any(axis.is_ragged for axis in self._axes)
+        return self.value if is_done else self.masked(self.value, outside)
+
+    def position(self, dtype: torch.dtype) -> Tensor:
         """Each cell's index in the pooled axes, flattened."""
-        position = Tensor((), torch.int64, 0)
+        position = Tensor((), dtype, 0)
         for n, axis in enumerate(self._axes):
-            position = position * axis.size + self._places(n)[0].to(torch.int64)
+            position = position * axis.size + self._places(n)[0].to(dtype)
         return position
 
 
@@ -150,7 +161,7 @@ class _Windows:
 def _pooled(
     x: Tensor,
     axes: Sequence[_Axis],
-    outside: Operand,
+    outside: Number,
     combine: Callable[[Tensor, Tensor], Tensor],
     reduction: Callable[[Tensor, Sequence[int]], Tensor],
 ) -> Tensor:
@@ -164,7 +175,7 @@ def _pooled(
         x = x.reshape(x.shape[: -len(axes)])
         rest = [_unpooled(a.windows) if a is sliding[-1] else a for a in axes]
         return _pooled(x, rest, outside, combine, reduction)
-    return _Windows(x, axes).fold(lambda c: c.masked(c.value, outside), combine, reduction)
+    return _Windows(x, axes).fold(lambda c: c.filled(outside), combine, reduction)
 
 
 def _unpooled(size: int) -> _Axis:
@@ -174,21 +185,23 @@ def _unpooled(size: int) -> _Axis:
 def _max_pool(out: Layout, x: Tensor, axes: Sequence[_Axis]) -> _Maxima:
     """As in eager, the index is that of the first maximum, or else of the last NaN."""
     x = operand(x, x.dtype, exact=True)
-    lowest, beyond = -math.inf if x.is_float else torch.iinfo(x.dtype).min, x.numel
+    lowest = -math.inf if x.is_float else torch.iinfo(x.dtype).min
+    beyond = math.prod(axis.size for axis in axes)
+    dtype = torch.int32 if as_expr(beyond).high < 2**31 else torch.int64
     largest = _pooled(x, axes, lowest, maximum, greatest)
 
     def if_largest(cells: _Cells) -> Tensor:
-        return cells.masked(where(cells.value.eq(largest), cells.position(), beyond), beyond)
+        return cells.masked(where(cells.value.eq(largest), cells.position(dtype), beyond), beyond)
 
     def if_nan(cells: _Cells) -> Tensor:
-        return cells.masked(where(cells.value.isnan(), cells.position(), 0), 0)
+        return where(cells.filled(0).isnan(), cells.position(dtype), 0)
 
     def indices() -> Tensor:
         windows = _Windows(x, axes)
         index = windows.fold(if_largest, minimum, least)
         if x.is_float:
             index = where(largest.isnan(), windows.fold(if_nan, maximum, greatest), index)
-        return index.reshape(out.shape)
+        return index.reshape(out.shape).to(torch.int64)
 
     return largest.reshape(out.shape), indices
 

@@ -17,6 +17,7 @@ from torch_mlc.ir.rewriting import attributes_of, body, operations, terminator
 from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.distribution.accesses import Access
+from torch_mlc.passes.distribution.indices import coarsest
 from torch_mlc.passes.distribution.philox import random_words
 from torch_mlc.passes.distribution.scans import running_totals
 from torch_mlc.passes.distribution.thread import Thread
@@ -74,7 +75,7 @@ class Distributor(ABC):
             self.lower(op)
 
     def lower(self, op: ir.Operation) -> None:
-        rule = _RULES.get(op.name, Distributor._elementwise)
+        rule = _RULES.get(op.name, type(self)._elementwise)
         with op.location:
             self.values.update(zip(op.results, rule(self, op), strict=False))
 
@@ -141,7 +142,8 @@ class Distributor(ABC):
         else:
             guards = [thread.apply(op, "guards", point) for point in points]
             scalars = [
-                thread.indices.holds([g for g in own if not g.is_nonnegative()]) for own in guards
+                thread.indices.holds([coarsest(g) for g in own if not g.is_nonnegative()])
+                for own in guards
             ]
         return [vectors.from_elements(scalars)]
 

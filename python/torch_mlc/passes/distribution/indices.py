@@ -1,5 +1,6 @@
 """Index expressions as one thread's integer arithmetic, in 32 bits wherever the range allows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -92,3 +93,10 @@ def bits_of(expr: Expr) -> int:
     if expr.magnitude >= 1 << 63 and all(leaf.high < 1 << 32 for leaf in expr.leaves):
         raise CompileError("an index of this kernel could overflow 64 bits")
     return 32 if expr.magnitude < 1 << 31 else 64
+
+
+def coarsest(guard: Expr) -> Expr:
+    """The same test, written alike for all lanes that cannot differ in it: `8 * x + 3 >= 0` holds
+    where `8 * x >= 0` does."""
+    step = math.gcd(*(factor for monomial, factor in guard.terms.items() if monomial))
+    return guard - guard.terms.get((), 0) % step if step else guard

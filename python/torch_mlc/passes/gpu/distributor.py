@@ -9,7 +9,9 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.ir.target import target_of
+from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.distribution.distributor import Combine, Distributor
+from torch_mlc.passes.distribution.lane_steps import SAME, LaneSteps
 from torch_mlc.passes.distribution.scatters import store_at
 from torch_mlc.passes.distribution.thread import Thread
 from torch_mlc.passes.gpu.accesses import GpuAccess
@@ -28,6 +30,28 @@ class GpuDistributor(Distributor):
     def lower_program(self, program: ir.Operation, arguments: Sequence[ir.Value]) -> None:
         with ending_in_one_warp(program, self.thread):
             super().lower_program(program, arguments)
+
+    def _elementwise(self, op: ir.Operation) -> list[ir.Value]:
+        if op.name != "arith.select" or not self._selects_words(op):
+            return super()._elementwise(op)
+        mask, *sides = (self.values[operand] for operand in op.operands)
+        count = vectors.length_of(mask) // 2
+        words = vectors.vector_type(count, builder.integer_type(32))
+        operands = [vectors.pick(mask, range(0, 2 * count, 2))]
+        operands += [builder.value("vector.bitcast", [side], words) for side in sides]
+        chosen = builder.value("arith.select", operands, words)
+        return [builder.value("vector.bitcast", [chosen], sides[0].type)]
+
+    def _selects_words(self, op: ir.Operation) -> bool:
+        """Whether a mask takes both halves of each register alike, so they need not be parted."""
+        tile, spread = op.result.type, produced_by(op.operands[0], "mlc.broadcast")
+        mask = op.operands[0] if spread is None else named(spread).source
+        if not produced_by(mask, "mlc.mask") or getattr(tile.element_type, "width", 0) != 16:
+            return False
+        held = self.thread.held(tile)
+        axis = int(held[-1] > 1) * (len(held) - 1)
+        is_paired = held[axis] % 2 == self.thread.layout.vector[axis] % 2 == 0
+        return is_paired and LaneSteps(self.thread, axis, 2).of(mask) == SAME
 
     def fail_if(self, failed: ir.Value, fault: str) -> None:
         # Eager does not check a divisor on a GPU either: the result is unspecified.

@@ -32,8 +32,8 @@ def bounds(usage: Usage, target: Target) -> dict[str, float]:
     traffic = usage.sectors * SECTOR + usage.lines * costs.line_bytes
     traffic += usage.stored_sectors * costs.store_bytes + usage.atomics * costs.atomic_bytes
     waits = usage.trips * costs.latency_cycles + usage.barriers * costs.barrier_cycles
+    lone_block = waits + usage.instructions * costs.lone_warp_centicycles / 100
     issued = usage.instructions * usage.warps / _SCHEDULERS
-    lone_block = waits + max(usage.instructions * costs.lone_warp_centicycles / 100, issued)
     unused = usage.unread * costs.unread_percent + usage.unwritten * costs.unwritten_percent
     moved = (
         usage.memory_bytes + usage.blocks * (unused + usage.partial * costs.partial_percent) / 100

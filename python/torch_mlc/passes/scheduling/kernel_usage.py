@@ -22,13 +22,16 @@ _MAX_SAMPLES = 1024
 _CACHED_BYTES = 32 << 10
 # The instructions of a division by a constant, and of one step of a reduction across lanes.
 _DIVISION, _SHUFFLE = 4, 4
+# A guarded load of a buffer of its own: the test, the address and the zeros.
+_PIECE = 6
+_LONE_LANE = 12  # The instructions of an access by one lane of a ragged vector.
 _SPILL = 16  # The accesses that each missing register causes.
 _BASE_INSTRUCTIONS, _BASE_REGISTERS, _MAX_REGISTERS = 24, 20, 255
 # About what ptxas keeps in flight. Of many more loads than that, it holds most to the end.
 _LOADED_REGISTERS, _MANY_LOADED, _HELD_SHARE = 64, 192, 0.8
 _IN_FLIGHT_SHARE = 0.6
-# It interleaves the work on a thread's elements, which takes registers too.
-_INSTRUCTIONS_A_REGISTER, _MAX_INTERLEAVED = 36, 320
+# It interleaves the work on a thread's elements, which takes registers unless it is short.
+_SHORT_WORK, _INSTRUCTIONS_A_REGISTER, _MAX_INTERLEAVED = 20, 20, 160
 _SM_REGISTERS, _SM_THREADS, _SM_BLOCKS = 1 << 16, 2048, 32
 
 
@@ -50,7 +53,8 @@ class Usage(NamedTuple):
     """The bytes of the lines that it reads, and below writes, that are left to other blocks."""
     unwritten: float
     partial: float
-    """The bytes of the sectors that a warp's stores leave to other stores."""
+    """The bytes of the sectors that a warp's stores leave to other stores, up to as many as they
+    write. Beyond that, the L2 cache is the limit."""
     wavefronts: float
     """The cycles of the L1 cache."""
     instructions: float
@@ -86,7 +90,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
             unused[pattern.is_load] += count * max(touched - wanted, 0) / schedule.cluster
         times = count * (pattern.passes if rereads else 1)
         instructions += times * use.instructions
-        wavefronts += times * use.requests * use.wavefronts * warps
+        wavefronts += times * use.requests * use.wavefronts * warps * pattern.share
         sent = count * use.requests * use.sectors * warps
         if pattern.is_load:
             transposed += count * len(pattern.shifts) * use.is_transposed
@@ -97,13 +101,19 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
             loaded += count * use.requests * max(use.bytes / 4, 1)
             if pattern.elements * pattern.itemsize > _CACHED_BYTES:
                 own, whole = _tile_traffic(kernel, pattern, tile)
-                sectors += times * own / schedule.cluster
-                lines += times * whole / schedule.cluster
+                sectors += times * own * pattern.share / schedule.cluster
+                lines += times * whole * pattern.share / schedule.cluster
         elif pattern.is_atomic:
             atomics += sent
         else:
             stored += sent * use.share / (1 if use.steps else steps)
-            partial += sent * pattern.streams * max(SECTOR - WARP * use.bytes / use.sectors, 0)
+            written = min(WARP * use.bytes / use.sectors, SECTOR)
+            partial += sent * pattern.streams * min(SECTOR - written, written)
+    # The vectors at a row's two ends go lane by lane, and the rest of their warp waits.
+    is_ragged = is_shifted or columns % schedule.vector[1] != 0
+    ends = is_ragged * min(2, 2 * WARP / schedule.threads[1]) * elements[0] / across
+    lone = ends * schedule.vector[1] * sum(p.streams * len(p.shifts) for p in kernel.patterns)
+    instructions += _LONE_LANE * lone
     # Lanes beyond the edge ask for nothing.
     filled = min(columns / max(across * tile[1], 1), 1) * min(rows / tile[0], 1)
     fetched = filled / max(min(columns / tile[1], 1) * min(rows / tile[0], 1), 1e-9)
@@ -183,7 +193,8 @@ def _registers(kernel: Summary, schedule: Schedule, loaded: float, steps: int) -
     held = elements * (len(kernel.totals) / max(kernel.stages, 1) if steps > 1 else streams)
     held *= bool(kernel.totals) * (steps > 1 or kernel.rereads_rows)
     in_flight = min(_IN_FLIGHT_SHARE * loaded, _LOADED_REGISTERS)
-    working = elements * min(kernel.instructions, _MAX_INTERLEAVED) / _INSTRUCTIONS_A_REGISTER
+    long = min(max(kernel.instructions - _SHORT_WORK, 0), _MAX_INTERLEAVED)
+    working = elements * long / _INSTRUCTIONS_A_REGISTER
     return _BASE_REGISTERS + max(in_flight + held * (steps > 1), held) + working
 
 
@@ -246,7 +257,8 @@ def _access(
         sectors = max(sectors, _warp_traffic(below, *extents, lanes, pattern.itemsize, size)[1])
     runs, count = math.prod(held) / covered, len(pattern.shifts)
     # A stencil's loads are guarded, and half precision is converted.
-    each = 1 + extra + (count > 1) + (covered if pattern.itemsize == 2 else 0) * width / covered
+    each = 1 + extra + (count > 1) + (width if pattern.itemsize == 2 else 0) * pattern.share
+    each += _PIECE * (pattern.share < 1)
     divisions = _DIVISION * sum(_divisions(pattern.offset, kernel, held, covered))
     sharers = math.prod(n for n, moved in zip(schedule.threads, moves, strict=True) if not moved)
     return _Access(

@@ -18,7 +18,7 @@ from torch_mlc.passes.scheduling.schedules import MAX_UNROLLED, schedules_for
 from torch_mlc.targets.description import Target
 
 # Estimates that are closer than this are a tie, which the usual schedule wins.
-TIE, _TRANSPOSING_TIE = 1.15, 1.1
+TIE, _TRANSPOSING_TIE, _NOISE = 1.15, 1.1, 0.04
 _MAX_CANDIDATES, _MIN_POINTS = 12, 1 << 16
 _PATCHES = ((1, 4), (2, 4), (1, 8), (4, 4), (2, 8), (2, 2), (1, 2))
 
@@ -45,7 +45,7 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
 
     def is_tied(cycles: float) -> bool:
         """Dependent launch, which is not modelled, hides much of a small kernel's waits."""
-        margin = (TIE - 1) * cycles + costs.launch_cycles if is_trusted else 0
+        margin = (TIE - 1) * cycles + costs.launch_cycles if is_trusted else _NOISE * cycles
         return first.cycles <= cycles + max(margin, costs.launch_cycles / 4)
 
     # Most kernels are at the limit already, and need no search.

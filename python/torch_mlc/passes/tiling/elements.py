@@ -12,6 +12,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import (
     SEGMENTS,
     affine_value,
+    is_reduction,
     loop_index,
     payload_slice,
     view_index,
@@ -26,7 +27,7 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.operands import named
-from torch_mlc.ir.rewriting import attributes_of, body, produced_by, producer
+from torch_mlc.ir.rewriting import attributes_of, body, constant_number, produced_by, producer
 from torch_mlc.passes.tiling.segments import reduce_segments
 from torch_mlc.passes.tiling.tile_builder import Guards, TileBuilder, splat_value
 
@@ -39,6 +40,8 @@ class Elements:
         self.kernel, self.tiles = kernel, tiles
         self.anchors: dict[Anchor, ir.Value] = {}
         self._known: dict[tuple[ir.Value, Index, Guards], ir.Value] = {}
+        self.positions: dict[ir.Value, Expr] = {}
+        """What the integer tiles hold that only count places, as `arange` does."""
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -125,9 +128,17 @@ class Elements:
         tile = self.at(source, inner, guards + own)
         *_, base = through_views(source, inner, self.kernel.shapes)
         # A load gives zero by itself where a guard fails.
-        if base.value in self.kernel.inputs and not any(map(self.tiles.uses_data, own)):
+        is_loaded = base.value in self.kernel.inputs or self._is_widened_input(*base[:2])
+        if is_loaded and not any(map(self.tiles.uses_data, own)):
             return tile
         return self.tiles.where(own, tile, zero)
+
+    def _is_widened_input(self, value: ir.Value, index: Index) -> bool:
+        op = produced_by(value, "linalg.generic")
+        cast = produced_by(yielded(value), "arith.extf") if op and not is_reduction(op) else None
+        if op is None or cast is None or cast.operands[0] != body(op).arguments[0]:
+            return False
+        return op.operands[0] in self.kernel.inputs and not self.kernel.anchor_at(value, index)
 
 
 class _Scalars:
@@ -164,10 +175,25 @@ class _Scalars:
             have = operands[0].type.element_type
             widen = "arith.extsi" if op.name == "arith.index_cast" else "arith.extui"
             name = widen if have.width < element.width else "arith.trunci"
-            return operands[0] if have == element else self.tiles.apply(name, operands, element)
+            cast = operands[0] if have == element else self.tiles.apply(name, operands, element)
+            place = affine_value(op.operands[0], self.loops, self.shapes)
+            if place is not None and place.magnitude < 1 << (element.width - 1):
+                self.elements.positions[cast] = place
+            return cast
+        if op.name == "arith.cmpi" and (guard := self._guard(op, *operands)) is not None:
+            return self.tiles.mask([guard])
         if op.name in _DIVISIONS:
             operands[1] = self._checked_divisor(op.name, *operands)
         return self.tiles.apply(op.name, operands, element, **attributes_of(op))
+
+    def _guard(self, compare: ir.Operation, left: ir.Value, right: ir.Value) -> Expr | None:
+        """For `place < constant`, which picks a piece of a concatenation. As a mask, it is tested
+        once for all the lanes of a vector that cannot differ."""
+        place, limit = self.elements.positions.get(left), constant_number(right)
+        is_less = compare.attributes["predicate"].value == builder.SIGNED_LESS
+        if not is_less or place is None or limit is None or self.tiles.uses_data(place):
+            return None
+        return int(limit) - 1 - place if 0 < limit <= place.high else None
 
     def _checked_index(self, scalar: ir.Value, size: Expr) -> Expr:
         """An index that is out of range fails the launch, and meanwhile reads element zero."""

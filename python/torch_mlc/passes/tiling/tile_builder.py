@@ -227,11 +227,16 @@ class TileBuilder:
                 holds = self.compare("sge", self.index(guard), self.index(ZERO))
                 tile = self.apply("arith.select", [holds, tile, other])
         plain = [g for g in guards if not self.uses_data(g)]
-        if not (open_guards := self._open(plain)):
+        if not self._open(plain):
             return tile
-        type_ = self._type([g for g in plain if self._open([g])], builder.integer_type(1))
-        mask = self._create("mlc.mask", [], type_, {"guards": self._map(open_guards)})
-        return self.apply("arith.select", [mask, tile, other])
+        return self.apply("arith.select", [self.mask(plain), tile, other])
+
+    def mask(self, guards: Sequence[Expr]) -> ir.Value:
+        """Where the guards hold, none of which uses data."""
+        if not (open_guards := self._open(guards)):
+            return self.constant(builder.integer_type(1), 1)
+        type_ = self._type([g for g in guards if self._open([g])], builder.integer_type(1))
+        return self._create("mlc.mask", [], type_, {"guards": self._map(open_guards)})
 
     def inside(self, shape: Sequence[int]) -> Guards:
         """The guards that keep a tile of this shape within the domain."""
