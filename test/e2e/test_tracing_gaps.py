@@ -249,3 +249,25 @@ def test_the_gradient_of_nearest_interpolation_counts_the_pixels_taken(host):
     result.sum().backward()
     assert torch.equal(result, F.interpolate(x, scale_factor=2.25))
     assert x.grad.flatten().tolist() == result.long().flatten().bincount().tolist()
+
+
+OVERLAPPING = {
+    "windows": lambda y: y.unfold(0, 3, 1),
+    "patches": lambda y: y.unfold(0, 2, 1).unfold(1, 3, 2).flip(0).unfold(0, 2, 1),
+    "strided": lambda y: y.as_strided((4, 4), (3, 1)),
+    "transposed": lambda y: y.view(7, 5).unfold(0, 2, 1).transpose(0, 1),
+    "expanded": lambda y: y.expand(2, 5, 7),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_each_element_of_an_overlapping_result_has_its_own_gradient(host, name):
+    def function(x):
+        return OVERLAPPING[name](x.sin())
+
+    x = host.randn(5, 7).requires_grad_()
+    incoming = host.randn(*function(x).shape)
+    found, expected = (
+        torch.autograd.grad(f(x), x, incoming) for f in (host.compile(function), function)
+    )
+    torch.testing.assert_close(found, expected)

@@ -33,6 +33,7 @@ from torch_mlc.frontend.workarounds.interpolation import (
     weigh_both_neighbours,
 )
 from torch_mlc.frontend.workarounds.merged_arguments import MergedArguments
+from torch_mlc.frontend.workarounds.tangents import any_overlaps
 from torch_mlc.frontend.workarounds.tracing_gaps import close_tracing_gaps
 from torch_mlc.frontend.workarounds.view_writes import (
     refuse_writes_through_unfold,
@@ -161,6 +162,9 @@ def _trace(
             keep_inference_input_mutations=True,
         )
     forward, argument_count, traced, is_trained = forwards[0]
+    if is_trained and any_overlaps(traced.subclass_tangent_meta):
+        with aot_config.patch(guess_tangent_strides_as_outputs=False):
+            return _trace(module, inputs, options, merged)
     mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
     if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
         mutated = list(range(len(inputs)))
