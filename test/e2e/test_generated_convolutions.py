@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_mlc
+from torch_mlc.report import report_of
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -140,3 +141,19 @@ def test_resnet(target, sizes, side):
     model_class = pytest.importorskip("transformers").ResNetForImageClassification
     model = model_class(model_class.config_class(num_labels=100, return_dict=False, **sizes))
     target.check_generated(target.module(model, BF16), target.randn(2, 3, side, side, dtype=BF16))
+
+
+@pytest.mark.parametrize("outputs", [16, 24])
+@pytest.mark.usually_on("sim")
+def test_what_follows_a_grouped_convolution_is_its_epilogue(target, outputs):
+    def function(x, w, scale, last):
+        y = F.conv2d(x, w, padding=1, groups=3) * scale[:, None, None]
+        return F.conv2d(F.silu(y).relu(), last)
+
+    shapes = (2, 48, 9, 7), (3 * outputs, 16, 3, 3), (3 * outputs,), (16, 3 * outputs, 1, 1)
+    x, w, scale, last = (target.randn(*shape, dtype=torch.bfloat16) for shape in shapes)
+    x, w = (each.contiguous(memory_format=torch.channels_last) for each in (x, w / 8))
+    compiled = torch_mlc.compile(function, (x, w, scale, last), **target.options)
+    target.check(function, x, w, scale, last, compiled=compiled)
+    names = [kernel.name for kernel in report_of(compiled.inference.plan).kernels]
+    assert target.name == "cpu" or names[0].startswith("matmul_convolution_silu_relu")

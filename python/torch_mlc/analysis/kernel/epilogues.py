@@ -1,5 +1,7 @@
 """Where the work that a matmul's kernel should certainly take on ends."""
 
+from functools import reduce
+
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction, iteration_shape
@@ -10,7 +12,7 @@ from torch_mlc.ir.rewriting import nested_operations, produced_by, producer, use
 
 # The launch of another kernel takes longer than so many.
 _FEW_MACS = 1 << 29
-_MAX_SEARCH_DEPTH = 6
+_MAX_SEARCH_DEPTH, _MAX_LINK_OPS = 6, 24
 
 
 def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
@@ -24,18 +26,45 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
     for matmul in (op for op in reversed(ops) if op.name in MATMUL_OPS or op in vectors):
         value = end = matmul.results[0]
         is_large = matmul not in vectors and must_not_check(iteration_shape(value, shapes))
-        while len(found := set(users(value))) == 1 and (user := found.pop()) not in taken:
-            others = (operand for operand in user.operands if operand != value)
-            if not _keeps_elements(user, value, shapes) or (
-                is_large and any(map(_is_checked, others))
-            ):
+        while (link := _next_link(value, shapes)) and taken.isdisjoint(link):
+            own = {value, *(op.result for op in link)}
+            others = (operand for op in link for operand in op.operands if operand not in own)
+            if is_large and any(map(_is_checked, others)):
                 break
-            taken.add(user)
-            value = user.result
-            if user.name == "linalg.generic" and _bits(value) <= _bits(end):
+            taken.update(link)
+            value = link[-1].result
+            if link[-1].name == "linalg.generic" and _bits(value) <= _bits(end):
                 end = value
         ends.add(end)
     return ends
+
+
+def pointwise_end(value: ir.Value, shapes: Shapes) -> ir.Value:
+    """The last of the narrowest values in the chain of pointwise ops after it, before any view."""
+    end = value
+    while (link := _next_link(value, shapes)) and link[-1].name == "linalg.generic":
+        value = link[-1].result
+        if shapes.of(value) != shapes.of(end):
+            break
+        end = value if _bits(value) <= _bits(end) else end
+    return end
+
+
+def _next_link(value: ir.Value, shapes: Shapes) -> list[ir.Operation]:
+    """Its one user, or the pointwise ops up to where its users meet again, as a ReLU's do. Empty
+    if any of them does not keep the elements."""
+    link: list[ir.Operation] = []
+    waiting = dict.fromkeys(users(value), value)
+    while waiting and len(link) < _MAX_LINK_OPS:
+        if not all(_keeps_elements(op, source, shapes) for op, source in waiting.items()):
+            break
+        first = reduce(lambda a, b: a if a.is_before_in_block(b) else b, waiting)
+        link.append(first)
+        del waiting[first]
+        if not waiting:
+            return link if len(link) == 1 or all(op.name != "mlc.view" for op in link) else []
+        waiting |= dict.fromkeys(users(first.result), first.result)
+    return []
 
 
 def must_not_check(space: Shape) -> bool:

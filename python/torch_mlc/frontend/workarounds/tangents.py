@@ -4,8 +4,6 @@ share memory, as the windows of `unfold` do, the gradient's would overwrite one 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
 from torch_mlc.torch_private.tracing import PlainTensorMeta
 
 

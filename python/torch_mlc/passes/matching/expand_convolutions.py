@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.analysis.convolutions import Convolution, convolution_of
+from torch_mlc.analysis.kernel.epilogues import pointwise_end
+from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
     ZERO,
@@ -19,7 +21,7 @@ from torch_mlc.indexing import (
     product,
 )
 from torch_mlc.ir import builder, casts, graph_builder
-from torch_mlc.ir.buffers import compute_type, tensor_type
+from torch_mlc.ir.buffers import compute_type, element_bytes, tensor_type
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import entry_function
@@ -27,6 +29,7 @@ from torch_mlc.ir.operands import named
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import replace
 from torch_mlc.passes.matching.operand_storage import MAX_GROWTH
+from torch_mlc.passes.scheduling.kernel_usage import SECTOR
 from torch_mlc.targets.description import Target
 
 # Of 16-bit elements, this many make the 16 bytes that a GPU copies at a time.
@@ -45,7 +48,8 @@ class ExpandConvolutions(TargetPass):
 
     On a GPU, the channels are padded with zeros to a multiple of 8, and a few take in the taps of
     the window's last axes first. A depthwise convolution has no channels to sum over, and becomes
-    pointwise work with a term for each tap.
+    pointwise work with a term for each tap. The pointwise work after any other grouped one gets an
+    axis for the groups, so that it can be the epilogue.
     """
 
     name = "mlc-expand-convolutions"
@@ -55,7 +59,7 @@ class ExpandConvolutions(TargetPass):
         ops = find_operations(entry, ["mlc.convolution"])
         if not ops:
             return
-        shapes = Shapes(entry)
+        shapes, grouped = Shapes(entry), []
         for op in ops:
             found = convolution_of(op, shapes)
             if found.is_transposed:
@@ -64,6 +68,30 @@ class ExpandConvolutions(TargetPass):
                 result = _Expander(op, found, shapes).build(target)
             shapes.forget(op)
             replace(op, [result])
+            if target.is_gpu and found.groups > 1 and not found.is_depthwise:
+                grouped.append((result, found))
+        for result, found in grouped:
+            _split_channels(pointwise_end(result, shapes), found, shapes)
+
+
+def _split_channels(value: ir.Value, found: Convolution, shapes: Shapes) -> None:
+    """Computes the value with an axis for the groups. Only so can it be the matmul's epilogue,
+    since a kernel places a value by an order of its axes, and the groups are the matmul's batch."""
+    (batch, _, *pixels), outputs, sizes = found.shape, found.outputs, shapes.sizes
+    shape, element = (batch, *pixels, as_expr(found.groups), outputs), value.type.element_type
+    op = value.owner.operation
+    with ir.InsertionPoint.after(op), op.location:
+        moved = graph_builder.view(
+            value, shape, lambda i: [i[0], i[-2] * outputs + i[-1], *i[1:-2]], sizes
+        )
+        split = graph_builder.pointwise([moved], moved.type, shape, sizes, lambda x: x)
+        # Otherwise tiles of different groups would each write a part of a sector.
+        if (outputs * element_bytes(element)).is_multiple_of(SECTOR):
+            split = graph_builder.materialize(split, dense_spec(shape, element))
+        joined = graph_builder.view(
+            split, found.shape, lambda i: [i[0], *i[2:], i[1] // outputs, i[1] % outputs], sizes
+        )
+    value.replace_all_uses_except(joined, moved.owner.operation)
 
 
 class _Expander:
