@@ -19,7 +19,7 @@ from torch_mlc.targets.description import Target
 
 # Estimates that are closer than this are a tie, which the usual schedule wins.
 TIE, _TRANSPOSING_TIE, _NOISE = 1.15, 1.1, 0.04
-_MAX_CANDIDATES, _MIN_POINTS = 12, 1 << 16
+_MAX_CANDIDATES, _MIN_POINTS, _LIGHT_INSTRUCTIONS = 12, 1 << 16, 12
 _PATCHES = ((1, 4), (2, 4), (1, 8), (4, 4), (2, 8), (2, 2), (1, 2))
 
 
@@ -57,13 +57,15 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
 
 
 def _best_of_form(choices: list[Choice]) -> Choice:
-    """Transpositions that the model cannot tell apart differ by a few per cent on a card."""
+    """Transpositions that the model cannot tell apart differ by a few per cent on a card. But the
+    usual one gives a thread so many elements that it suits only light work."""
     usual, best = choices[0], min(choices, key=lambda choice: choice.cycles)
     kernel = usual.kernel
     runs_down = (
         p.step(kernel.row) == 1 and p.step(kernel.column).high > 1 for p in kernel.patterns
     )
-    is_near = not kernel.totals and any(runs_down) and usual.cycles < _TRANSPOSING_TIE * best.cycles
+    is_light = not kernel.totals and kernel.instructions <= _LIGHT_INSTRUCTIONS
+    is_near = is_light and any(runs_down) and usual.cycles < _TRANSPOSING_TIE * best.cycles
     return usual._replace(cycles=best.cycles) if is_near else best
 
 
