@@ -11,11 +11,13 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.placement import Placement, Refusal
+from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.analysis.memory import memory_root
 from torch_mlc.ir.module import APART
 from torch_mlc.ir.operands import named
 from torch_mlc.passes.fusion.nodes import Node
 from torch_mlc.passes.scheduling.drafts import Drafts
+from torch_mlc.passes.scheduling.search import is_slower
 
 # No schedule of so few points loses the time of a launch.
 _MIN_POINTS = 1 << 15
@@ -43,13 +45,13 @@ class MergeCosts:
         if is_small or any(anchor.is_matmul for anchor in anchors):
             return
         if all(node.anchors and node.placement and node.placement.run is None for node in parts):
-            apart = sum(self._cycles(node.anchors, node.placement) for node in parts)
-            if self._cycles(anchors, placement) > apart:
+            apart = [self._summary(node.anchors, node.placement) for node in parts]
+            if is_slower(self._summary(anchors, placement), apart, self._drafts.target):
                 raise Refusal("the cost model finds them faster apart")
 
-    def _cycles(self, anchors: Sequence[Anchor], placement: Placement | None) -> float:
+    def _summary(self, anchors: Sequence[Anchor], placement: Placement | None) -> Summary:
         assert placement is not None
-        return self._drafts.cycles(anchors, placement, self.stored(anchors))
+        return self._drafts.summary_of(anchors, placement, self.stored(anchors))
 
     def stored(self, anchors: Sequence[Anchor]) -> list[Anchor]:
         own = set(anchors)

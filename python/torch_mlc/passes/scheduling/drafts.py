@@ -31,7 +31,7 @@ class Drafts:
     ) -> None:
         self._specs: MutableMapping[ir.Value, TensorSpec] = dict(specs)
         self._strides, self._shapes = strides, shapes
-        self._target, self._known = target, dict[Hashable, Summary]()
+        self.target, self._known = target, dict[Hashable, Summary]()
 
     def with_specs(self, specs: Mapping[ir.Value, TensorSpec]) -> "Drafts":
         """As if these values lay otherwise."""
@@ -57,7 +57,7 @@ class Drafts:
         self, anchors: Sequence[Anchor], placement: Placement, stored: Sequence[Anchor]
     ) -> float:
         """Under the best schedule."""
-        return best_choice(self.summary_of(anchors, placement, stored), self._target).cycles
+        return best_choice(self.summary_of(anchors, placement, stored), self.target).cycles
 
     def copy_cycles(self, old: TensorSpec, new: TensorSpec) -> float:
         """Of a kernel that only changes a tensor's layout."""
@@ -76,7 +76,7 @@ class Drafts:
             )
             for n, spec in enumerate((new, old))
         )
-        return best_choice(replace(bare, patterns=tuple(patterns)), self._target).cycles
+        return best_choice(replace(bare, patterns=tuple(patterns)), self.target).cycles
 
     def summary_of(
         self, anchors: Sequence[Anchor], placement: Placement, stored: Sequence[Anchor]

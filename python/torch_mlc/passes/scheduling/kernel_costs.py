@@ -9,7 +9,7 @@ cache and the schedulers. With too few warps to hide them, its waits take longer
 from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir.schedule import Schedule
-from torch_mlc.passes.scheduling.kernel_usage import SECTOR, Usage, usage_of
+from torch_mlc.passes.scheduling.kernel_usage import SECTOR, Usage, touched_bytes, usage_of
 from torch_mlc.targets.description import Target
 
 _SOFTNESS = 3.0
@@ -18,6 +18,14 @@ _SCHEDULERS = 4
 
 def kernel_cycles(kernel: Summary, schedule: Schedule, target: Target) -> float:
     return usage_cycles(usage_of(kernel, schedule, target), target)
+
+
+def least_cycles(kernel: Summary, target: Target) -> float:
+    """What no schedule can beat."""
+    footprint, costs = sum(touched_bytes(kernel).values()), target.costs
+    return costs.launch_cycles + max(
+        memory_cycles(footprint, footprint, target), costs.latency_cycles
+    )
 
 
 def usage_cycles(usage: Usage, target: Target) -> float:

@@ -126,7 +126,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     )
     resident = min(resident, target.shared_memory_bytes // min(shared + 1, CROSSING_BYTES))
     resident = min(resident, max(_SM_THREADS // 2 // threads, 1) if is_kept else _SM_BLOCKS)
-    footprint = sum(_touched_bytes(kernel).values())
+    footprint = sum(touched_bytes(kernel).values())
     in_flight = footprint * min(target.processors * resident / max(blocks, 1), 1)
     is_long = in_flight > target.costs.cache_capacity
     sharing = schedule.threads[1] if kernel.totals or kernel.scans else 1
@@ -136,8 +136,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         blocks=blocks,
         warps=warps,
         resident=int(resident),
-        memory_bytes=sum(_touched_bytes(kernel, rereads and is_long).values())
-        + refetched * is_long,
+        memory_bytes=sum(touched_bytes(kernel, rereads and is_long).values()) + refetched * is_long,
         footprint=footprint,
         sectors=steps * sectors * fetched,
         lines=steps * lines * fetched,
@@ -198,7 +197,7 @@ def _registers(kernel: Summary, schedule: Schedule, loaded: float, steps: int) -
     return _BASE_REGISTERS + max(in_flight + held * (steps > 1), held) + working
 
 
-def _touched_bytes(kernel: Summary, each_pass: bool = False) -> dict[tuple[int, bool], float]:
+def touched_bytes(kernel: Summary, each_pass: bool = False) -> dict[tuple[int, bool], float]:
     """For each buffer that is read or written."""
     points, touched = (kernel.rows * kernel.columns).hint, dict[tuple[int, bool], float]()
     for pattern in kernel.patterns:
@@ -294,15 +293,18 @@ def _crossed_layout(
     return schedule.crossed(bool(kernel.totals))
 
 
-def _offsets(offset: Expr, rows: Expr, columns: Expr, places: list[tuple[int, int]]) -> list[int]:
-    """At these distances from an aligned point in the middle, as far as they lie in the domain."""
-    bare, sizes = Summary(rows, columns, ()), (rows.hint, columns.hint)
-    reach = [1 << max(axis).bit_length() for axis in zip(*places, strict=True)]
-    top, left = (size // 3 // n * n for size, n in zip(sizes, reach, strict=True))
-    inside = [(top + r, left + c) for r, c in places if top + r < sizes[0] and left + c < sizes[1]]
-    down, across = zip(*inside or [(0, 0)], strict=True)
+def _offsets(
+    offset: Expr, rows: Expr, columns: Expr, down: list[int], across: list[int]
+) -> list[int]:
+    bare = Summary(rows, columns, ())
     points = dict.fromkeys(bare.row.leaves, down) | dict.fromkeys(bare.column.leaves, across)
     return offset.sampled(points, len(down))
+
+
+def _middle(size: Expr, farthest: int) -> int:
+    """A place from which to sample, aligned beyond the farthest distance from it."""
+    reach = 1 << farthest.bit_length()
+    return size.hint // 3 // reach * reach
 
 
 @lru_cache(maxsize=8192)
@@ -315,7 +317,10 @@ def _warp_traffic(
         [lane // strides[axis] % threads[axis] * vector[axis] for lane in range(WARP)]
         for axis in (0, 1)
     )
-    found = _offsets(offset, rows, columns, [*zip(down, across, strict=True)])
+    top, left = _middle(rows, max(down)), _middle(columns, max(across))
+    places = ((top + r, left + c) for r, c in zip(down, across, strict=True))
+    inside = [(r, c) for r, c in places if r < rows.hint and c < columns.hint] or [(0, 0)]
+    found = _offsets(offset, rows, columns, [r for r, _ in inside], [c for _, c in inside])
     starts = [each * itemsize // size * size for each in found]
     return len({start // LINE for start in starts}), len({start // SECTOR for start in starts})
 
@@ -343,7 +348,11 @@ def _footprint(load: Pattern) -> tuple[int, frozenset[int]]:
 def _patch_traffic(
     offset: Expr, rows: Expr, columns: Expr, patch: Sizes, itemsize: int, shifts: frozenset[int]
 ) -> tuple[int, ...]:
-    places = [(r, c) for r in range(patch[0]) for c in range(patch[1])]
-    own = {each * itemsize // SECTOR for each in _offsets(offset, rows, columns, places)}
+    down, across = (
+        range(start := _middle(size, n - 1), max(min(start + n, size.hint), 1))
+        for size, n in zip((rows, columns), patch, strict=True)
+    )
+    found = _offsets(offset, rows, columns, sorted([*down] * len(across)), [*across] * len(down))
+    own = {each * itemsize // SECTOR for each in found}
     sectors = {sector + shift for shift in shifts for sector in own}
     return tuple(len({n * SECTOR // size for n in sectors}) for size in (SECTOR, LINE))

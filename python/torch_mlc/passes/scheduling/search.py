@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,7 +12,12 @@ from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.indexing import Expr, dense_strides
 from torch_mlc.ir.schedule import Schedule
 from torch_mlc.passes.scheduling.domain_folding import cpu_width, folded, widths_of
-from torch_mlc.passes.scheduling.kernel_costs import kernel_cycles, memory_cycles, usage_cycles
+from torch_mlc.passes.scheduling.kernel_costs import (
+    kernel_cycles,
+    least_cycles,
+    memory_cycles,
+    usage_cycles,
+)
 from torch_mlc.passes.scheduling.kernel_usage import usage_of
 from torch_mlc.passes.scheduling.schedules import MAX_UNROLLED, schedules_for
 from torch_mlc.targets.description import Target
@@ -51,9 +56,26 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
     # Most kernels are at the limit already, and need no search.
     if is_tied(limit) or kernel.is_bundled:
         return first
-    forms = (list(own) for _, own in itertools.groupby(all_choices(kernel, target), itemgetter(0)))
-    best = min(map(_best_of_form, forms), key=lambda choice: choice.cycles)
+    best = first
+    for _, form in itertools.groupby(all_choices(kernel, target), itemgetter(0)):
+        best = min(best, _best_of_form([*form]), key=lambda choice: choice.cycles)
+        if best.cycles <= (1 + 2 * _NOISE) * limit:
+            break
     return first if is_tied(best.cycles) else best
+
+
+def is_slower(kernel: Summary, others: Sequence[Summary], target: Target) -> bool:
+    """Than the others together, each under its best schedule. Bounds mostly spare the searches."""
+    least = sum(least_cycles(other, target) for other in others)
+    if _usual_cycles(kernel, target) <= least:
+        return False
+    own = best_choice(kernel, target).cycles
+    return own > least and own > sum(best_choice(other, target).cycles for other in others)
+
+
+@lru_cache(maxsize=2048)
+def _usual_cycles(kernel: Summary, target: Target) -> float:
+    return kernel_cycles(kernel, next(schedules_for(kernel, target)), target)
 
 
 def _best_of_form(choices: list[Choice]) -> Choice:
@@ -85,9 +107,9 @@ def _is_contiguous(kernel: Summary) -> bool:
 
 
 def all_choices(kernel: Summary, target: Target) -> Iterator[Choice]:
-    forms = [kernel, *(folded(kernel, width) for width in widths_of(kernel))]
-    forms += [jammed(kernel, counts) for counts in dict.fromkeys(_jams(kernel)) if kernel.can_jam]
-    for form in forms:
+    folds = (folded(kernel, width) for width in widths_of(kernel))
+    jams = (jammed(kernel, counts) for counts in dict.fromkeys(_jams(kernel)) if kernel.can_jam)
+    for form in itertools.chain([kernel], folds, jams):
         for schedule in schedules_for(form, target):
             yield Choice(form, schedule, kernel_cycles(form, schedule, target))
 
