@@ -59,7 +59,7 @@ def best_choice(kernel: Summary, target: Target) -> Choice:
     best = first
     for _, form in itertools.groupby(all_choices(kernel, target), itemgetter(0)):
         best = min(best, _best_of_form([*form]), key=lambda choice: choice.cycles)
-        if best.cycles <= (1 + 2 * _NOISE) * limit:
+        if best.cycles <= (1 + _NOISE) * limit:
             break
     return first if is_tied(best.cycles) else best
 
