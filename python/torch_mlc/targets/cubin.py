@@ -25,6 +25,10 @@ def resources_of(cubin: bytes) -> Resources:
     return Resources(*map(int, found.groups()))
 
 
+def spills_halves(cubin: bytes) -> bool:
+    return re.search(r"\bSTL\.[SU]16\b", dump(cubin, "--dump-sass")) is not None
+
+
 def dump(cubin: bytes, flag: str) -> str:
     with tempfile.NamedTemporaryFile(prefix="mlc-", suffix=".cubin") as file:
         file.write(cubin)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch_mlc.errors import CompileError
 from torch_mlc.targets import llvm_module, toolkit
+from torch_mlc.targets.cubin import spills_halves
 from torch_mlc.targets.description import Target
 from torch_mlc.targets.libdevice import link_libdevice
 
@@ -35,11 +36,16 @@ def assemble(ptx: str, target: Target) -> bytes:
     _require_gpu(target)
     cubin, report = _run_ptxas(ptx, target)
     # Short of registers, ptxas may fall back to 32 of them and spill the rest: 25 times slower.
-    if any(
-        int(count) > _MAX_SPILLED_BYTES for count in re.findall(r"(\d+) bytes spill st", report)
-    ):
-        cubin, _ = _run_ptxas(ptx, target, "--minnctapersm=1")
+    if _spilled_bytes(report) > _MAX_SPILLED_BYTES:
+        cubin, report = _run_ptxas(ptx, target, "--minnctapersm=1")
+    # Of a value in a register's upper half, ptxas 12.9 and 13.4 can spill the lower half instead.
+    if _spilled_bytes(report) and spills_halves(cubin):
+        cubin, _ = _run_ptxas(ptx, target, "--opt-level=0")
     return cubin
+
+
+def _spilled_bytes(report: str) -> int:
+    return max(map(int, re.findall(r"(\d+) bytes spill st", report)), default=0)
 
 
 def _run_ptxas(ptx: str, target: Target, *options: str) -> tuple[bytes, str]:

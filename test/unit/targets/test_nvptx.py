@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tools.sass import disassemble
 
 from torch_mlc.errors import CompileError
 from torch_mlc.targets import toolkit
@@ -94,3 +95,31 @@ from torch_mlc.targets import description, toolkit
 description.find_target("sim"), toolkit.ptxas()
 print(sorted({"llvmlite", "torch", "triton"} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def crowded(element, count):
+    """It holds more values than a thread has registers for, and later gives each a partner."""
+    pair, lines = f"<2 x {element}>", []
+    for n in range(count):
+        lines += [
+            f"%p{n} = getelementptr {pair}, ptr %p, i32 {n}",
+            f"%x{n} = load volatile {pair}, ptr %p{n}",
+            f"%high{n} = extractelement {pair} %x{n}, i32 1",
+            f"%y{n} = select i1 %flag, {element} %high{n}, {element} 0.0",
+        ]
+    for n in range(count):
+        lines += [
+            f"%z{n} = load volatile {pair}, ptr %p{n}",
+            f"%a{n} = insertelement {pair} %z{n}, {element} %y{n}, i32 {n % 2}",
+            f"%b{n} = fmul {pair} %a{n}, %z{n}",
+            f"store volatile {pair} %b{n}, ptr %p{n}",
+        ]
+    start = 'define ptx_kernel void @kernel(ptr %p, i1 %flag) "nvvm.maxntid"="1024" {'
+    return to_ptx("\n".join([start, *lines, "ret void", "}"]), SM_90)
+
+
+@pytest.mark.parametrize(("element", "is_optimised"), [("half", False), ("float", True)])
+def test_a_kernel_that_would_spill_half_a_register_is_not_optimised(element, is_optimised):
+    sass = disassemble(assemble(crowded(element, 150), SM_90))
+    assert sass.stack_bytes > 0
+    assert ("BPT" not in sass.opcodes) == is_optimised  # Unoptimised code checks its stack.
