@@ -13,6 +13,12 @@ from torch_mlc.targets.libdevice import link_libdevice
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _MAX_SPILLED_BYTES = 256
+# Where only the lower half of such a sum is used, ptxas 12.9 drops a constant term.
+_PACKED_SUM = re.compile(r"\badd\.([su]16)x2\s+(\S+), (\S+), (\S+);")
+_BY_HALVES = (
+    r"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \3; mov.b32 {c, d}, \4; "
+    r"add.\1 a, a, c; add.\1 b, b, d; mov.b32 \2, {a, b}; }"
+)
 
 
 def to_ptx(llvm_ir: str, target: Target) -> str:
@@ -28,7 +34,7 @@ def to_ptx(llvm_ir: str, target: Target) -> str:
     ):
         link_libdevice(module)
         llvm_module.optimize(module, machine, vectorize=False)
-        return str(machine.emit_assembly(module))
+        return _PACKED_SUM.sub(_BY_HALVES, str(machine.emit_assembly(module)))
 
 
 def assemble(ptx: str, target: Target) -> bytes:

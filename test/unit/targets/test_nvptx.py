@@ -123,3 +123,12 @@ def test_a_kernel_that_would_spill_half_a_register_is_not_optimised(element, is_
     sass = disassemble(assemble(crowded(element, 150), SM_90))
     assert sass.stack_bytes > 0
     assert ("BPT" not in sass.opcodes) == is_optimised  # Unoptimised code checks its stack.
+
+
+def test_no_sum_of_packed_integers_is_left_to_ptxas():
+    body = """%v = load <2 x i16>, ptr %p
+  %sum = add <2 x i16> %v, <i16 1, i16 2>
+  %y = bitcast <2 x i16> %sum to float"""
+    ptx = to_ptx(kernel(body), SM_90)
+    assert ptx.count("add.s16 ") == 2
+    assert not [each for each in disassemble(assemble(ptx, SM_90)).instructions if "16x2" in each]

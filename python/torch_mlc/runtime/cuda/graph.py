@@ -77,8 +77,9 @@ class CudaGraph:
         return graph
 
     def last_node(self) -> Any:
-        status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(self.stream)
-        check((status,), "reading a capture")
+        _, _, _, nodes, *_ = _checked(
+            driver.cuStreamGetCaptureInfo(self.stream), "reading a capture"
+        )
         return driver.CUgraphNode(int(nodes[0]))
 
 
