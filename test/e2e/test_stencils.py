@@ -56,3 +56,24 @@ def test_a_norm_is_not_computed_again_for_each_tap():
     x, w = operands(torch.empty, (64, 16, 61, 59), torch.channels_last, BF16)
     report = torch_mlc.explain(function, (x, w, x[0, :, 0, 0].clone()), target="sm_90")
     assert ["layer_norm" in kernel.name for kernel in report.kernels] == [True, False]
+
+
+WINDOWS = {
+    "depthwise": lambda x, w: F.conv2d(x, w, padding=3, groups=16).relu(),
+    "pool": lambda x, w: F.avg_pool2d(x, 3, 1, 1),
+    "written out": lambda x, w: sum(x.roll(n, -1) for n in range(5)),
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.usually_on("sim")
+def test_a_window_beside_a_matmul_is_not_its_epilogue(target, name):
+    def function(x, w, mix, bias):
+        return (F.conv2d(x, mix, bias) + WINDOWS[name](x, w)).relu()
+
+    x, w = operands(target.randn, (2, 16, 9, 11), torch.channels_last, BF16)
+    arguments = x, w, target.randn(16, 16, 1, 1, dtype=BF16), target.randn(16, dtype=BF16)
+    target.check(function, *arguments, generated=True)
+    *_, matmul, rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
+    assert matmul.outputs[0][1].dtype == "bfloat16"
+    assert rest.refusals == ("an epilogue would load each tap of a window again for every result",)

@@ -184,3 +184,41 @@ func.func @norm_of_many_rows(%x: !wide, %w: !wide, %start: tensor<1x64xf32>) -> 
   %y = "mlc.matmul"(%stored, %w) : (!wide, !wide) -> !wide
   return %y : !wide
 }
+
+// -----
+
+// CHECK-LABEL: @four_taps
+// CHECK-NEXT: call @matmul
+// CHECK-NEXT: return
+func.func @four_taps(%x: !wide, %w: !wide, %y: tensor<1x68x64xf32>) -> !wide {
+  %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
+  %y0 = tensor.extract_slice %y[0, 0, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y1 = tensor.extract_slice %y[0, 1, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y2 = tensor.extract_slice %y[0, 2, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y3 = tensor.extract_slice %y[0, 3, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %0 = arith.addf %matmul, %y0 : !wide
+  %1 = arith.addf %0, %y1 : !wide
+  %2 = arith.addf %1, %y2 : !wide
+  %3 = arith.addf %2, %y3 : !wide
+  return %3 : !wide
+}
+
+// -----
+
+// CHECK-LABEL: @five_taps
+// CHECK-NEXT: call @matmul
+// CHECK-NEXT: call @pointwise{{.*}}"an epilogue would load each tap of a window again for every result"
+func.func @five_taps(%x: !wide, %w: !wide, %y: tensor<1x68x64xf32>) -> !wide {
+  %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
+  %y0 = tensor.extract_slice %y[0, 0, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y1 = tensor.extract_slice %y[0, 1, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y2 = tensor.extract_slice %y[0, 2, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y3 = tensor.extract_slice %y[0, 3, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %y4 = tensor.extract_slice %y[0, 4, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide
+  %0 = arith.addf %matmul, %y0 : !wide
+  %1 = arith.addf %0, %y1 : !wide
+  %2 = arith.addf %1, %y2 : !wide
+  %3 = arith.addf %2, %y3 : !wide
+  %4 = arith.addf %3, %y4 : !wide
+  return %4 : !wide
+}

@@ -6,7 +6,7 @@ several places. Every other op is folded into the anchor that uses it, so that a
 reach straight to other anchors and to memory.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,7 +38,7 @@ from torch_mlc.ir.rewriting import body, operations, produced_by
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _MAX_FOLD_DEPTH, _MAX_FOLDED = 96, 512
 _ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", SEGMENTS, *MATMUL_OPS)
-_MAX_PICKS = 3
+_MAX_PICKS, _MAX_EPILOGUE_TAPS = 3, 4
 # A cheap value stops being so once its picks take this many instructions, as in a large window.
 _MAX_REPEATED = 256
 # A slow op is repeated along a broadcast at most this many times more.
@@ -121,8 +121,32 @@ def find_anchors(
 ) -> list[Anchor]:
     """The live anchors in program order. `chosen` replaces the choice of the optional ones."""
     ops = operations(body(function))
+    ends = epilogue_ends(ops, shapes) if chosen is None else {}
+    anchors = _fold(ops, ends, shapes, chosen)
+    windows = {a.value for a in anchors if a.value in ends and reads_window(a, shapes)}
+    if windows:
+        earlier = {first if end in windows else end for end, first in ends.items()}
+        return _fold(ops, earlier, shapes, chosen)
+    return anchors
+
+
+def reads_window(anchor: Anchor, shapes: Shapes) -> bool:
+    """Whether each element takes many of one large tensor, as a stencil's does. An epilogue would
+    load every tap for every accumulator, where a kernel of its own shares them within a patch."""
+    points, taps = product(anchor.space).hint, Counter(value for value, _ in anchor.reads)
+    return not anchor.is_matmul and any(
+        count > _MAX_EPILOGUE_TAPS and 16 * product(shapes.of(value)).hint >= points
+        for value, count in taps.items()
+    )
+
+
+def _fold(
+    ops: list[ir.Operation],
+    ends: Container[ir.Value],
+    shapes: Shapes,
+    chosen: Callable[[ir.Operation], bool] | None,
+) -> list[Anchor]:
     free = cheap_values(ops, shapes) if chosen is None else {}
-    ends = epilogue_ends(ops, shapes) if chosen is None else set()
     anchors: list[Anchor] = []
     wanted: dict[ir.Value, _Uses] = defaultdict(dict)
     kept: set[ir.Value] = set()

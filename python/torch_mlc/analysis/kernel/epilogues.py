@@ -15,16 +15,18 @@ _FEW_MACS = 1 << 29
 _MAX_SEARCH_DEPTH, _MAX_LINK_OPS = 6, 24
 
 
-def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
+def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> dict[ir.Value, ir.Value]:
     """For each matmul, the last of the narrowest values in the chain of pointwise ops after it.
     Otherwise the chain could fold into a reader that cannot join the matmul's kernel, and the
     matmul would be stored in f32. Where two chains meet, the later matmul takes the rest.
-    A chain also ends at a vector that multiplies a matrix, or each row would compute it again."""
+    A chain also ends at a vector that multiplies a matrix, or each row would compute it again.
+
+    Each maps to the first such value, where a tiled matmul's chain ends if the rest cannot join."""
     vectors = {op: vector for op in ops if (vector := gemv_vector(op, shapes)) is not None}
-    ends = {v for v in vectors.values() if produced_by(v, "linalg.generic") is not None}
+    ends = {v: v for v in vectors.values() if produced_by(v, "linalg.generic") is not None}
     taken: set[ir.Operation] = set()
     for matmul in (op for op in reversed(ops) if op.name in MATMUL_OPS or op in vectors):
-        value = end = matmul.results[0]
+        value = first = end = matmul.results[0]
         is_large = matmul not in vectors and must_not_check(iteration_shape(value, shapes))
         while (link := _next_link(value, shapes)) and taken.isdisjoint(link):
             own = {value, *(op.result for op in link)}
@@ -34,8 +36,8 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> set[ir.Value]:
             taken.update(link)
             value = link[-1].result
             if link[-1].name == "linalg.generic" and _bits(value) <= _bits(end):
-                end = value
-        ends.add(end)
+                first, end = value if _bits(value) < _bits(end) else first, value
+        ends[end] = end if matmul in vectors else first
     return ends
 
 

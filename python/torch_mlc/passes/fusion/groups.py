@@ -17,7 +17,7 @@ from fractions import Fraction
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import can_fail
-from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors, reads_aliases
+from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors, reads_aliases, reads_window
 from torch_mlc.analysis.kernel.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.kernel.placement import (
     Link,
@@ -210,7 +210,7 @@ class FusionGroups:
             position = common_position((first, second))
             anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
             if not is_horizontal:  # A batch has limits of its own.
-                _check_limits(anchors)
+                _check_limits(anchors, self.shapes)
             if len({self._is_k_major(a) for a in anchors if a.is_matmul}) > 1:
                 raise Refusal("the right operands of their matmuls lie different ways in memory")
             if reads_aliases(anchors):
@@ -281,7 +281,7 @@ def _runs_in_order(anchor: Anchor) -> bool:
     return anchor.scans or (anchor.reduces and combiner_of(anchor.value) is None)
 
 
-def _check_limits(anchors: list[Anchor]) -> None:
+def _check_limits(anchors: list[Anchor], shapes: Shapes) -> None:
     buffers = {value for anchor in anchors for value, _ in anchor.reads}
     if (
         len(anchors) > _MAX_ANCHORS
@@ -290,6 +290,8 @@ def _check_limits(anchors: list[Anchor]) -> None:
         or sum(anchor.instructions for anchor in anchors) > _MAX_INSTRUCTIONS
     ):
         raise Refusal("the kernel would be too large")
+    if any(a.is_matmul for a in anchors) and any(reads_window(a, shapes) for a in anchors):
+        raise Refusal("an epilogue would load each tap of a window again for every result")
     if any(anchor.is_matmul and must_not_check(anchor.space) for anchor in anchors):
         folded = [op for anchor in anchors for op in anchor.folded]
         if any(map(can_fail, folded)):
