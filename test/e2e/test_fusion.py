@@ -212,3 +212,15 @@ def test_a_large_product_leaves_a_gather_to_another_kernel():
     product, rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
     assert product.outputs[0][1].dtype == "bfloat16"
     assert rest.refusals == ("checking an index would slow a large matmul down",)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(64, 1), (16384, 2)])
+def test_a_long_epilogue_stays_apart_where_a_thread_has_many_results(rows, kernels):
+    def function(x, w):
+        y = x @ w
+        return y.sin() * y.cos()
+
+    arguments = tuple(torch.zeros(n, 512, dtype=torch.bfloat16) for n in (rows, 512))
+    matmul, *rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
+    assert matmul.outputs[0][1].dtype == "bfloat16"
+    assert [step.refusals for step in rest] == [("the epilogue would be too long",)] * (kernels - 1)

@@ -26,6 +26,7 @@ from torch_mlc.analysis.kernel.epilogues import epilogue_ends
 from torch_mlc.analysis.kernel.recomputation import (
     cheap_beside,
     cheap_values,
+    code_length,
     instruction_count,
     is_slow,
     is_worth_a_launch,
@@ -38,7 +39,11 @@ from torch_mlc.ir.rewriting import body, operations, produced_by
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _MAX_FOLD_DEPTH, _MAX_FOLDED = 96, 512
 _ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", SEGMENTS, *MATMUL_OPS)
-_MAX_PICKS, _MAX_EPILOGUE_TAPS = 3, 4
+_MAX_PICKS = 3
+# The time that ptxas takes grows faster than the code: 4 s for one sine, and 28 s for two.
+_MAX_EPILOGUE_TAPS, _MAX_EPILOGUE_CODE = 4, 1 << 15
+# A thread has the fewest accumulators until there are enough results for so many threads.
+_MIN_ACCUMULATORS, _MAX_ACCUMULATORS, _BUSY_THREADS = 16, 128, 1 << 14
 # A cheap value stops being so once its picks take this many instructions, as in a large window.
 _MAX_REPEATED = 256
 # A slow op is repeated along a broadcast at most this many times more.
@@ -123,21 +128,25 @@ def find_anchors(
     ops = operations(body(function))
     ends = epilogue_ends(ops, shapes) if chosen is None else {}
     anchors = _fold(ops, ends, shapes, chosen)
-    windows = {a.value for a in anchors if a.value in ends and reads_window(a, shapes)}
-    if windows:
-        earlier = {first if end in windows else end for end, first in ends.items()}
+    refused = {a.value for a in anchors if a.value in ends and epilogue_refusal([a], shapes)}
+    if refused:
+        earlier = {first if end in refused else end for end, first in ends.items()}
         return _fold(ops, earlier, shapes, chosen)
     return anchors
 
 
-def reads_window(anchor: Anchor, shapes: Shapes) -> bool:
-    """Whether each element takes many of one large tensor, as a stencil's does. An epilogue would
-    load every tap for every accumulator, where a kernel of its own shares them within a patch."""
-    points, taps = product(anchor.space).hint, Counter(value for value, _ in anchor.reads)
-    return not anchor.is_matmul and any(
-        count > _MAX_EPILOGUE_TAPS and 16 * product(shapes.of(value)).hint >= points
-        for value, count in taps.items()
-    )
+def epilogue_refusal(anchors: Sequence[Anchor], shapes: Shapes) -> str | None:
+    """Why these cannot follow a matmul in its kernel. An epilogue is unrolled over a thread's
+    accumulators, and has no patches in which a stencil's loads could be shared."""
+    unrolled = 0
+    for anchor in (anchor for anchor in anchors if not anchor.is_matmul):
+        points = product(anchor.space).hint
+        for value, taps in Counter(value for value, _ in anchor.reads).items():
+            if taps > _MAX_EPILOGUE_TAPS and 16 * product(shapes.of(value)).hint >= points:
+                return "an epilogue would load each tap of a window again for every result"
+        accumulators = min(max(points // _BUSY_THREADS, _MIN_ACCUMULATORS), _MAX_ACCUMULATORS)
+        unrolled += accumulators * sum(map(code_length, anchor.folded))
+    return "the epilogue would be too long" if unrolled > _MAX_EPILOGUE_CODE else None
 
 
 def _fold(

@@ -25,6 +25,8 @@ _LAUNCH_INSTRUCTIONS, _MAX_CHAIN = 1 << 25, 64
 # These take tens of instructions.
 _SLOW_OPS = {"math.sin", "math.cos", "math.tan", "math.powf", "math.erf", "math.tanh", "math.log"}
 _SLOW_OPS |= {"mlc.philox"}
+# Each use of these also holds the code of a path that is seldom taken, as for huge angles.
+_BRANCHING_OPS, _RARE_PATH = {"math.sin", "math.cos", "math.tan", "math.powf"}, 120
 
 
 class _Recipe(NamedTuple):
@@ -43,6 +45,11 @@ def is_function(op: ir.Operation) -> bool:
 
 def instruction_count(op: ir.Operation) -> int:
     return sum(map(_instructions, operations(body(op))[:-1])) if op.regions else 0
+
+
+def code_length(op: ir.Operation) -> int:
+    branching = sum(name in _BRANCHING_OPS for name in _payload_names(op))
+    return instruction_count(op) + _RARE_PATH * branching
 
 
 def widening_count(op: ir.Operation) -> int:

@@ -17,7 +17,7 @@ from fractions import Fraction
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import can_fail
-from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors, reads_aliases, reads_window
+from torch_mlc.analysis.kernel.anchors import Anchor, epilogue_refusal, find_anchors, reads_aliases
 from torch_mlc.analysis.kernel.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.kernel.placement import (
     Link,
@@ -290,8 +290,8 @@ def _check_limits(anchors: list[Anchor], shapes: Shapes) -> None:
         or sum(anchor.instructions for anchor in anchors) > _MAX_INSTRUCTIONS
     ):
         raise Refusal("the kernel would be too large")
-    if any(a.is_matmul for a in anchors) and any(reads_window(a, shapes) for a in anchors):
-        raise Refusal("an epilogue would load each tap of a window again for every result")
+    if any(a.is_matmul for a in anchors) and (reason := epilogue_refusal(anchors, shapes)):
+        raise Refusal(reason)
     if any(anchor.is_matmul and must_not_check(anchor.space) for anchor in anchors):
         folded = [op for anchor in anchors for op in anchor.folded]
         if any(map(can_fail, folded)):
