@@ -77,3 +77,29 @@ def test_a_window_beside_a_matmul_is_not_its_epilogue(target, name):
     *_, matmul, rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
     assert matmul.outputs[0][1].dtype == "bfloat16"
     assert rest.refusals == ("an epilogue would load each tap of a window again for every result",)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("window", [(13, 13), (261,), (6, 5, 5), (33, 33)], ids=str)
+@pytest.mark.usually_on("sim")
+def test_a_window_too_large_for_one_kernel(target, window, dtype):
+    def function(x, w):
+        convolve = getattr(F, f"conv{len(window)}d")
+        return convolve(x, w, padding=[n // 2 for n in window], groups=2)
+
+    x = target.randn(1, 2, *(n // 2 + 2 for n in window), dtype=dtype)
+    target.check(function, x, target.randn(2, 1, *window, dtype=dtype), generated=True)
+
+
+@pytest.mark.parametrize(
+    ("side", "after", "patched"),
+    [(13, torch.relu, 2), (9, torch.mean, 1), (7, torch.nn.AvgPool2d(4), 1)],
+    ids=["in bands", "before a reduction", "before a pool"],
+)
+def test_a_large_window_keeps_its_patches(side, after, patched):
+    def function(x, w):
+        return after(F.conv2d(x, w, padding="same", groups=128))
+
+    x, w = (torch.zeros(shape, dtype=BF16) for shape in ((16, 128, 56, 56), (128, 1, side, side)))
+    fused = torch_mlc.compile(function, (x, w), target="sm_90").ir("fused")
+    assert fused.count("mlc.jam") == patched

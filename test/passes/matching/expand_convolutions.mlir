@@ -13,6 +13,17 @@
 // DEPTHWISE: arith.mulf
 // DEPTHWISE-COUNT-8: math.fma
 
+// A large window is summed in bands, and a huge one by a reduction.
+// DEFINE: %{depthwise} = sed 's/groups = 1/groups = 6/; s/12x6x/12x1x/g' %s
+// RUN: %{depthwise} | sed 's/3x3xf16/13x13xf16/g; s/padding = .1, 1./padding = [6, 6]/' | %{expand} | FileCheck %s --check-prefix=BANDS
+// BANDS: arith.mulf
+// BANDS-COUNT-84: math.fma
+// BANDS-NEXT: linalg.yield
+// BANDS-COUNT-84: math.fma
+// BANDS-NEXT: linalg.yield
+// RUN: %{depthwise} | sed 's/3x3xf16/33x33xf16/g; s/padding = .1, 1./padding = [16, 16]/' | %{expand} | FileCheck %s --check-prefix=HUGE
+// HUGE: "reduction", "reduction"]
+
 // It leaves alone one that has become a library call.
 // RUN: sed 's/^module/& attributes {mlc.library_calls = {}}/' %s \
 // RUN:   | mlc-opt --mlc-bind-sizes --mlc-choose-library-calls=target=cpu --mlc-outline-library-calls --mlc-expand-convolutions \

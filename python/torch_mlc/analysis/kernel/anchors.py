@@ -6,7 +6,7 @@ several places. Every other op is folded into the anchor that uses it, so that a
 reach straight to other anchors and to memory.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,11 +26,11 @@ from torch_mlc.analysis.kernel.epilogues import epilogue_ends
 from torch_mlc.analysis.kernel.recomputation import (
     cheap_beside,
     cheap_values,
-    code_length,
     instruction_count,
     is_slow,
     is_worth_a_launch,
 )
+from torch_mlc.analysis.kernel.unrolling import epilogue_refusal, loses_patches, window_ends
 from torch_mlc.analysis.memory import is_in_memory, memory_root
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, Shape, identity_index, product
@@ -40,10 +40,6 @@ from torch_mlc.ir.rewriting import body, operations, produced_by
 _MAX_FOLD_DEPTH, _MAX_FOLDED = 96, 512
 _ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", SEGMENTS, *MATMUL_OPS)
 _MAX_PICKS = 3
-# The time that ptxas takes grows faster than the code: 4 s for one sine, and 28 s for two.
-_MAX_EPILOGUE_TAPS, _MAX_EPILOGUE_CODE = 4, 1 << 15
-# A thread has the fewest accumulators until there are enough results for so many threads.
-_MIN_ACCUMULATORS, _MAX_ACCUMULATORS, _BUSY_THREADS = 16, 128, 1 << 14
 # A cheap value stops being so once its picks take this many instructions, as in a large window.
 _MAX_REPEATED = 256
 # A slow op is repeated along a broadcast at most this many times more.
@@ -135,20 +131,6 @@ def find_anchors(
     return anchors
 
 
-def epilogue_refusal(anchors: Sequence[Anchor], shapes: Shapes) -> str | None:
-    """Why these cannot follow a matmul in its kernel. An epilogue is unrolled over a thread's
-    accumulators, and has no patches in which a stencil's loads could be shared."""
-    unrolled = 0
-    for anchor in (anchor for anchor in anchors if not anchor.is_matmul):
-        points = product(anchor.space).hint
-        for value, taps in Counter(value for value, _ in anchor.reads).items():
-            if taps > _MAX_EPILOGUE_TAPS and 16 * product(shapes.of(value)).hint >= points:
-                return "an epilogue would load each tap of a window again for every result"
-        accumulators = min(max(points // _BUSY_THREADS, _MIN_ACCUMULATORS), _MAX_ACCUMULATORS)
-        unrolled += accumulators * sum(map(code_length, anchor.folded))
-    return "the epilogue would be too long" if unrolled > _MAX_EPILOGUE_CODE else None
-
-
 def _fold(
     ops: list[ir.Operation],
     ends: Container[ir.Value],
@@ -156,6 +138,7 @@ def _fold(
     chosen: Callable[[ir.Operation], bool] | None,
 ) -> list[Anchor]:
     free = cheap_values(ops, shapes) if chosen is None else {}
+    windows = window_ends(ops, shapes) if chosen is None else {}
     anchors: list[Anchor] = []
     wanted: dict[ir.Value, _Uses] = defaultdict(dict)
     kept: set[ir.Value] = set()
@@ -171,6 +154,8 @@ def _fold(
                 is_anchor = True
             elif chosen is not None:
                 is_anchor = chosen(op)
+            elif loses_patches(value, [reader for reader, _ in uses], windows):
+                is_anchor = True
             else:
                 if value not in free:
                     free.update(dict.fromkeys(_cheap_beside(value, uses, wanted, shapes), 0))

@@ -17,7 +17,7 @@ from fractions import Fraction
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import can_fail
-from torch_mlc.analysis.kernel.anchors import Anchor, epilogue_refusal, find_anchors, reads_aliases
+from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors, reads_aliases
 from torch_mlc.analysis.kernel.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.kernel.placement import (
     Link,
@@ -27,6 +27,7 @@ from torch_mlc.analysis.kernel.placement import (
     place,
     preferred_orders,
 )
+from torch_mlc.analysis.kernel.unrolling import epilogue_refusal
 from torch_mlc.analysis.memory import memory_root, memory_specs
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import Shapes

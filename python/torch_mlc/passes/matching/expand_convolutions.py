@@ -17,6 +17,7 @@ from torch_mlc.indexing import (
     Index,
     Shape,
     as_expr,
+    ceil_div,
     delinearize,
     product,
 )
@@ -34,7 +35,7 @@ from torch_mlc.targets.description import Target
 
 # Of 16-bit elements, this many make the 16 bytes that a GPU copies at a time.
 _CHANNEL_MULTIPLE = 8
-_MAX_UNROLLED_TAPS = 128
+_MAX_UNROLLED_TAPS, _MAX_BANDS = 128, 8
 # Storing an element and reading it from memory takes as long as so many reads from the L2 cache.
 _STORING = 3
 
@@ -181,43 +182,57 @@ class _Expander:
         return graph_builder.pad_end(moved, (*shape[:-1], channels), self._shapes.sizes)
 
     def _depthwise(self) -> ir.Value:
-        """The window's last axes are unrolled, as many as fit, and a reduction adds any others."""
-        found, rank = self._found, len(self._found.shape)
-        sizes = (product(found.taps[n:]).constant or math.inf for n in range(len(found.taps) + 1))
-        looped = next(n for n, size in enumerate(sizes) if size <= _MAX_UNROLLED_TAPS)
-        space = (*found.shape, *found.taps[:looped])
+        """The taps are unrolled, so that neighbouring results can share their loads. A large window
+        is summed in bands, each short enough for a kernel. A huge one is a reduction."""
+        found, rank, sizes = self._found, len(self._found.shape), self._shapes.sizes
 
         def cell(i: Index) -> list[Expr]:
             return [i[0], i[1] // found.outputs, *self._place(i[2:rank], i[rank:])]
 
-        whole = (*found.shape, *found.taps)
+        whole, count = (*found.shape, *found.taps), product(found.taps).constant
         windows = self._view(self._padded(self._image, 2, found.padding), whole, cell)
         weights = self._view(self._filters, whole, lambda i: [i[1], ZERO, *i[rank:]])
-        terms = self._unrolled(windows, weights, space, found.taps[looped:])
-        if not looped:
-            return terms
-        zeros = graph_builder.splat(0, terms.type.element_type, found.shape, self._shapes.sizes)
-        return graph_builder.reduce_into(f"arith.add{self._kind}", terms, zeros)
+        if count is None or count > _MAX_BANDS * _MAX_UNROLLED_TAPS:
+            terms = self._unrolled(windows, weights, whole, [()])
+            zeros = graph_builder.splat(0, terms.type.element_type, found.shape, sizes)
+            return graph_builder.reduce_into(f"arith.add{self._kind}", terms, zeros)
+        taps = list(itertools.product(*(range(size.high) for size in found.taps)))
+        band = ceil_div(count, ceil_div(count, _MAX_UNROLLED_TAPS))
+        sums = self._unrolled(windows, weights, found.shape, taps[:band])
+        for start in range(band, count, band):
+            sums = self._unrolled(windows, weights, found.shape, taps[start : start + band], sums)
+        return sums
 
-    def _unrolled(self, left: ir.Value, right: ir.Value, space: Shape, taps: Shape) -> ir.Value:
-        """One generic over `space`, which sums the two's products along their last axes."""
+    def _unrolled(
+        self,
+        left: ir.Value,
+        right: ir.Value,
+        space: Shape,
+        taps: Sequence[Sequence[int]],
+        *so_far: ir.Value,
+    ) -> ir.Value:
+        """One generic over `space`, which adds the two's products at these places of their last
+        axes to any sums so far."""
         element, same = compute_type(left.type.element_type), ir.AffineMap.get_identity(len(space))
-        places = itertools.product(*(range(size.high) for size in taps))
-        ends = ([*same.results, *map(ir.AffineConstantExpr.get, place)] for place in places)
+        ends = ([*same.results, *map(ir.AffineConstantExpr.get, tap)] for tap in taps)
         maps = [ir.AffineMap.get(len(space), 0, end) for end in ends for _ in (left, right)]
         empty = graph_builder.empty_tensor(tensor_type(space, element), space, self._shapes.sizes)
-        op, block = builder.generic([left, right] * (len(maps) // 2), [empty], [*maps, same])
+        inputs = [*[left, right] * len(taps), *so_far]
+        op, block = builder.generic(inputs, [empty], [*maps, *[same] * (len(so_far) + 1)])
         with ir.InsertionPoint(block):
+            *scalars, _ = block.arguments
             factors = [
-                x if x.type == element else builder.cast("arith.extf", x, element)
-                for x in list(block.arguments)[:-1]
+                x if x.type == element else builder.cast("arith.extf", x, element) for x in scalars
             ]
-            total = builder.value(f"arith.mul{self._kind}", factors[:2])
-            for pair in zip(factors[2::2], factors[3::2], strict=True):
-                if self._kind == "f":
+            total = factors.pop() if so_far else None
+            for pair in zip(factors[::2], factors[1::2], strict=True):
+                if total is None:
+                    total = builder.value(f"arith.mul{self._kind}", pair)
+                elif self._kind == "f":
                     total = builder.value("math.fma", [*pair, total])
                 else:
                     total = builder.value("arith.addi", [total, builder.value("arith.muli", pair)])
+            assert total is not None
             builder.create("linalg.yield", [total])
         return op.result
 

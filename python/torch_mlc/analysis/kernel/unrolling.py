@@ -1,0 +1,62 @@
+"""Work that must stay apart from its neighbours, because together they would unroll badly."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.kernel.epilogues import pointwise_end
+from torch_mlc.analysis.kernel.recomputation import code_length
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.indexing import product
+
+if TYPE_CHECKING:
+    from torch_mlc.analysis.kernel.anchors import Anchor
+
+# The time that ptxas takes grows faster than the code: 4 s for one sine, and 28 s for two.
+_MAX_EPILOGUE_TAPS, _MAX_EPILOGUE_CODE = 4, 1 << 15
+# A thread has the fewest accumulators until there are enough results for so many threads.
+_MIN_ACCUMULATORS, _MAX_ACCUMULATORS, _BUSY_THREADS = 16, 128, 1 << 14
+_MIN_WINDOW, _LARGE_WINDOW, _MAX_FOLDED_TAPS = 8, 32, 160
+
+
+def epilogue_refusal(anchors: Sequence[Anchor], shapes: Shapes) -> str | None:
+    """Why these cannot follow a matmul in its kernel. An epilogue is unrolled over a thread's
+    accumulators, and has no patches in which a stencil's loads could be shared."""
+    unrolled = 0
+    for anchor in (anchor for anchor in anchors if not anchor.is_matmul):
+        points = product(anchor.space).hint
+        for value, taps in Counter(value for value, _ in anchor.reads).items():
+            if taps > _MAX_EPILOGUE_TAPS and 16 * product(shapes.of(value)).hint >= points:
+                return "an epilogue would load each tap of a window again for every result"
+        accumulators = min(max(points // _BUSY_THREADS, _MIN_ACCUMULATORS), _MAX_ACCUMULATORS)
+        unrolled += accumulators * sum(map(code_length, anchor.folded))
+    return "the epilogue would be too long" if unrolled > _MAX_EPILOGUE_CODE else None
+
+
+def window_ends(ops: Sequence[ir.Operation], shapes: Shapes) -> dict[ir.Value, int]:
+    """For each depthwise convolution, the value to store if it needs a kernel, and its taps."""
+    windows = (op for op in ops if _taps(op) >= _MIN_WINDOW)
+    return {pointwise_end(op.results[0], shapes): _taps(op) for op in windows}
+
+
+def loses_patches(value: ir.Value, readers: Sequence[Anchor], ends: Mapping[ir.Value, int]) -> bool:
+    """A window needs a short pointwise kernel for its patches. So a large one does not fold into a
+    reduction, beside another, or many times into a pool. The cost model may still merge them.
+    `readers` has an anchor once for each place at which it reads the value."""
+    taps = ends.get(value, 0)
+    if taps * len(readers) > _MAX_FOLDED_TAPS:
+        return True
+    if taps > _LARGE_WINDOW and any(reader.reduces for reader in readers):
+        return True
+    return _taps(value.owner.operation) > _LARGE_WINDOW and any(
+        _taps(op) > _LARGE_WINDOW for reader in readers for op in reader.folded
+    )
+
+
+def _taps(op: ir.Operation) -> int:
+    """Of a depthwise convolution, whose generic has two operands for each."""
+    return len(op.operands) // 2 if op.name == "linalg.generic" else 0
