@@ -211,7 +211,7 @@ class FusionGroups:
             position = common_position((first, second))
             anchors = sorted(first.anchors + second.anchors, key=self._program_order.__getitem__)
             if not is_horizontal:  # A batch has limits of its own.
-                _check_limits(anchors, self.shapes)
+                _check_limits(anchors)
             if len({self._is_k_major(a) for a in anchors if a.is_matmul}) > 1:
                 raise Refusal("the right operands of their matmuls lie different ways in memory")
             if reads_aliases(anchors):
@@ -220,6 +220,9 @@ class FusionGroups:
             links = links_among(anchors) + self._write_hazards(anchors, writes)
             placement = place(anchors, links, self._preferred)
             _check_single_writer(placement, [self.anchors[named(write).source] for write in writes])
+            has_matmul = any(anchor.is_matmul for anchor in anchors)
+            if has_matmul and (reason := epilogue_refusal(anchors, self.shapes)):
+                raise Refusal(reason)
             if self.costs and not is_horizontal:
                 self.costs.check(anchors, placement, (first, second))
         except Refusal as refusal:
@@ -282,7 +285,7 @@ def _runs_in_order(anchor: Anchor) -> bool:
     return anchor.scans or (anchor.reduces and combiner_of(anchor.value) is None)
 
 
-def _check_limits(anchors: list[Anchor], shapes: Shapes) -> None:
+def _check_limits(anchors: list[Anchor]) -> None:
     buffers = {value for anchor in anchors for value, _ in anchor.reads}
     if (
         len(anchors) > _MAX_ANCHORS
@@ -291,8 +294,6 @@ def _check_limits(anchors: list[Anchor], shapes: Shapes) -> None:
         or sum(anchor.instructions for anchor in anchors) > _MAX_INSTRUCTIONS
     ):
         raise Refusal("the kernel would be too large")
-    if any(a.is_matmul for a in anchors) and (reason := epilogue_refusal(anchors, shapes)):
-        raise Refusal(reason)
     if any(anchor.is_matmul and must_not_check(anchor.space) for anchor in anchors):
         folded = [op for anchor in anchors for op in anchor.folded]
         if any(map(can_fail, folded)):
