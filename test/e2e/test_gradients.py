@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from tools.accuracy import compare_runs
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.usually_on("cpu")
 
@@ -101,3 +102,41 @@ def test_a_model_trains_as_in_eager(target, way):
             F.cross_entropy(run(x), labels).backward()
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=1e-10, atol=1e-12)
+
+
+def scattered_maximum(y):
+    places = torch.zeros_like(y, dtype=torch.int64)
+    return y.new_zeros(24, 1).scatter_reduce(1, places, y, "amax", include_self=False)
+
+
+SEARCHES = {
+    "amax": lambda y: y.amax(-1),
+    "amin of a view": lambda y: (-y).T.amin(0),
+    "max": lambda y: y.max(),
+    "norm": lambda y: torch.linalg.vector_norm(y, torch.inf, -1),
+    "scatter": scattered_maximum,
+    "mask": lambda y: y * y * (y == y.amax(-1, True)),
+    "threshold": lambda y: torch.where(y.abs() >= y.abs().amax(-1, True), y * y, 0),
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_checkpointed"), [(torch.float16, False), (torch.bfloat16, True)], ids=str
+)
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_maximum_finds_its_element_again(target, name, dtype, is_checkpointed):
+    def scaled(x):
+        inner = x * 0.37  # The forward pass stores this, and so rounds it.
+        return inner * 1.3, inner
+
+    def function(x):
+        y, inner = checkpoint(scaled, x, use_reentrant=False) if is_checkpointed else scaled(x)
+        return SEARCHES[name](y), inner
+
+    x = target.randn(24, 64, dtype=dtype).clamp(-1, 1)
+    x[:, 7] = torch.linspace(1.5, 3.1, 24)  # No rounding makes a tie.
+    found, expected = (
+        torch.autograd.grad(f(x.requires_grad_())[0].sum(), x)[0].float()
+        for f in (target.compile(function), function)
+    )
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0.02)

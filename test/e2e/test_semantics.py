@@ -276,3 +276,14 @@ def test_fast_sigmoid_is_right_to_its_last_bit_in_the_tails(target, function):
     x = target.tensor([*extremes, *(n / 4 for n in range(-348, 400))], torch.bfloat16)
     found, expected = target.compile(function)(x), function(x.float()).bfloat16()
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-40, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_pass_over_a_row_sees_the_same_values(target, dtype):
+    def function(x):
+        inner = (x / 5).tanh()
+        outer = 5 * inner
+        return outer == outer.amax(-1, True), (inner * x).sum(-1)
+
+    is_greatest, _ = target.compile(function)(target.randn(40, 256, dtype=dtype))
+    assert is_greatest.any(-1).all()

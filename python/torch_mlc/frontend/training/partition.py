@@ -16,6 +16,7 @@ from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.bias_gradients import split_bias_gradients
 from torch_mlc.frontend.training.channels_last import keep_channels_last
+from torch_mlc.frontend.training.comparisons import save_compared_values
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
@@ -48,6 +49,7 @@ def partition(
     graph.eliminate_dead_code()
     _save_between_checkpoints(graph)
     in_forward = _forward_nodes(graph, settings["num_fwd_outputs"])
+    save_compared_values(graph, in_forward)
     if aot_config.activation_memory_budget == 1:
         _mark(graph, in_forward)
     else:  # Under a budget, PyTorch chooses.
