@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import torch_mlc
-from torch_mlc.indexing import ONE
+from torch_mlc.indexing import as_expr
 from torch_mlc.plan import Kernel
-from torch_mlc.runtime.cuda.driver import CudaKernel, driver
+from torch_mlc.runtime.cuda.driver import driver
+from torch_mlc.runtime.launchers import load_on_gpu
 from torch_mlc.targets.description import find_target
 from torch_mlc.targets.nvptx import assemble, to_ptx
 
@@ -153,11 +154,13 @@ def neighbours():
         accesses = "\n".join(f"%read{n} = {access}" for n in range(16))
         text = NEIGHBOUR.format(accesses=accesses, threads=THREADS, nanoseconds=NANOSECONDS)
         binary = assemble(to_ptx(text, target), target)
-        kernel = CudaKernel(Kernel("neighbour", binary, ONE, THREADS), 0)
+        kernel = load_on_gpu(Kernel("neighbour", binary, as_expr(blocks), THREADS), memory.device)(
+            ()
+        )
         # An SM divides its memory once for all its blocks, and ours need most of it as shared.
         carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        assert not driver.cuFuncSetAttribute(kernel._function, carveout, 100)[0]
-        return lambda: kernel.launch(blocks, stream.cuda_stream, [memory.data_ptr()])
+        assert not driver.cuFuncSetAttribute(kernel.function.handle, carveout, 100)[0]
+        return lambda: kernel.launch([memory.data_ptr()], stream.cuda_stream)
 
     return {name: load(access) for name, access in ACCESSES.items()}
 

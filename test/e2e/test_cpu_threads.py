@@ -1,5 +1,6 @@
 """CPU kernels run on PyTorch's threads."""
 
+import ctypes
 import threading
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import torch_mlc
 from torch_mlc.measure.accuracy import difference
-from torch_mlc.runtime import launchers
+from torch_mlc.runtime.dispatch import cpu
 
 
 @pytest.fixture(autouse=True)
@@ -35,13 +36,15 @@ def compiled():
 
 def shares_of(run, monkeypatch):
     """For each kernel that `run` compiles and launches, the parts that it is offered in."""
-    shares, real = [], launchers.parallel_for()
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 5)
+    shares, real = [], ctypes.cast(cpu.parallel_for(), signature)
 
+    @signature
     def watching(first, stop, grain, *rest):
         shares.append(-(-stop // grain))
         return real(first, stop, grain, *rest)
 
-    monkeypatch.setattr(launchers, "parallel_for", lambda: watching)
+    monkeypatch.setattr(cpu, "parallel_for", lambda: watching)
     run()
     return shares
 

@@ -1,6 +1,7 @@
 """The `verify` option passes right programs, and names the first wrong kernel of others."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -25,15 +26,15 @@ def plant(monkeypatch):
     errors, load = {}, launchers.load_on_cpu
 
     def load_with_errors(kernel, device):
-        launch = load(kernel, device)
+        loaded = load(kernel, device)
 
-        def faulty(blocks, tensors, sizes):
-            launch(blocks, tensors, sizes)
+        def faulty(sizes, tensors):
+            loaded(sizes)(tensors)
             for word, spoil in errors.items():
                 if word in kernel.name:
                     spoil(tensors[-1].view(-1))
 
-        return faulty
+        return lambda sizes: partial(faulty, sizes)
 
     monkeypatch.setattr(launchers, "load_on_cpu", load_with_errors)
     return errors.__setitem__

@@ -5,7 +5,7 @@ import gzip
 import json
 import linecache
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import resources
 from typing import Any
@@ -14,9 +14,9 @@ from torch_mlc.driver.build import details_of
 from torch_mlc.driver.jobs import KernelDetails
 from torch_mlc.explaining.graphs import Graph
 from torch_mlc.measure.profiling import measure_roofs
-from torch_mlc.plan import Launch, LibraryCall, Plan, TensorSpec
+from torch_mlc.plan import Launch, LibraryCall, TensorSpec
 from torch_mlc.report import GraphBreakReport, Report
-from torch_mlc.runtime.sized_plans import with_regions_placed
+from torch_mlc.runtime.addresses import ARENA, Addresses
 from torch_mlc.runtime.tensors import TensorLayout
 
 
@@ -99,25 +99,22 @@ class _Data:
                 while slot in owners:
                     slot = owners[slot]
                 last_uses[slot] = row
-        layouts = {slot: TensorLayout.of(spec, sizes) for slot, spec in specs.items() if spec}
-        placed = with_regions_placed(plan, layouts)
+        addresses = Addresses(plan)
+        symbols, arena_bytes = addresses.lay_out(sizes)
         buffers = [
             [
                 makers[slot],
                 last_uses[slot],
-                offset,
-                layouts[slot].bytes,
-                _describe(specs[slot], sizes),
+                offset.evaluate(symbols),
+                TensorLayout.of(spec, sizes).bytes,
+                _describe(spec, sizes),
             ]
-            for slot, offset in _in_arena(placed)
+            for slot, (root, offset) in addresses.of.items()
+            if root == ARENA and slot not in owners and (spec := specs[slot])
         ]
         self.graphs.append(
-            {"arena": placed.arena_bytes, "buffers": buffers, "levels": _packed(whole.levels)}
+            {"arena": arena_bytes, "buffers": buffers, "levels": _packed(whole.levels)}
         )
-
-
-def _in_arena(plan: Plan) -> Iterator[tuple[int, int]]:
-    return ((place.slot, place.offset) for place in plan.places if place.offset is not None)
 
 
 def _describe(spec: TensorSpec | None, sizes: Sequence[int]) -> str:

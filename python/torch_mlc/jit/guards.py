@@ -1,7 +1,7 @@
 """Closes the gaps in Dynamo's guards, through which a changed model would run as it was."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any
@@ -17,7 +17,6 @@ from torch_mlc.torch_private.dynamo import (
     GlobalStateSource,
     GuardBuilder,
     InstructionTranslator,
-    TensorGuards,
     TypeSource,
     UserDefinedObjectVariable,
     callback_handler,
@@ -26,6 +25,7 @@ from torch_mlc.torch_private.dynamo import (
     install_guard,
     tls,
 )
+from torch_mlc.torch_private.tensors import check_like
 from torch_mlc.torch_private.tracing import ChainedSource
 
 WEIGHT_CHANGED = "a weight has another dtype, device, shape, strides or need for gradients"
@@ -66,11 +66,6 @@ def skipped_arguments(graph: fx.Graph) -> list[bool]:
         and isinstance(node.meta["grapharg"].source, ChainedSource)
         for node in graph.find_nodes(op="placeholder")
     ]
-
-
-def check_like(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
-    """Of the dtype, device, shape, strides and need for gradients of each."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _guard_weights(output: Any) -> None:

@@ -64,16 +64,13 @@ class Trials:
                 return None
 
     def _right_ones(self, kernels: Mapping[str, Kernel], buffers: "_Buffers") -> dict[str, _Run]:
-        load = launchers.GpuLauncher if self._on_gpu else launchers.load_on_cpu
+        load = launchers.load_on_gpu if self._on_gpu else launchers.load_on_cpu
         runs: dict[str, _Run] = {}
         expected: list[Tensor] = []
         for label, kernel in kernels.items():
             buffers.reset()
             try:
-                launch, sizes = load(kernel, self._device), self._sizes
-                if isinstance(launch, launchers.GpuLauncher):
-                    launch = launch.for_sizes(sizes)
-                run = partial(launch, kernel.blocks.evaluate(sizes), buffers.tensors, sizes)
+                run = partial(load(kernel, self._device)(self._sizes), buffers.tensors)
                 run()
             except RuntimeError as error:  # Such as too many registers for its threads.
                 if not runs:

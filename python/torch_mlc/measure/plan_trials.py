@@ -179,7 +179,7 @@ class _Rehearsal:
                 program.steps[number] = _stand_in(bound, program, scratch, take)
 
     def run(self) -> list[Any]:
-        return self._program.run(self._arguments)
+        return self._program.run_steps(self._arguments)
 
     def first_run(self) -> _Samples:
         """Samples its results, and the operands of the calls that it omits."""

@@ -53,7 +53,7 @@ def step_seconds(executable: Executable, arguments: Callable[[], Sequence[Any]])
             program = executable.program(executable.sizes(values))
 
             def work(
-                stamp: Callable[[], None], values: Any = values, run: Any = program.run
+                stamp: Callable[[], None], values: Any = values, run: Any = program.run_steps
             ) -> None:
                 run(values, lambda *_: stamp(), on_start=stamp)
 

@@ -1,7 +1,7 @@
 """A plan, loaded on a device."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torch_mlc.errors import CompileError
-from torch_mlc.plan import Kernel, Launch, Plan, SizeSource, Step
+from torch_mlc.plan import Plan, SizeSource, Step
 from torch_mlc.runtime import launchers
+from torch_mlc.runtime.loaded_plan import LoadedPlan
 from torch_mlc.runtime.program import Program, Slots
-from torch_mlc.runtime.sized_plans import with_kernels_chosen
 from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import find_target
 from torch_mlc.torch_private.cuda import current_device
@@ -26,19 +26,14 @@ class Executable:
     """Safe to call from several threads."""
 
     def __init__(
-        self,
-        plan: Plan,
-        device: torch.device,
-        load: Callable[..., launchers.Launcher] | None = None,
+        self, plan: Plan, device: torch.device, load: launchers.Loader | None = None
     ) -> None:
         load = load or _loader(plan.target, device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self.plan, self.device = plan, device
-        kernels = _kernels(plan).values()
-        loaded = {each: load(each, device) for own in kernels for each in (own, *own.alternatives)}
-        self._bind = partial(_program, plan, device, loaded)
-        self._run_for = lru_cache(maxsize=64)(partial(_runner, self._bind))
+        self._bind = partial(Program, LoadedPlan(plan, device, load))
+        self._run_for = lru_cache(maxsize=64)(_runners(plan, device, self._bind))
         self._gpu = device.index if device.type == "cuda" else None
         self._given: Sizes | None = None if plan.size_count else ()
 
@@ -51,7 +46,7 @@ class Executable:
 
     def shortcut(self) -> Shortcut | None:
         """A function that takes any arguments of the right shapes, and gives None unless it can
-        replay a graph for them or, on a CPU, use them where they are."""
+        replay a graph for them or, if the plan has none, use them where they are."""
         return None if self._given is None else self._run_for(self._given)[1]
 
     def program(self, sizes: Sizes = ()) -> Program:
@@ -97,7 +92,7 @@ class Executable:
     ) -> list[Any]:
         """Runs step by step, and shows the slots to `observe` after each."""
         with nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
-            return self._bind(self.sizes(arguments)).run(arguments, observe)
+            return self._bind(self.sizes(arguments)).run_steps(arguments, observe)
 
     def sizes(self, arguments: Sequence[Any]) -> Sizes:
         if self._given is not None:
@@ -109,32 +104,30 @@ class Executable:
         return [*map(self.plan.size_source, range(self.plan.size_count))]
 
 
-def _kernels(plan: Plan) -> dict[str, Kernel]:
-    return {step.kernel.name: step.kernel for step in plan.steps if isinstance(step, Launch)}
+def _runners(
+    plan: Plan, device: torch.device, bind: Callable[[Sizes], Program]
+) -> Callable[[Sizes], tuple[_Run, Shortcut | None]]:
+    def on_host(sizes: Sizes) -> tuple[_Run, Shortcut | None]:
+        program = bind(sizes)
+        return program.run, program.run_if_aligned if plan.target == "cpu" else None
+
+    if device.type != "cuda":
+        return on_host
+    # A CPU user need not load the CUDA bindings.
+    from torch_mlc.runtime.cuda.replay import Replayer, ReplayRules
+
+    rules = ReplayRules.of(plan)
+
+    def on_gpu(sizes: Sizes) -> tuple[_Run, Shortcut]:
+        replayer = Replayer(bind(sizes), rules)
+        return replayer.run, replayer.replay if rules.pays else replayer.launch
+
+    return on_gpu
 
 
-def _program(
-    plan: Plan, device: torch.device, loaded: Mapping[Kernel, launchers.Launcher], sizes: Sizes
-) -> Program:
-    plan = with_kernels_chosen(plan, sizes)
-    return Program(plan, device, {name: loaded[k] for name, k in _kernels(plan).items()}, sizes)
-
-
-def _runner(bind: Callable[[Sizes], Program], sizes: Sizes) -> tuple[_Run, Shortcut | None]:
-    program = bind(sizes)
-    if program.device.type != "cuda":
-        return program.run, program.run_if_aligned if program.plan.target == "cpu" else None
-    from torch_mlc.runtime.cuda.replay import (
-        Replayer,  # A CPU user need not load the CUDA bindings.
-    )
-
-    replayer = Replayer(program)
-    return replayer.run, replayer.replay if replayer.pays else None
-
-
-def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher]:
+def _loader(name: str, device: torch.device) -> launchers.Loader:
     target = find_target(name)
-    load: Callable[..., launchers.Launcher]
+    load: launchers.Loader
     if not target.is_gpu:
         load, kind = launchers.load_on_cpu, "cpu"
     elif target.simulated:
@@ -142,7 +135,7 @@ def _loader(name: str, device: torch.device) -> Callable[..., launchers.Launcher
 
         load, kind = load_on_simulator, "cpu"
     elif torch.cuda.is_available():
-        load, kind = launchers.GpuLauncher, "cuda"
+        load, kind = launchers.load_on_gpu, "cuda"
     else:
         raise CompileError(f"the target {name} needs an NVIDIA GPU and driver, and there is none")
     if device.type != kind:

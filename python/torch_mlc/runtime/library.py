@@ -9,6 +9,7 @@ import torch
 
 from torch_mlc.aten_facts import CONVOLUTION, OUT_VARIANTS
 from torch_mlc.errors import CompileError
+from torch_mlc.indexing import Expr
 from torch_mlc.plan import PYTHON, LibraryCall
 from torch_mlc.runtime.cuda.convolution import convolve_into
 from torch_mlc.torch_private.ops import OpOverload, native_function
@@ -59,6 +60,17 @@ def bind_library_call(
         return (result,) if type(result) is torch.Tensor else flatten(result)
 
     return flattened
+
+
+def with_sizes_given(call: LibraryCall, sizes: Sequence[int]) -> LibraryCall:
+    def given(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: given(part) for key, part in item.items()}
+        if isinstance(item, list):
+            return [*map(given, item)]
+        return item.evaluate(sizes) if isinstance(item, Expr) else item
+
+    return replace(call, arguments=given(call.arguments), keywords=given(call.keywords))
 
 
 def flatten(result: Any) -> list[Any]:

@@ -1,35 +1,31 @@
-"""A plan's steps as Python closures, for one device and one value of its symbolic sizes."""
+"""A plan's steps, ready to run on one device for one value of its symbolic sizes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from torch_mlc.plan import (
-    FULL_ALIGNMENT,
-    Alias,
-    Constant,
-    Launch,
-    LibraryCall,
-    Plan,
-    Step,
-    TensorSpec,
-)
+from torch_mlc.plan import FULL_ALIGNMENT, Alias, Constant, Launch, LibraryCall, Step
+from torch_mlc.runtime.addresses import ARENA
+from torch_mlc.runtime.arguments import Conformer
+from torch_mlc.runtime.batches import Batch, Call
 from torch_mlc.runtime.cpu.huge_pages import LARGE_BYTES, in_huge_pages
-from torch_mlc.runtime.launchers import GpuLauncher, Launcher
-from torch_mlc.runtime.library import bind_library_call
-from torch_mlc.runtime.sized_plans import with_regions_placed, with_sizes_given
-from torch_mlc.runtime.tensors import TensorLayout
+from torch_mlc.runtime.dispatch.commands import Commands, NativeKernel, roots_packer
+from torch_mlc.runtime.library import bind_library_call, with_sizes_given
+from torch_mlc.runtime.loaded_plan import LoadedPlan
+from torch_mlc.torch_private.modes import is_profiling
 from torch_mlc.torch_private.tensors import empty_strided_cpu, empty_strided_cuda
 
 Arena = dict[torch.dtype, torch.Tensor]
 """The memory of the intermediates, as a flat tensor of each dtype."""
 Slots = list[Any]
 """The values of one run. The last entry is the arena."""
-ARENA = -1
+
+_address = torch.Tensor.data_ptr
 
 
 @dataclass(frozen=True)
@@ -50,108 +46,171 @@ class BoundStep:
     perform: Callable[[Slots], None] | None = None
     dead: list[int] = field(default_factory=list)
 
+    def run(self, slots: Slots) -> None:
+        _make(self.makers, slots)
+        if self.perform:
+            self.perform(slots)
+
+
+def _make(makers: Sequence[Maker], slots: Slots) -> None:
+    for maker in makers:
+        slots[maker.slot] = maker.make(slots)
+
+
+_Stage = tuple[Callable[[Slots], None], Sequence[int]]
+"""What to do, and the slots to clear after it."""
+
 
 class Program:
     """Safe to run from several threads: a run's values live in its own list of slots."""
 
-    def __init__(
-        self, plan: Plan, device: torch.device, loaded: Mapping[str, Launcher], sizes: Sequence[int]
-    ) -> None:
-        self.device, self.sizes = device, sizes
-        self.loaded = {
-            name: launcher.for_sizes(sizes) if isinstance(launcher, GpuLauncher) else launcher
-            for name, launcher in loaded.items()
-        }
-        specs = [*enumerate(plan.arguments), *(out for step in plan.steps for out in step.outputs)]
-        layouts = {spec: TensorLayout.of(spec, sizes) for spec in {s for _, s in specs} if spec}
-        self.layouts = {slot: layouts[spec] for slot, spec in specs if spec}
-        self.plan = plan = with_regions_placed(plan, self.layouts)
-        self.places = {place.slot: place for place in plan.places}
-        self.spare_slots: Slots = [None] * (len(specs) - len(plan.arguments) + 1)
-        self._arena_dtypes = {
-            self.layouts[p.slot].dtype for p in plan.places if p.offset is not None
-        }
-        # A library call takes a tensor as it comes, so only the others need conforming.
-        direct = {s for step in plan.steps if type(step) is not LibraryCall for s in step.operands}
-        self._conformers = [
-            (slot, self.layouts[slot].conform, f"argument {slot}")
-            for slot, spec in enumerate(plan.arguments)
-            if spec and slot in direct
-        ]
-        self._fully_aligned = [
-            slot
-            for slot, spec in enumerate(plan.arguments)
-            if spec and spec.alignment >= FULL_ALIGNMENT
-        ]
-        self.steps = [self._bind(step) for step in plan.steps]
-        last_uses = {
-            slot: bound
-            for bound in self.steps
-            for slot in (*bound.step.operands, *(slot for slot, _ in bound.step.outputs))
-        }
-        for slot in last_uses.keys() - {*plan.results, *plan.written}:
-            last_uses[slot].dead.append(slot)
+    def __init__(self, loaded: LoadedPlan, sizes: Sequence[int]) -> None:
+        self._loaded, self.sizes = loaded, sizes
+        self.plan, self.device, self.places = loaded.plan, loaded.device, loaded.places
+        self.launchers, self.layouts = loaded.launchers(sizes), loaded.layouts(sizes)
+        self._symbols, self.arena_bytes = loaded.addresses.lay_out(sizes)
+        self._conform = Conformer(loaded.conformed, self.layouts)
+        self._is_native = all(isinstance(each, NativeKernel) for each in self.launchers.values())
+        self._is_on_cpu = self.device.type == "cpu"
+        first = len(self.plan.arguments)
+        self.spare_slots: Slots = [None] * (len(loaded.addresses.of) - first + 1)
+        for constant in loaded.constants:
+            self.spare_slots[constant.outputs[0][0] - first] = self._constant(constant)
 
     def new_arena(self) -> Arena:
-        memory = torch.empty(self.plan.arena_bytes, dtype=torch.uint8, device=self.device)
+        memory = torch.empty(self.arena_bytes, dtype=torch.uint8, device=self.device)
         if memory.is_cpu:
             in_huge_pages(memory)
-        return {dtype: memory.view(dtype) for dtype in self._arena_dtypes}
+        return {dtype: memory.view(dtype) for dtype in self._loaded.arena_dtypes} | {
+            torch.uint8: memory
+        }
 
-    def run(
+    def run(self, arguments: Sequence[Any], arena: Arena | None = None) -> list[Any]:
+        """With no `arena`, the run has its own."""
+        # The profiler is told of each CPU kernel from Python.
+        if not self._is_native or (self._is_on_cpu and is_profiling()):
+            return self.run_steps(arguments, arena=arena)
+        slots = self._start(arguments, arena)
+        for perform, dead in self._stages:
+            perform(slots)
+            for slot in dead:
+                slots[slot] = None
+        return self._finish(arguments, slots)
+
+    def run_steps(
         self,
         arguments: Sequence[Any],
         observe: Callable[[Step, Slots], None] | None = None,
         arena: Arena | None = None,
         on_start: Callable[[], None] | None = None,
     ) -> list[Any]:
-        """`observe` sees the slots after each step. With no `arena`, the run has its own."""
-        slots = [*arguments, *self.spare_slots]
-        for slot in self.plan.released:
-            arguments[slot] = None  # type: ignore[index]
-        if self._arena_dtypes:
-            slots[ARENA] = arena or self.new_arena()
-        for slot, conform, what in self._conformers:
-            slots[slot] = conform(slots[slot], what)
+        """Launches one kernel at a time and makes every tensor, for `observe` to see."""
+        steps, slots = self.steps, self._start(arguments, arena)
         if on_start:
             on_start()
-        for bound in self.steps:
-            for maker in bound.makers:
-                slots[maker.slot] = maker.make(slots)
-            if bound.perform:
-                bound.perform(slots)
+        for bound in steps:
+            bound.run(slots)
             if observe:
                 observe(bound.step, slots)
             for slot in bound.dead:
                 slots[slot] = None
-        for slot in self.plan.written:
-            if slots[slot].data_ptr() != arguments[slot].data_ptr():
-                arguments[slot].copy_(slots[slot])
-        return [slots[slot] for slot in self.plan.results]
+        return self._finish(arguments, slots)
 
     def run_if_aligned(self, arguments: Sequence[Any]) -> list[Any] | None:
-        for slot in self._fully_aligned:
-            if arguments[slot].data_ptr() % FULL_ALIGNMENT:
-                return None
-        return self.run(arguments)
+        addresses = map(_address, map(arguments.__getitem__, self._loaded.fully_aligned))
+        return None if math.gcd(*addresses) % FULL_ALIGNMENT else self.run(arguments)
+
+    def _start(self, arguments: Sequence[Any], arena: Arena | None) -> Slots:
+        slots = [*arguments, *self.spare_slots]
+        for slot in self.plan.released:
+            arguments[slot] = None  # type: ignore[index]
+        if self._loaded.arena_dtypes:
+            slots[ARENA] = arena or self.new_arena()
+        self._conform(slots)
+        return slots
+
+    def _finish(self, arguments: Sequence[Any], slots: Slots) -> list[Any]:
+        for slot in self.plan.written:
+            given, used = arguments[slot], slots[slot]
+            if used is not given and used.data_ptr() != given.data_ptr():
+                given.copy_(used)
+        return [*map(slots.__getitem__, self.plan.results)]
+
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        outline = self._loaded.outline
+        kernels: dict[str, Any] = self.launchers
+        values = [
+            kernels[value].address if isinstance(value, str) else value.evaluate(self._symbols)
+            for value in outline.values
+        ]
+        stages: list[_Stage] = [
+            (self._call(each) if isinstance(each, Call) else self._batch(each, values), each.dead)
+            for each in outline.stages
+        ]
+        if views := [*map(self._view_of_root, outline.result_views)]:
+            stages.append((partial(_make, views), ()))
+        return stages
+
+    def _batch(self, batch: Batch, values: Sequence[int]) -> Callable[[Slots], None]:
+        kernels: list[Any] = [*map(self.launchers.__getitem__, batch.kernels)]
+        commands, run = Commands(map(values.__getitem__, batch.words), kernels), kernels[0].run
+        allocators = [(slot, self._allocator(slot)) for slot in batch.allocated]
+        roots, pack = [*batch.roots], roots_packer(len(batch.roots))
+        in_arena = roots.index(ARENA) if ARENA in roots else None
+
+        def perform(slots: Slots) -> None:
+            for slot, allocate in allocators:
+                slots[slot] = allocate()
+            tensors = [*map(slots.__getitem__, roots)]
+            if in_arena is not None:
+                tensors[in_arena] = slots[ARENA][torch.uint8]
+            run(commands, pack(*map(_address, tensors)))
+
+        return perform
+
+    def _call(self, call: Call) -> Callable[[Slots], None]:
+        bound = self._library_call(call.step)
+        bound.makers[:0] = map(self._view_of_root, call.views)
+        return bound.run
+
+    @cached_property
+    def steps(self) -> list[BoundStep]:
+        steps = [*map(self._bind, self.plan.steps)]
+        last_uses = {
+            slot: bound
+            for bound in steps
+            for slot in (*bound.step.operands, *(slot for slot, _ in bound.step.outputs))
+        }
+        for slot in last_uses.keys() - {*self.plan.results, *self.plan.written}:
+            last_uses[slot].dead.append(slot)
+        return steps
 
     def maker(self, slot: int) -> Maker:
         """The maker of a buffer that a step writes."""
-        out, place, device = self.layouts[slot], self.places.get(slot), self.device
-        shape, strides, dtype = out.shape, out.strides, out.dtype
-        if place and place.over is not None:
+        if (place := self.places.get(slot)) and place.over is not None:
             return self._view(slot, place.over, 0)
-        if place and place.offset is not None:
-            start = place.offset // dtype.itemsize
-            return Maker(slot, lambda s: s[ARENA][dtype].as_strided(shape, strides, start), ARENA)
-        if device.type == "cuda":
-            # This one allocates on the current device, in a third of the time.
-            allocate_here = empty_strided_cuda
-            return Maker(slot, lambda _: allocate_here(shape, strides, dtype), None)
-        allocate = empty_strided_cpu
-        if math.prod(shape) * dtype.itemsize >= LARGE_BYTES:
-            return Maker(slot, lambda _: in_huge_pages(allocate(shape, strides, dtype)), None)
-        return Maker(slot, lambda _: allocate(shape, strides, dtype), None)
+        if self._loaded.addresses.of[slot].root == ARENA:
+            return self._view_of_root(slot)
+        allocate = self._allocator(slot)
+        return Maker(slot, lambda _: allocate(), None)
+
+    def _allocator(self, slot: int) -> Callable[[], torch.Tensor]:
+        out = self.layouts[slot]
+        # These allocate on the current device, in a third of the time that `torch.empty` takes.
+        empty = empty_strided_cpu if self._is_on_cpu else empty_strided_cuda
+        allocate = partial(empty, out.shape, out.strides, out.dtype)
+        if self._is_on_cpu and math.prod(out.shape) * out.dtype.itemsize >= LARGE_BYTES:
+            return lambda: in_huge_pages(allocate())
+        return allocate
+
+    def _view_of_root(self, slot: int) -> Maker:
+        (root, offset), out = self._loaded.addresses.of[slot], self.layouts[slot]
+        shape, strides, dtype = out.shape, out.strides, out.dtype
+        start = offset.evaluate(self._symbols) // dtype.itemsize
+        if root != ARENA:
+            return self._view(slot, root, start)
+        return Maker(slot, lambda s: s[ARENA][dtype].as_strided(shape, strides, start), ARENA)
 
     def _view(self, slot: int, source: int, offset: int) -> Maker:
         shape, strides = self.layouts[slot].shape, self.layouts[slot].strides
@@ -167,39 +226,33 @@ class Program:
             case Launch():
                 return self._launch(step)
             case LibraryCall():
-                return self._library_call(
-                    with_sizes_given(step, self.sizes) if self.sizes else step
-                )
+                return self._library_call(step)
             case Alias(operands=(source,), outputs=((slot, _),)):
                 return BoundStep(step, [self._view(slot, source, step.offset.evaluate(self.sizes))])
-            case Constant(outputs=((slot, spec),)):
-                data = self._constant(step.data, spec)
-                return BoundStep(step, [Maker(slot, lambda _: data, ARENA)])
+            case Constant():
+                return BoundStep(step, [])
         raise TypeError(f"not a step: {step}")
 
     def _launch(self, step: Launch) -> BoundStep:
-        launch, sizes = self.loaded[step.kernel.name], self.sizes
-        blocks, outputs = step.kernel.blocks.evaluate(sizes), [slot for slot, _ in step.outputs]
+        launch, outputs = self.launchers[step.kernel.name], [slot for slot, _ in step.outputs]
         buffers = [*step.operands, *outputs]
-        # Of one item, this would give no sequence.
-        take = itemgetter(*buffers) if len(buffers) > 1 else lambda s: [s[n] for n in buffers]
 
         def perform(slots: Slots) -> None:
-            launch(blocks, take(slots), sizes)
+            launch([*map(slots.__getitem__, buffers)])
 
         return BoundStep(step, [*map(self.maker, outputs)], perform)
 
     def _library_call(self, step: LibraryCall) -> BoundStep:
         targets, operands = [slot for slot, _ in step.outputs], step.operands
-        place = self.places.get(targets[0]) if targets else None
-        if place and place.offset is not None:
-            write, given = bind_library_call(step, self.device, out=True), (*operands, place.slot)
+        sized = with_sizes_given(step, self.sizes) if self.sizes else step
+        if targets and self._loaded.addresses.of[targets[0]].root == ARENA:
+            write, given = bind_library_call(sized, self.device, out=True), (*operands, targets[0])
 
             def write_in_arena(slots: Slots) -> None:
                 write(*[slots[slot] for slot in given])
 
-            return BoundStep(step, [self.maker(place.slot)], write_in_arena)
-        call, what = bind_library_call(step, self.device), f"the result of {step.function}"
+            return BoundStep(step, [self.maker(targets[0])], write_in_arena)
+        call, what = bind_library_call(sized, self.device), f"the result of {step.function}"
         checked = [(slot, self.layouts[slot].conform) for slot, spec in step.outputs if spec]
 
         def perform(slots: Slots) -> None:
@@ -215,8 +268,8 @@ class Program:
             )
         return BoundStep(step, [], perform)
 
-    def _constant(self, data: bytes, spec: TensorSpec) -> torch.Tensor:
-        out = TensorLayout.of(spec, self.sizes)
+    def _constant(self, constant: Constant) -> torch.Tensor:
+        out, data = self.layouts[constant.outputs[0][0]], constant.data
         tensor = torch.empty(out.shape, dtype=out.dtype, device=self.device)
         if data:
             tensor.copy_(torch.frombuffer(bytearray(data), dtype=out.dtype).view(out.shape))

@@ -1,24 +1,26 @@
 """Loads a GPU kernel on the simulator, which works in the memory of CPU tensors."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from torch_mlc.plan import Kernel
-from torch_mlc.runtime.launchers import Launcher
+from torch_mlc.runtime.launchers import Loaded
 from torch_mlc.simulator.kernel import SimulatedKernel
 from torch_mlc.simulator.numbers import Array
 
 
-def load_on_simulator(kernel: Kernel, device: torch.device) -> Launcher:
+def load_on_simulator(kernel: Kernel, device: torch.device) -> Loaded:
     simulated = SimulatedKernel(kernel.binary)
 
-    def launch(blocks: int, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+    def launch(sizes: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+        blocks = kernel.blocks.evaluate(sizes)
         simulated.launch(blocks, kernel.threads, [*map(_memory_of, tensors)], sizes)
 
-    return launch
+    return lambda sizes: partial(launch, sizes)
 
 
 def _memory_of(tensor: torch.Tensor) -> Array:

@@ -68,7 +68,7 @@ class LoadedModel:
         self._input_slots = [slot for slot, source in sources if "input" in source]
         self._values = [_value(source, specs[slot], tensors, device) for slot, source in sources]
         self._sharing = [n for n, slot in enumerate(self._input_slots) if _may_share(specs[slot])]
-        load: Any = launchers.GpuLauncher
+        load: launchers.Loader = launchers.load_on_gpu
         if device.type == "cpu":
             builtins = ObjectCode(binary(build["builtins"]))
             load = partial(launchers.load_on_cpu, builtins=lambda: builtins)

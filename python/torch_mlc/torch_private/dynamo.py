@@ -5,7 +5,6 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import compiled_autograd, convert_frame, variables
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.callback import callback_handler
@@ -44,7 +43,6 @@ __all__ = [
     "Hooks",
     "InstructionTranslator",
     "LoggingLoggerVariable",
-    "TensorGuards",
     "TorchDynamoException",
     "TorchPatcher",
     "TypeSource",

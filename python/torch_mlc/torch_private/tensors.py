@@ -1,6 +1,6 @@
 """Storage, strides, versions and pytrees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter, methodcaller
 
 import torch
@@ -33,3 +33,9 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 """How many writes autograd has seen."""
 is_zero_tensor: Callable[[torch.Tensor], bool] = methodcaller("_is_zerotensor")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+
+
+def check_like(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
+    """Of the dtype, device, shape, strides, dispatch keys and need for gradients of each."""
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

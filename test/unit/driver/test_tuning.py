@@ -119,7 +119,7 @@ def test_a_trial_survives_indices_that_are_out_of_range_and_the_winner_does_not(
         for kind in (jobs.BuildTrial, jobs.BuildKernel)
     )
     tensors = [torch.arange(-32, 32), torch.ones(3), torch.zeros(64)]
-    load_on_simulator(trial, None)(trial.blocks.evaluate(), tensors, ())
+    load_on_simulator(trial, None)(())(tensors)
     assert tensors[2].eq(1).all()
     with pytest.raises(IndexError):
         load_on_simulator(real, None)(real.blocks.evaluate(), tensors, ())

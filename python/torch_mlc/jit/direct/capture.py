@@ -26,7 +26,7 @@ from torch_mlc.jit.direct.capture_errors import explained, refuse_unsuited_modul
 from torch_mlc.jit.direct.dynamic_shapes import Dims, bound_sizes, drop_sizes, marked_dynamic
 from torch_mlc.jit.direct.printing import printing_later
 from torch_mlc.jit.direct.python_effects import lasting_effects
-from torch_mlc.jit.guards import WEIGHT_CHANGED, check_like, skipped_arguments, tighten_guards
+from torch_mlc.jit.guards import WEIGHT_CHANGED, skipped_arguments, tighten_guards
 from torch_mlc.options import Options
 from torch_mlc.torch_private.dynamo import (
     BackendCompilerFailed,
@@ -38,6 +38,7 @@ from torch_mlc.torch_private.dynamo import (
     dynamo_config,
     get_guard_fail_reason_helper,
 )
+from torch_mlc.torch_private.tensors import check_like
 from torch_mlc.torch_private.tracing import disable_current_modes
 
 _SETTINGS = {

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,11 +20,7 @@ def address_of(name: str) -> int | None:
     return None if function is None else ctypes.cast(function, ctypes.c_void_p).value
 
 
-@functools.cache
-def parallel_for() -> Callable[..., int]:
+def parallel_for() -> Any:
     """`(first, stop, grain, function, words)`, from PyTorch's stable C interface. It calls
-    `function(first, stop, words)` for parts of the range, on the threads that eager's ops use.
-    ctypes releases the GIL meanwhile."""
-    function = _library().torch_parallel_for
-    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
-    return function
+    `function(first, stop, words)` for parts of the range, on the threads that eager's ops use."""
+    return _library().torch_parallel_for

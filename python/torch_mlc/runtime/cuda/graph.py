@@ -6,14 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from torch_mlc.runtime.cuda.driver import (
-    CudaKernel,
-    check,
-    enter_context,
-    primary_context,
-    release_with,
-)
-from torch_mlc.runtime.cuda.parameters import Parameters
+from torch_mlc.runtime.cuda.driver import check, enter_context, primary_context, release_with
 
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _HOST = int(driver.CUmemorytype.CU_MEMORYTYPE_HOST)
@@ -32,7 +25,7 @@ class CudaGraph:
         self.stream, self.context = stream, primary_context(device_index)
         self.executable: Any = None
         self.node_stores: list[Callable[[], Any]] = []
-        """Each writes a node's current settings to the graph. Updates reach only its instance."""
+        """Each writes a copy's current settings to the graph. Updates reach only its instance."""
         enter_context(device_index)
         # In this mode no other thread, and no allocation of ours, is refused anything.
         check(driver.cuStreamBeginCapture(stream, _RELAXED), "starting to capture a graph")
@@ -44,7 +37,8 @@ class CudaGraph:
         self._instantiate()
 
     def rebuild(self) -> None:
-        """Makes a new instance of the nodes as they are. The old one's launches still run."""
+        """Makes a new instance, with the copies as they are and the kernels as they were recorded.
+        The old one's launches still run."""
         for store in self.node_stores:
             check(store(), "updating a node of a graph")
         self._instantiate()
@@ -103,34 +97,6 @@ def _is_gpu_memory(address: Any) -> bool:
     return not failed and int(kind) != _HOST
 
 
-class KernelNode:
-    """Records a launch whose arguments at `positions` are given later."""
-
-    def __init__(
-        self,
-        graph: CudaGraph,
-        kernel: CudaKernel,
-        blocks: int,
-        arguments: Sequence[int],
-        positions: Sequence[int],
-    ) -> None:
-        kernel.launch(blocks, graph.stream, arguments)
-        self._graph, self._node, self._positions = graph, graph.last_node(), positions
-        self._parameters = Parameters(arguments, kernel.encoders)
-        self._settings = check(driver.cuGraphKernelNodeGetParams(self._node), "reading a node")
-        self._settings.kernelParams = self._parameters.address
-        if positions:
-            store = partial(driver.cuGraphKernelNodeSetParams, self._node, self._settings)
-            graph.node_stores.append(store)
-
-    def point_at(self, addresses: Sequence[int]) -> None:
-        """Affects later launches of the graph, and none that is already queued."""
-        self._parameters.replace(self._positions, addresses)
-        executable = self._graph.executable
-        result = driver.cuGraphExecKernelNodeSetParams(executable, self._node, self._settings)
-        check(result, "updating a kernel of a graph")
-
-
 class CopyNode:
     """Records a copy of which one end, the source if `inward`, is given later."""
 
@@ -144,9 +110,9 @@ class CopyNode:
         store = partial(driver.cuGraphMemcpyNodeSetParams, self._node, self._settings)
         graph.node_stores.append(store)
 
-    def point_at(self, addresses: Sequence[int]) -> None:
+    def point_at(self, address: int) -> None:
         graph, node, settings = self._graph, self._node, self._settings
-        setattr(settings, self._end, addresses[0])
+        setattr(settings, self._end, address)
         result = driver.cuGraphExecMemcpyNodeSetParams(
             graph.executable, node, settings, graph.context
         )

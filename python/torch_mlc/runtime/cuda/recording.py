@@ -15,20 +15,23 @@ import torch
 
 from torch_mlc.capture_rules import note_need_of_host, reasons_not_captured
 from torch_mlc.plan import Launch, LibraryCall
+from torch_mlc.runtime.addresses import ARENA
 from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
-from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph, KernelNode
-from torch_mlc.runtime.launchers import GpuLauncher
-from torch_mlc.runtime.program import ARENA, Arena, BoundStep, Maker, Program, Slots
+from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph
+from torch_mlc.runtime.dispatch.gpu import GpuKernel, KernelNodes, Node
+from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
 
 # Copying this much takes about as long as starting a kernel.
 _MAX_COPIED_BYTES = 1 << 20
 
+_address = torch.Tensor.data_ptr
+
 
 @dataclass
-class _MovingNode:
-    node: KernelNode | CopyNode
-    slots: list[int]
-    addresses: list[int] = field(default_factory=list)
+class _MovingCopy:
+    node: CopyNode
+    slot: int
+    address: int = 0
 
 
 @dataclass
@@ -36,7 +39,10 @@ class _Segment:
     """Runs in the order of its fields."""
 
     makers: list[Maker] = field(default_factory=list)
-    nodes: list[_MovingNode] = field(default_factory=list)
+    copies: list[_MovingCopy] = field(default_factory=list)
+    roots: dict[int, int] = field(default_factory=dict)
+    """The moving slots that kernels touch, each with its number among them."""
+    kernels: KernelNodes | None = None
     graph: CudaGraph | None = None
     pool: MemoryPool | None = None
     """The memory of the library calls in the graph, if it has any."""
@@ -59,11 +65,13 @@ class Recording:
             for maker in segment.makers:
                 slots[maker.slot] = maker.make(slots)
             if graph := segment.graph:
-                for moving in segment.nodes:
-                    addresses = [slots[slot].data_ptr() for slot in moving.slots]
-                    if addresses != moving.addresses:
-                        moving.node.point_at(addresses)
-                        moving.addresses = addresses
+                for copy in segment.copies:
+                    if (address := slots[copy.slot].data_ptr()) != copy.address:
+                        copy.node.point_at(address)
+                        copy.address = address
+                if segment.kernels:
+                    tensors = map(slots.__getitem__, segment.roots)
+                    segment.kernels.point_at(graph.executable, map(_address, tensors))
                 graph.launch(stream)
                 if segment.pool:
                     segment.pool.note_use(stream)
@@ -116,6 +124,7 @@ class _Builder:
         self.copied: set[int] = set()
         # The open graph's library calls, each with the number of nodes up to its end.
         self.calls: list[tuple[int, LibraryCall]] = []
+        self.moving_kernels: list[Node] = []
 
     def build(self) -> Recording:
         refused = reasons_not_captured(self.program.plan)
@@ -149,6 +158,9 @@ class _Builder:
             raise _NeedsHost(next((c for end, c in self.calls if node < end), self.calls[-1][1]))
         self.calls.clear()
         self.capture.close()
+        if self.moving_kernels:
+            self.segments[-1].kernels = KernelNodes(self.moving_kernels)
+            self.moving_kernels.clear()
 
     def _make(self, maker: Maker) -> None:
         if maker.source is None or maker.source in self.moving:
@@ -169,16 +181,22 @@ class _Builder:
                 self.kept[slot] = self.slots[slot]
 
     def _launch(self, step: Launch) -> None:
-        launcher, sizes = self.program.loaded[step.kernel.name], self.program.sizes
-        assert isinstance(launcher, GpuLauncher)
-        blocks, buffers = step.kernel.blocks.evaluate(sizes), [*step.operands, *dict(step.outputs)]
-        if not blocks:
+        kernel = self.program.launchers[step.kernel.name]
+        buffers = [*step.operands, *dict(step.outputs)]
+        assert isinstance(kernel, GpuKernel)
+        if not kernel.blocks:
             return
-        positions = [i for i, slot in enumerate(buffers) if slot in self.moving]
-        addresses = [0 if slot in self.moving else self.slots[slot].data_ptr() for slot in buffers]
-        node = KernelNode(self._graph(), launcher.kernel, blocks, [*addresses, *sizes], positions)
-        if positions:
-            self.segments[-1].nodes.append(_MovingNode(node, [buffers[i] for i in positions]))
+        graph, roots = self._graph(), self.segments[-1].roots
+        arguments = [
+            (roots.setdefault(slot, len(roots) + 1), 0)
+            if slot in self.moving
+            else (0, self.slots[slot].data_ptr())
+            for slot in buffers
+        ]
+        kernel.launch([address for _, address in arguments], graph.stream)
+        if not self.moving.isdisjoint(buffers):
+            arguments += [(0, size) for size in self.program.sizes]
+            self.moving_kernels.append(Node(graph.last_node(), kernel, arguments))
             if self.program.plan.written:
                 self.copied.clear()
 
@@ -220,7 +238,7 @@ class _Builder:
         ends = [self.slots[slot], layout.empty(self.program.device)]
         destination, source = (end.data_ptr() for end in (ends if inward else ends[::-1]))
         node = CopyNode(self._graph(), destination, source, layout.bytes, inward=inward)
-        self.segments[-1].nodes.append(_MovingNode(node, [slot]))
+        self.segments[-1].copies.append(_MovingCopy(node, slot))
 
     def _call_outside(self, bound: BoundStep) -> None:
         self._close_graph()

@@ -6,9 +6,9 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -35,23 +35,34 @@ _all_recordings: "weakref.WeakSet[_Recordings]" = weakref.WeakSet()
 _captured_by_user: set[Program] = set()
 
 
-def _captured_calls(plan: Plan) -> int:
-    calls = sum(isinstance(step, LibraryCall) for step in plan.steps)
-    return calls - len(reasons_not_captured(plan))
+class ReplayRules(NamedTuple):
+    pays: bool
+    has_calls: bool
+    """Whether any library call is part of a graph."""
+    settings: list[Callable[[], Hashable]]
+
+    @staticmethod
+    def of(plan: Plan) -> "ReplayRules":
+        calls, launches = (
+            sum(type(s) is kind for s in plan.steps) for kind in (LibraryCall, Launch)
+        )
+        has_calls = calls > len(reasons_not_captured(plan))
+        pays = plan.may_replay and (launches > 2 or has_calls) and has_pools()
+        return ReplayRules(pays, has_calls, setting_readers(plan) if has_calls else [])
 
 
 class Replayer:
-    """Runs a program on a GPU: step by step at first, and from graphs once its calls repeat."""
+    """Runs a program on a GPU: by launching at first, and from graphs once its calls repeat."""
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._streams = program, dict[int, _Recordings]()
-        launches = sum(isinstance(step, Launch) for step in program.plan.steps)
+    def __init__(self, program: Program, rules: ReplayRules) -> None:
+        self._program, self._rules, self._streams = program, rules, dict[int, _Recordings]()
         self._index, self._thread = program.device.index, threading.local()
-        self.pays = (
-            program.plan.may_replay
-            and (launches > 2 or _captured_calls(program.plan) > 0)
-            and has_pools()
-        )
+
+    def launch(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """As `replay`, for a program that graphs would not help."""
+        if current_device() != self._index or (current_stream(self._index) and is_capturing()):
+            return None
+        return self._program.run_if_aligned(arguments)
 
     def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
         """The results if the call is like a recorded one, and otherwise None. It checks all that
@@ -78,12 +89,14 @@ class Replayer:
         program, stream = self._program, current_stream(self._index)
         if stream and is_capturing():
             _captured_by_user.add(program)
-        elif self.pays and stream != _PER_THREAD_STREAM:
+        elif self._rules.pays and stream != _PER_THREAD_STREAM:
             enter_context(self._index)
             self._thread.device = self._index
             recordings = self._streams.get(stream)
             if recordings is None and len(self._streams) < _MAX_STREAMS:
-                recordings = self._streams.setdefault(stream, _Recordings(program, stream))
+                recordings = self._streams.setdefault(
+                    stream, _Recordings(program, self._rules, stream)
+                )
             # Recordings on one stream share memory, so their replays must not interleave.
             if recordings is not None and recordings.lock.acquire(False):
                 try:
@@ -102,7 +115,7 @@ class _Recordings:
     another recording when it moves.
     """
 
-    def __init__(self, program: Program, stream: int) -> None:
+    def __init__(self, program: Program, rules: ReplayRules, stream: int) -> None:
         self.program, self.stream, self.lock = program, stream, threading.Lock()
         self.held_bytes = 0
         self._is_tensor = [spec is not None for spec in program.plan.arguments]
@@ -111,9 +124,8 @@ class _Recordings:
         # A fixed argument must outlive the whole replay, and these are to be freed during it.
         for slot in program.plan.released:
             self._is_fixed[slot], self.is_moving[slot] = False, self._is_tensor[slot]
-        self._has_calls = _captured_calls(program.plan) > 0
-        self._settings = setting_readers(program.plan) if self._has_calls else []
-        self._reserved_at_first = torch.cuda.memory_reserved(program.device)
+        self._has_calls, self._settings = rules.has_calls, rules.settings
+        self._reserved_at_first = rules.has_calls and torch.cuda.memory_reserved(program.device)
         self.known: dict[Hashable, Recording | None] = {}
         self._seen: dict[Hashable, None] = {}
         self._addresses: dict[int, int] = {}
@@ -191,7 +203,7 @@ class _Recordings:
     def _reserve_memory(self) -> bool:
         device = self.program.device
         held = sum(other.held_bytes for other in _all_recordings if other.program.device == device)
-        wanted = 0 if self._pool else self.program.plan.arena_bytes
+        wanted = 0 if self._pool else self.program.arena_bytes
         if held + wanted > _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory:
             return False
         if self._pool is None:

@@ -1,0 +1,1 @@
+"""Launches many kernels in one native call, from a list of commands."""
