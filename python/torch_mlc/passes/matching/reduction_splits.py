@@ -131,11 +131,16 @@ class Reduction:
 
         whole = self._summary(self.anchor, drafts)
         itemsize = max(pattern.itemsize for pattern in whole.patterns)
+        narrowest = min(pattern.itemsize for pattern in whole.patterns)
         is_apart = self._inner != self._reduced and self._inner
         is_short = is_apart and product(d.size for d in self._inner).hint * itemsize < 4 * LINE
         # With a kept axis amid the reduced ones, a norm cannot share the kernel anyway.
         gain = _FUSED_GAIN if whole.is_gemv or (is_reread and not is_short) else TIE
-        best, least = None, cycles(whole) / gain
+        unsplit = best_choice(whole, target)
+        # The model is kind to blocks that share lines, so a tie goes to parts that read whole ones.
+        if gain == TIE and self._is_column_major and unsplit.schedule.tile[0] * narrowest < LINE:
+            gain = 1
+        best, least = None, unsplit.cycles / gain
         moved = sum(p.elements * p.itemsize for p in whole.patterns if p.streams and p.is_load)
         if least < 2 * target.costs.launch_cycles + moved / 2 / target.costs.memory_bytes:
             return None
