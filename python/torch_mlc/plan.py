@@ -180,7 +180,7 @@ class Plan:
     released: tuple[int, ...] = ()
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
     may_replay: bool = True
-    """Whether a GPU may record the steps as CUDA graphs."""
+    """Whether a GPU may record the whole plan, and so keep its intermediates between calls."""
     wants_fixed: tuple[int, ...] = ()
     """The symbolic sizes for which a plan for each value would be far faster."""
 

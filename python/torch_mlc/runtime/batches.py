@@ -17,23 +17,27 @@ from torch_mlc.runtime.dispatch.commands import command
 _MAX_ALLOCATIONS = 32
 
 
-@dataclass
-class Batch:
-    kernels: list[str] = field(default_factory=list)
+@dataclass(kw_only=True)
+class _Stage:
+    bytes_before: int
+    """In use beyond what a run starts with. Symbolic sizes are taken to be their hints."""
+    added_bytes: int = 0
     allocated: list[int] = field(default_factory=list)
     roots: dict[int, int] = field(default_factory=dict)
-    """The number that the commands have for each."""
-    words: list[int] = field(default_factory=list)
-    """Of the commands, as positions in `Outline.values`."""
+    """Each has a number, from 1 on."""
     dead: list[int] = field(default_factory=list)
 
 
 @dataclass
-class Call:
+class Batch(_Stage):
+    kernels: list[str] = field(default_factory=list)
+    words: list[int] = field(default_factory=list)
+    """Of the commands, as positions in `Outline.values`."""
+
+
+@dataclass
+class Call(_Stage):
     step: LibraryCall
-    views: list[int]
-    """The operands whose tensors are made for it."""
-    dead: list[int] = field(default_factory=list)
 
 
 class Outline:
@@ -42,56 +46,45 @@ class Outline:
         self.values: dict[Expr | str, int] = {}
         """Each distinct word of a command. A kernel's name stands for its description."""
         self.stages: list[Batch | Call] = []
-        self._made = {slot for slot, address in addresses.of.items() if address.root == slot}
         steps = [step for step in plan.steps if isinstance(step, Launch | LibraryCall)]
-        last_uses: dict[int, Batch | Call] = {}
-        before, peak = self._bytes_in_use(steps)
-        in_use = 0
-        for step, at_start in zip(steps, before, strict=False):
+        before, self.peak_bytes = self._bytes_in_use(steps)
+        for step, in_use in zip(steps, before, strict=False):
+            allocated = self._allocated(step)
+            added = self._bytes(allocated)
             if isinstance(step, LibraryCall):
-                self.stages.append(Call(step, self._views(step.operands)))
-                self._made.update(dict(step.outputs))
-            else:
-                batch = self.stages[-1] if self.stages else None
-                added = self._bytes(self._allocated(step))
-                # Freeing late must not raise the plan's peak.
-                is_full = added and in_use + added > peak
-                if (
-                    not isinstance(batch, Batch)
-                    or is_full
-                    or len(batch.allocated) >= _MAX_ALLOCATIONS
-                ):
-                    self.stages.append(batch := Batch())
-                    in_use = at_start
-                in_use += added
-                self._add(batch, step)
-            touched = {*self._slots(step), *self._roots(self._slots(step))}
-            last_uses.update(dict.fromkeys(touched & self._made, self.stages[-1]))
-        self.result_views = self._views(plan.results)
-        for slot in last_uses.keys() - {*plan.results, *self._kept()}:
-            last_uses[slot].dead.append(slot)
+                self.stages.append(Call(step, bytes_before=in_use))
+            elif not self._has_room(added):
+                self.stages.append(Batch(bytes_before=in_use))
+            stage = self.stages[-1]
+            stage.allocated += allocated
+            stage.added_bytes += added
+            for root in self._roots(self._slots(step)):
+                stage.roots.setdefault(root, len(stage.roots) + 1)
+            if isinstance(stage, Batch) and isinstance(step, Launch):
+                self._add(stage, step)
+        last_uses = {root: stage for stage in self.stages for root in stage.roots}
+        for root in sorted(last_uses.keys() - self._kept()):
+            last_uses[root].dead.append(root)
+
+    def _has_room(self, added: int) -> bool:
+        """Whether the last batch can go on. Freeing late must not raise the plan's peak."""
+        if not self.stages or not isinstance(batch := self.stages[-1], Batch):
+            return False
+        fits = batch.bytes_before + batch.added_bytes + added <= self.peak_bytes
+        return fits and (not added or len(batch.allocated) < _MAX_ALLOCATIONS)
 
     def _add(self, batch: Batch, step: Launch) -> None:
-        arguments = [
-            (batch.roots.setdefault(root, len(batch.roots) + 1), offset)
-            for root, offset in map(self._addresses.of.__getitem__, self._slots(step))
-        ]
+        addresses = map(self._addresses.of.__getitem__, self._slots(step))
+        arguments = [(batch.roots[root], offset) for root, offset in addresses]
         arguments += [(0, symbol(number)) for number in range(self._plan.size_count)]
         name: Expr | str = step.kernel.name
         for word in command(name, arguments):
             value = as_expr(word) if isinstance(word, int) else word
             batch.words.append(self.values.setdefault(value, len(self.values)))
         batch.kernels.append(step.kernel.name)
-        batch.allocated += self._allocated(step)
-
-    def _views(self, slots: Iterable[int]) -> list[int]:
-        missing = [slot for slot in dict.fromkeys(slots) if slot not in self._made]
-        self._made.update(missing)
-        return missing
 
     def _bytes_in_use(self, steps: Sequence[Launch | LibraryCall]) -> tuple[list[int], int]:
-        """Before each step and at the peak, were each tensor freed right after its last use.
-        They count from the start of a run, and take symbolic sizes to be their hints."""
+        """Before each step and at the peak, were each tensor freed right after its last use."""
         owned = {*self._plan.released, *(slot for step in steps for slot in self._allocated(step))}
         last_uses = {
             root: number

@@ -79,6 +79,11 @@ def flatten(result: Any) -> list[Any]:
     return [result]
 
 
+def has_out_variant(call: LibraryCall) -> bool:
+    is_known = call.function in OUT_VARIANTS or call.function == CONVOLUTION
+    return is_known and call.outputs[0][1] is not None
+
+
 def _out_variant(name: str) -> Function:
     if name == CONVOLUTION:
         return convolve_into

@@ -65,7 +65,7 @@ class Program:
     """Safe to run from several threads: a run's values live in its own list of slots."""
 
     def __init__(self, loaded: LoadedPlan, sizes: Sequence[int]) -> None:
-        self._loaded, self.sizes = loaded, sizes
+        self.loaded, self.sizes = loaded, sizes
         self.plan, self.device, self.places = loaded.plan, loaded.device, loaded.places
         self.launchers, self.layouts = loaded.launchers(sizes), loaded.layouts(sizes)
         self._symbols, self.arena_bytes = loaded.addresses.lay_out(sizes)
@@ -81,7 +81,7 @@ class Program:
         memory = torch.empty(self.arena_bytes, dtype=torch.uint8, device=self.device)
         if memory.is_cpu:
             in_huge_pages(memory)
-        return {dtype: memory.view(dtype) for dtype in self._loaded.arena_dtypes} | {
+        return {dtype: memory.view(dtype) for dtype in self.loaded.arena_dtypes} | {
             torch.uint8: memory
         }
 
@@ -90,12 +90,12 @@ class Program:
         # The profiler is told of each CPU kernel from Python.
         if not self._is_native or (self._is_on_cpu and is_profiling()):
             return self.run_steps(arguments, arena=arena)
-        slots = self._start(arguments, arena)
+        slots = self.start(arguments, arena)
         for perform, dead in self._stages:
             perform(slots)
             for slot in dead:
                 slots[slot] = None
-        return self._finish(arguments, slots)
+        return self.finish(arguments, slots)
 
     def run_steps(
         self,
@@ -105,7 +105,7 @@ class Program:
         on_start: Callable[[], None] | None = None,
     ) -> list[Any]:
         """Launches one kernel at a time and makes every tensor, for `observe` to see."""
-        steps, slots = self.steps, self._start(arguments, arena)
+        steps, slots = self.steps, self.start(arguments, arena)
         if on_start:
             on_start()
         for bound in steps:
@@ -114,22 +114,29 @@ class Program:
                 observe(bound.step, slots)
             for slot in bound.dead:
                 slots[slot] = None
-        return self._finish(arguments, slots)
+        return self._results(arguments, slots)
 
     def run_if_aligned(self, arguments: Sequence[Any]) -> list[Any] | None:
-        addresses = map(_address, map(arguments.__getitem__, self._loaded.fully_aligned))
-        return None if math.gcd(*addresses) % FULL_ALIGNMENT else self.run(arguments)
+        return self.run(arguments) if self.is_aligned(arguments) else None
 
-    def _start(self, arguments: Sequence[Any], arena: Arena | None) -> Slots:
+    def is_aligned(self, arguments: Sequence[Any]) -> bool:
+        addresses = map(_address, map(arguments.__getitem__, self.loaded.fully_aligned))
+        return not math.gcd(*addresses) % FULL_ALIGNMENT
+
+    def start(self, arguments: Sequence[Any], arena: Arena | None = None) -> Slots:
         slots = [*arguments, *self.spare_slots]
         for slot in self.plan.released:
             arguments[slot] = None  # type: ignore[index]
-        if self._loaded.arena_dtypes:
+        if self.loaded.arena_dtypes:
             slots[ARENA] = arena or self.new_arena()
         self._conform(slots)
         return slots
 
-    def _finish(self, arguments: Sequence[Any], slots: Slots) -> list[Any]:
+    def finish(self, arguments: Sequence[Any], slots: Slots) -> list[Any]:
+        _make(self._result_views, slots)
+        return self._results(arguments, slots)
+
+    def _results(self, arguments: Sequence[Any], slots: Slots) -> list[Any]:
         for slot in self.plan.written:
             given, used = arguments[slot], slots[slot]
             if used is not given and used.data_ptr() != given.data_ptr():
@@ -137,26 +144,29 @@ class Program:
         return [*map(slots.__getitem__, self.plan.results)]
 
     @cached_property
-    def _stages(self) -> list[_Stage]:
-        outline = self._loaded.outline
-        kernels: dict[str, Any] = self.launchers
-        values = [
-            kernels[value].address if isinstance(value, str) else value.evaluate(self._symbols)
-            for value in outline.values
-        ]
-        stages: list[_Stage] = [
-            (self._call(each) if isinstance(each, Call) else self._batch(each, values), each.dead)
-            for each in outline.stages
-        ]
-        if views := [*map(self._view_of_root, outline.result_views)]:
-            stages.append((partial(_make, views), ()))
-        return stages
+    def _result_views(self) -> list[Maker]:
+        return self._views(self.plan.results)
 
-    def _batch(self, batch: Batch, values: Sequence[int]) -> Callable[[Slots], None]:
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        return [
+            (self.call(s) if isinstance(s, Call) else self.batch(s, s.allocated), s.dead)
+            for s in self.loaded.outline.stages
+        ]
+
+    @cached_property
+    def _values(self) -> list[int]:
+        kernels: dict[str, Any] = self.launchers
+        return [
+            kernels[value].address if isinstance(value, str) else value.evaluate(self._symbols)
+            for value in self.loaded.outline.values
+        ]
+
+    def batch(self, batch: Batch, allocated: Sequence[int]) -> Callable[[Slots], None]:
         kernels: list[Any] = [*map(self.launchers.__getitem__, batch.kernels)]
-        commands, run = Commands(map(values.__getitem__, batch.words), kernels), kernels[0].run
-        allocators = [(slot, self._allocator(slot)) for slot in batch.allocated]
-        roots, pack = [*batch.roots], roots_packer(len(batch.roots))
+        commands = Commands(map(self._values.__getitem__, batch.words), kernels)
+        allocators = [(slot, self.allocator(slot)) for slot in allocated]
+        run, roots, pack = kernels[0].run, [*batch.roots], roots_packer(len(batch.roots))
         in_arena = roots.index(ARENA) if ARENA in roots else None
 
         def perform(slots: Slots) -> None:
@@ -169,10 +179,23 @@ class Program:
 
         return perform
 
-    def _call(self, call: Call) -> Callable[[Slots], None]:
-        bound = self._library_call(call.step)
-        bound.makers[:0] = map(self._view_of_root, call.views)
-        return bound.run
+    def call(self, call: Call, *, out: bool = False) -> Callable[[Slots], None]:
+        """With `out`, it writes the tensor that its result's slot already has."""
+        bound = self._library_call(call.step, out=out)
+        bound.makers[:0] = self._views(call.step.operands)
+        addresses = self.loaded.addresses.of
+        views = [maker.slot for maker in bound.makers if addresses[maker.slot].root != maker.slot]
+
+        def perform(slots: Slots) -> None:
+            bound.run(slots)
+            for slot in views:
+                slots[slot] = None
+
+        return perform
+
+    def _views(self, slots: Sequence[int]) -> list[Maker]:
+        addresses = self.loaded.addresses.of
+        return [self._view_of_root(s) for s in dict.fromkeys(slots) if addresses[s].root != s]
 
     @cached_property
     def steps(self) -> list[BoundStep]:
@@ -190,12 +213,12 @@ class Program:
         """The maker of a buffer that a step writes."""
         if (place := self.places.get(slot)) and place.over is not None:
             return self._view(slot, place.over, 0)
-        if self._loaded.addresses.of[slot].root == ARENA:
+        if self.loaded.addresses.of[slot].root == ARENA:
             return self._view_of_root(slot)
-        allocate = self._allocator(slot)
+        allocate = self.allocator(slot)
         return Maker(slot, lambda _: allocate(), None)
 
-    def _allocator(self, slot: int) -> Callable[[], torch.Tensor]:
+    def allocator(self, slot: int) -> Callable[[], torch.Tensor]:
         out = self.layouts[slot]
         # These allocate on the current device, in a third of the time that `torch.empty` takes.
         empty = empty_strided_cpu if self._is_on_cpu else empty_strided_cuda
@@ -205,7 +228,7 @@ class Program:
         return allocate
 
     def _view_of_root(self, slot: int) -> Maker:
-        (root, offset), out = self._loaded.addresses.of[slot], self.layouts[slot]
+        (root, offset), out = self.loaded.addresses.of[slot], self.layouts[slot]
         shape, strides, dtype = out.shape, out.strides, out.dtype
         start = offset.evaluate(self._symbols) // dtype.itemsize
         if root != ARENA:
@@ -242,16 +265,17 @@ class Program:
 
         return BoundStep(step, [*map(self.maker, outputs)], perform)
 
-    def _library_call(self, step: LibraryCall) -> BoundStep:
+    def _library_call(self, step: LibraryCall, *, out: bool = False) -> BoundStep:
         targets, operands = [slot for slot, _ in step.outputs], step.operands
         sized = with_sizes_given(step, self.sizes) if self.sizes else step
-        if targets and self._loaded.addresses.of[targets[0]].root == ARENA:
+        in_arena = bool(targets) and self.loaded.addresses.of[targets[0]].root == ARENA
+        if in_arena or out:
             write, given = bind_library_call(sized, self.device, out=True), (*operands, targets[0])
 
-            def write_in_arena(slots: Slots) -> None:
+            def fill(slots: Slots) -> None:
                 write(*[slots[slot] for slot in given])
 
-            return BoundStep(step, [self.maker(targets[0])], write_in_arena)
+            return BoundStep(step, [self.maker(targets[0])] if in_arena else [], fill)
         call, what = bind_library_call(sized, self.device), f"the result of {step.function}"
         checked = [(slot, self.layouts[slot].conform) for slot, spec in step.outputs if spec]
 

@@ -6,7 +6,7 @@ from torch import fx
 
 from torch_mlc.plan import Place, Plan
 
-# With more, kernels take longer than their launches, and CUDA graphs have little to offer.
+# A pass with more is recorded in segments, whose graphs hold none of its memory.
 _MAX_ARENA = 64 << 20
 
 

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_mlc.capture_rules import reasons_not_captured
-from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
+from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Place, Plan
+from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.runtime.cuda.capture import CAPTURING, MemoryPool, has_pools, recorder_for
 from torch_mlc.runtime.cuda.driver import enter_context
 from torch_mlc.runtime.cuda.library_settings import setting_readers
 from torch_mlc.runtime.cuda.recording import Recording, record
+from torch_mlc.runtime.cuda.segment_graphs import SegmentGraphs
 from torch_mlc.runtime.program import Arena, Program
 from torch_mlc.torch_private.cuda import current_device, current_stream, is_capturing
 
@@ -26,6 +28,8 @@ _MAX_RECORDINGS = 128
 _MAX_STREAMS = 8
 _SHARE_OF_MEMORY = 1 / 8
 _WORTH_RELEASING = 16 << 20
+# Of a slow host, and of a fast GPU.
+_LAUNCH_SECONDS, _CALL_SECONDS, _BYTES_PER_SECOND = 10e-6, 100e-6, 4e12
 _PER_THREAD_STREAM = 2  # One handle, but another stream in each thread.
 
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
@@ -37,6 +41,8 @@ _captured_by_user: set[Program] = set()
 
 class ReplayRules(NamedTuple):
     pays: bool
+    """Whether to record the whole plan, with its arena."""
+    pays_in_segments: bool
     has_calls: bool
     """Whether any library call is part of a graph."""
     settings: list[Callable[[], Hashable]]
@@ -48,7 +54,26 @@ class ReplayRules(NamedTuple):
         )
         has_calls = calls > len(reasons_not_captured(plan))
         pays = plan.may_replay and (launches > 2 or has_calls) and has_pools()
-        return ReplayRules(pays, has_calls, setting_readers(plan) if has_calls else [])
+        in_segments = (
+            not plan.may_replay and has_pools() and not any(map(_is_in_arena, plan.places))
+        )
+        settings = setting_readers(plan) if has_calls else []
+        return ReplayRules(pays, in_segments and _is_host_bound(plan), has_calls, settings)
+
+
+def _is_in_arena(place: Place) -> bool:
+    return place.offset is not None or place.region is not None
+
+
+def _is_host_bound(plan: Plan) -> bool:
+    """Whether launching might take half as long as moving the plan's bytes does."""
+    specs, host, moved = Addresses(plan).specs, 0.0, 0
+    for step in plan.steps:
+        if isinstance(step, Launch | LibraryCall):
+            host += _LAUNCH_SECONDS if isinstance(step, Launch) else _CALL_SECONDS
+            slots = (*step.operands, *dict(step.outputs))
+            moved += sum(spec.bytes.hint for slot in slots if (spec := specs[slot]))
+    return 2 * host > moved / _BYTES_PER_SECOND
 
 
 class Replayer:
@@ -57,12 +82,24 @@ class Replayer:
     def __init__(self, program: Program, rules: ReplayRules) -> None:
         self._program, self._rules, self._streams = program, rules, dict[int, _Recordings]()
         self._index, self._thread = program.device.index, threading.local()
+        self._segments = SegmentGraphs(program, rules.settings) if rules.pays_in_segments else None
 
     def launch(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """As `replay`, for a program that graphs would not help."""
-        if current_device() != self._index or (current_stream(self._index) and is_capturing()):
+        """As `replay`, for a program that is not recorded whole."""
+        stream, program = current_stream(self._index), self._program
+        if current_device() != self._index or (stream and is_capturing()):
             return None
-        return self._program.run_if_aligned(arguments)
+        return self._launch(arguments, stream) if program.is_aligned(arguments) else None
+
+    def _launch(self, arguments: Sequence[Any], stream: int) -> list[Any]:
+        segments = self._segments
+        if not segments or stream == _PER_THREAD_STREAM or not segments.lock.acquire(False):
+            return self._program.run(arguments)
+        try:
+            enter_context(self._index)
+            return segments.run(arguments, stream)
+        finally:
+            segments.lock.release()
 
     def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
         """The results if the call is like a recorded one, and otherwise None. It checks all that
@@ -89,7 +126,8 @@ class Replayer:
         program, stream = self._program, current_stream(self._index)
         if stream and is_capturing():
             _captured_by_user.add(program)
-        elif self._rules.pays and stream != _PER_THREAD_STREAM:
+            return program.run(arguments)
+        if self._rules.pays and stream != _PER_THREAD_STREAM:
             enter_context(self._index)
             self._thread.device = self._index
             recordings = self._streams.get(stream)
@@ -105,7 +143,7 @@ class Replayer:
                     return program.run(arguments, arena=recordings.arena)
                 finally:
                     recordings.lock.release()
-        return program.run(arguments)
+        return self._launch(arguments, stream)
 
 
 class _Recordings:
