@@ -27,7 +27,7 @@ Buffer: TypeAlias = ir.MemRefType
 def _matmul_errors(
     op: CheckedOp, lhs: Sequence[int], rhs: Sequence[int], count: int = 1
 ) -> Iterator[str]:
-    total = op.accumulator.type
+    total, rhs = op.accumulator.type, rhs[:: -1 if "transposed" in op.attributes else 1]
     if total != op.sum.type or str(total.element_type) != "f32":
         yield "expects its accumulator and its result to be one type of f32"
     if len(lhs) != 2 or len(rhs) != 2 or lhs[1] != rhs[1]:
@@ -74,7 +74,9 @@ def _fill_errors(op: CheckedOp, source: ir.Value, rows: int) -> Iterator[str]:
 # Not pure: a kernel is built around its dot, even if the epilogue turns out to ignore the sum.
 class DotOp(CheckedOp, name="dot"):
     """`sum[i, j] = accumulator[i, j] + lhs[i, k] * rhs[j, k]` over all `k`. The rows of several
-    `rhs` follow each other, so that their matmuls lie side by side."""
+    `rhs` follow each other, so that their matmuls lie side by side. With the unit attribute
+    `transposed`, it takes `rhs[k, j]`. With `stage = 1`, the pipeliner may put it off until the
+    next step of its loop has begun."""
 
     lhs: Operand[Tile]
     rhs: Sequence[Operand[Tile]]
@@ -292,7 +294,7 @@ class StagedDotOp(CheckedOp, name="staged_dot"):
 
 class HeldDotOp(CheckedOp, name="held_dot"):
     """Like `mlc.staged_dot`, with a left operand that is in registers, as a matmul leaves it.
-    With `wgmma` it returns at once."""
+    With `wgmma` it returns at once. With `transposed`, it reads a stage as `k x rows`."""
 
     lhs: Operand[Tile]
     rhs: Operand[Buffer]

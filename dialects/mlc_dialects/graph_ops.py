@@ -62,6 +62,15 @@ def _matmul_errors(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
         yield "expects operands of f16, bf16 or f32, and a result of f32"
 
 
+def _key_loop_errors(op: CheckedOp) -> Iterator[str]:
+    weights, values, *span = (operand.type for operand in op.operands)
+    yield from _matmul_errors(weights, values, op.results[0].type)
+    if [(end.rank, str(end.element_type)) for end in span] not in ([], [(2, "i32")] * 2):
+        yield "expects a span of two matrices of i32, or none"
+    if op.visible.value.n_dims != 3:
+        yield "expects 'visible' to have 3 dimensions"
+
+
 def _are_integers(items: ir.Attribute, count: int, least: int) -> bool:
     if not isinstance(items, ir.ArrayAttr) or len(items) != count:
         return False
@@ -310,8 +319,8 @@ class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
 
 
 class ScoresOp(CheckedOp, name="scores", traits=[Pure]):
-    """Like `mlc.matmul`, but never stored: its one user is an `mlc.attention`, or a pointwise
-    `linalg.generic` whose one user is that."""
+    """Like `mlc.matmul`, but never stored: each user is an `mlc.attention` or an
+    `mlc.chained_matmul`, or a pointwise `linalg.generic` that only those use."""
 
     queries: Operand[Tensor]
     keys: Operand[Tensor]
@@ -331,7 +340,10 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
     above -inf gives NaN, or zeros with the unit attribute `safe`.
 
     The optional `span` is two tensors of i32, `first` and `stop`, with an element for each batch
-    and each 128 rows. They promise that other keys have no weight in those rows."""
+    and each 128 rows. They promise that other keys have no weight in those rows.
+
+    The optional `statistics` are two tensors of one column: each row's greatest scaled logit, and
+    its sum of weights relative to that. A backward pass computes the weights again from them."""
 
     logits: Operand[Tensor]
     values: Operand[Tensor]
@@ -340,18 +352,39 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
     visible: ir.AffineMapAttr
     output: Result[Tensor]
     lse: Result[Tensor]
+    statistics: Sequence[Result[Tensor]]
 
     def errors(self) -> Iterator[str]:
-        logits, values, *span = (operand.type for operand in self.operands)
-        yield from _matmul_errors(logits, values, self.output.type)
-        if self.lse.type != self.output.type or str(logits.element_type) != "f32":
+        logits, (output, lse, *statistics) = self.operands[0].type, (r.type for r in self.results)
+        if lse != output or str(logits.element_type) != "f32":
             yield "expects logits of f32, and two results of one type"
-        if [(end.rank, str(end.element_type)) for end in span] not in ([], [(2, "i32")] * 2):
-            yield "expects a span of two matrices of i32, or none"
-        if self.visible.value.n_dims != 3:
-            yield "expects 'visible' to have 3 dimensions"
+        yield from _key_loop_errors(self)
+        by_row = [*output.shape[:2], 1], output.element_type
+        if [(each.shape, each.element_type) for each in statistics] not in ([], [by_row] * 2):
+            yield "expects two statistics of f32 for each row, or none"
         if not 0 < self.scale.value < float("inf"):
             yield "expects a finite scale above zero"
+
+    def _segment_errors(self) -> Iterator[str]:
+        """Only the last operand varies, and `errors` uses no accessor."""
+        yield from ()
+
+
+class ChainedMatmulOp(CheckedOp, name="chained_matmul", traits=[Pure]):
+    """Like `mlc.matmul`, of `weights` that are a pointwise function of one or two `mlc.scores`.
+    They are rounded to the type of `values`. `visible` and `span` leave keys out, as they do in
+    `mlc.attention`."""
+
+    weights: Operand[Tensor]
+    values: Operand[Tensor]
+    span: Sequence[Operand[Tensor]]
+    visible: ir.AffineMapAttr
+    output: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        yield from _key_loop_errors(self)
+        if str(self.operands[0].type.element_type) != "f32":
+            yield "expects weights of f32"
 
     def _segment_errors(self) -> Iterator[str]:
         """Only the last operand varies, and `errors` uses no accessor."""

@@ -37,6 +37,7 @@ from torch_mlc.passes.library.outline_library_calls import OutlineLibraryCalls
 from torch_mlc.passes.matching.expand_convolutions import ExpandConvolutions
 from torch_mlc.passes.matching.expand_sdpa import ExpandSdpa
 from torch_mlc.passes.matching.form_attention import FormAttention
+from torch_mlc.passes.matching.form_chains import FormChains
 from torch_mlc.passes.matching.form_matmuls import FormMatmuls
 from torch_mlc.passes.matching.split_gated_matmuls import SplitGatedMatmuls
 from torch_mlc.passes.matching.split_reductions import SplitReductions
@@ -83,6 +84,7 @@ _MATCHING: list[Pass] = [
     ExpandSdpa(),
     Upstream("cse"),
     FormAttention(),
+    FormChains(),
     SplitGatedMatmuls(),
     FormMatmuls(),
     SplitReductions(),

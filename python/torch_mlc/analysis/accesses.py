@@ -28,8 +28,9 @@ from torch_mlc.ir.rewriting import (
 
 Read = tuple[ir.Value, Index]
 
-MATMUL_OPS = ("mlc.matmul", "mlc.attention")
-"""To fusion, attention is a matmul whose left operand is computed on the way."""
+KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
+MATMUL_OPS = ("mlc.matmul", *KEY_LOOP_OPS)
+"""To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
 SEGMENTS = "mlc.reduce_segments"
 """To fusion, it is a gather that has a loop of its own."""
@@ -82,7 +83,7 @@ def iteration_shape(value: ir.Value, shapes: Shapes) -> Shape:
     if op is not None and op.name == "mlc.scatter":
         return shapes.of(named(op).updates)
     if op is not None and op.name in MATMUL_OPS:
-        return shapes.of(value) + shapes.of(op.operands[0])[2:]
+        return shapes.of(op.results[0]) + shapes.of(op.operands[0])[2:]
     if op is None or not is_reduction(op):
         return shapes.of(value)
     loops = shapes.loops(op)

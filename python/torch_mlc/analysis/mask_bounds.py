@@ -73,6 +73,11 @@ def without_masks(logit: Term, hidden: float, depth: int = _DEEPEST) -> tuple[Te
     return logit, ()
 
 
+def guards_of(condition: Term, wanted: bool) -> Guards:
+    """The condition has the wanted value only where none is negative."""
+    return _where(condition, bool if wanted else operator.not_).guards
+
+
 def within(logit: Term, guards: Guards) -> Term:
     """Without the tests of positions that the guards settle. Of a causal mask with padding, that
     leaves a flag for each key."""
@@ -84,6 +89,8 @@ def within(logit: Term, guards: Guards) -> Term:
             if region is not None and region.is_exact and {*region.guards} <= {*guards}:
                 return Term(term.type, number=float(truth))
         operands = [*map(rebuilt, term.operands)]
+        if term.name == "arith.select" and operands[0].number is not None:
+            return operands[1 if operands[0].number else 2]
         if str(term.type) == "i1" and term.name in ("arith.andi", "arith.ori"):
             for known, other in (operands, operands[::-1]):
                 if known.number is not None:

@@ -1,9 +1,11 @@
 """Recognises attention: a contraction, any pointwise function, a softmax, and a contraction."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -29,7 +31,9 @@ from torch_mlc.indexing import (
     Shape,
     bind,
     delinearize,
+    dense_strides,
     extent_of,
+    linearize,
     product,
     variable,
 )
@@ -41,6 +45,7 @@ from torch_mlc.ir.rewriting import producer, users
 MAX_HEAD = 640
 _MIN_HEAD = 2
 _MAX_OPS = 256
+_PURE_OPS = ("linalg.generic", "mlc.view")
 # No score makes up for this, which is above the least number of every float but f16.
 FAR_BELOW = -1e38
 
@@ -59,35 +64,79 @@ class Axes:
         return tuple(map(extent_of, (self.batch, self.row, self.key, self.column)))
 
 
+class Product(NamedTuple):
+    """`score` is the sum over `feature` of `query * key`."""
+
+    score: Term
+    feature: Expr
+    query: Term
+    key: Term
+
+    @property
+    def head(self) -> Expr:
+        return extent_of(self.feature)
+
+    @property
+    def op(self) -> ir.Operation:
+        assert self.score.place is not None
+        return self.score.place[0].owner.operation
+
+
+class Statistics(NamedTuple):
+    """The softmax's two reductions, where other ops use them. `readers` are those of the others,
+    direct or not, that come before the second contraction."""
+
+    row_max: ir.Value
+    row_sum: ir.Value
+    readers: list[ir.Operation]
+
+
 @dataclass(frozen=True)
 class Attention:
     """The weights are the softmax of `logit` over the keys at which no guard is negative. Among
-    its leaves is `score`, the sum over `feature` of `query * key`. The rows are of the kind
-    `row_kind` in `contraction`, which is the second."""
+    its leaves is the `product`. The rows are of the kind `row_kind` in `contraction`, which is the
+    second."""
 
     contraction: Contraction
     row_kind: int
     axes: Axes
-    feature: Expr
-    query: Term
-    key: Term
+    product: Product
     value: Term
-    score: Term
     logit: Term
     guards: Guards
     is_safe: bool
+    statistics: Statistics | None
 
     @property
     def head_symbols(self) -> set[Atom]:
         """The symbolic sizes in the width of its heads, which a kernel needs fixed."""
-        return {*extent_of(self.feature).leaves, *self.axes.sizes[3].leaves}
+        return {*self.product.head.leaves, *self.axes.sizes[3].leaves}
 
 
 def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
-    """`op` is to be the second contraction, of which either operand may be the weights."""
+    """`op` is to be the second contraction."""
+    for found, row_kind, axes, weight, value in orientations(op, terms):
+        if (softmax := _softmax(weight, axes.key, terms)) is None:
+            continue
+        logit, is_safe, *reductions = softmax
+        for first in products_in(islice(logit.walk(), _MAX_OPS), axes, terms):
+            rest, guards = _masks(logit, first.score, axes)
+            parts = found, row_kind, axes, first, value, within(rest, guards), guards, is_safe
+            if _serves_only(first.op, [op]):
+                return Attention(*parts, None)
+            if statistics := _statistics(first.op, op, reductions, value, axes, terms):
+                return Attention(*parts, statistics)
+    return None
+
+
+def orientations(
+    op: ir.Operation, terms: Terms
+) -> Iterator[tuple[Contraction, int, Axes, Term, Term]]:
+    """Either operand of a contraction may be the weights. For each, the kind of its rows, the axes,
+    one weight, and one of the values."""
     found = contraction_of(op, terms.shapes)
     if found is None or not found.suits_tensor_cores or not is_zero(op.operands[2]):
-        return None
+        return
     for side, (row_kind, column_kind) in enumerate(((M, N), (N, M))):
         sizes = [found.extent(kind) for kind in (BATCH, row_kind, K, column_kind)]
         if product(sizes).low < 1 or sizes[2].high < 2 or sizes[3].hint < 2:
@@ -95,14 +144,7 @@ def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
         axes = Axes(*map(variable, ("batch", "row", "key", "column"), sizes))
         lines = (axes.row, axes.column)[:: -1 if side else 1]
         factors = _factors(op, found.loop_index((axes.batch, *lines, axes.key)), terms)
-        if (softmax := _softmax(factors[side], axes.key, terms)) is None:
-            continue
-        logit, is_safe = softmax
-        for score, feature, query, key in _scores(logit, op, axes, terms):
-            rest, guards = _masks(logit, score, axes)
-            parts = query, key, factors[1 - side], score, within(rest, guards)
-            return Attention(found, row_kind, axes, feature, *parts, guards, is_safe)
-    return None
+        yield found, row_kind, axes, factors[side], factors[1 - side]
 
 
 def _factors(contraction: ir.Operation, loops: Index, terms: Terms) -> list[Term]:
@@ -110,8 +152,8 @@ def _factors(contraction: ir.Operation, loops: Index, terms: Terms) -> list[Term
     return [terms.at(operand, apply_map(affine_map, loops)) for operand, affine_map in pairs]
 
 
-def _softmax(weight: Term, key: Expr, terms: Terms) -> tuple[Term, bool] | None:
-    """What it is the softmax of, and whether a row of -inf gives zeros."""
+def _softmax(weight: Term, key: Expr, terms: Terms) -> tuple[Term, bool, Term, Term] | None:
+    """What it is the softmax of, whether a row of -inf gives zeros, and its maximum and sum."""
     if (parts := _quotient(weight.uncast())) is None:
         return None
     gap, row_sum, hidden = parts
@@ -124,7 +166,7 @@ def _softmax(weight: Term, key: Expr, terms: Terms) -> tuple[Term, bool] | None:
         and hidden in (None, row_max)
         and _reduced(row_max, "arith.maximumf", -math.inf, key, terms) is logit.uncast()
     )
-    return (logit, hidden is not None) if matches else None
+    return (logit, hidden is not None, row_max, row_sum) if matches else None
 
 
 def _quotient(weight: Term) -> tuple[Term, Term, Term | None] | None:
@@ -181,17 +223,13 @@ def _reduction(term: Term) -> ir.Operation | None:
     return op if op is not None and is_reduction(op) else None
 
 
-def _scores(
-    logit: Term, last: ir.Operation, axes: Axes, terms: Terms
-) -> Iterator[tuple[Term, Expr, Term, Term]]:
-    """Each leaf that is a product of a row with a key, its feature, and the two factors."""
-    for count, term in enumerate(logit.walk()):
-        if count > _MAX_OPS:
-            return
+def products_in(leaves: Iterable[Term], axes: Axes, terms: Terms) -> Iterator[Product]:
+    """Those that are a product of a row with a key."""
+    for term in leaves:
         op = _reduction(term)
         if op is None or term.place is None or not (first := contraction_of(op, terms.shapes)):
             continue
-        is_plain = first.suits_tensor_cores and is_zero(op.operands[2]) and _serves_only(op, last)
+        is_plain = first.suits_tensor_cores and is_zero(op.operands[2])
         head = first.extent(K)
         if not is_plain or head.low < 1 or not _MIN_HEAD <= head.hint <= MAX_HEAD:
             continue
@@ -201,7 +239,8 @@ def _scores(
         )
         for query, key in (factors, factors[::-1]):
             if not _depends(query, axes.key) and not _depends(key, axes.row):
-                yield term, feature, query, key
+                yield Product(term, feature, query, key)
+                break
 
 
 def _depends(factor: Term, axis: Expr) -> bool:
@@ -209,17 +248,49 @@ def _depends(factor: Term, axis: Expr) -> bool:
     return any(index.depends_on(axis) for index in factor.place[1])
 
 
-def _serves_only(first: ir.Operation, last: ir.Operation) -> bool:
+def _serves_only(first: ir.Operation, ends: Sequence[ir.Operation]) -> bool:
     """Otherwise the scores or the weights have to be stored anyway."""
-    seen, pending = {first, last}, [first]
+    seen, pending = {first, *ends}, [first]
     while pending and len(seen) < _MAX_OPS:
         op = pending.pop()
         new = {user for result in op.results for user in users(result)} - seen
-        if any(user.name not in ("linalg.generic", "mlc.view") for user in new):
+        if any(user.name not in _PURE_OPS for user in new):
             return False
         seen |= new
         pending += new
     return not pending
+
+
+def _statistics(
+    first: ir.Operation,
+    last: ir.Operation,
+    reductions: Sequence[Term],
+    value: Term,
+    axes: Axes,
+    terms: Terms,
+) -> Statistics | None:
+    """None unless they are all that is used besides the output, and their users can wait for it."""
+    tensors = []
+    for tensor, index in (term.place for term in reductions if term.place):
+        position = linearize(index, dense_strides(shape := terms.shapes.of(tensor)))
+        if (position, product(shape)) == (
+            axes.batch * axes.sizes[1] + axes.row,
+            product(axes.sizes[:2]),
+        ):
+            tensors.append(tensor)
+    ops = [tensor.owner.operation for tensor in tensors]
+    if len(ops) < len(reductions) or not _serves_only(first, [last, *ops]):
+        return None
+    readers, pending = dict[ir.Operation, None](), ops.copy()
+    while pending:
+        new = (user for result in pending.pop().results for user in users(result))
+        for user in (each for each in new if each.is_before_in_block(last) and each not in readers):
+            if user.name not in (*_PURE_OPS, "mlc.materialize", "mlc.alias"):
+                return None
+            readers[user] = None
+            pending.append(user)
+    needs_them = value.place is not None and producer(value.place[0]) in readers
+    return None if needs_them else Statistics(tensors[0], tensors[1], [*readers])
 
 
 def _masks(logit: Term, score: Term, axes: Axes) -> tuple[Term, Guards]:

@@ -27,6 +27,7 @@ NODES = "mlc.nodes"
 ORDER = "mlc.order"
 OUTPUTS = "mlc.outputs"
 OVERLAPS = "mlc.overlaps"
+RECOMPUTED = "mlc.recomputed"  # Of a contraction that is cheaper to compute again than to store.
 REFUSALS = "mlc.refusals"
 RUN = "mlc.run"
 SCHEDULE = "mlc.schedule"

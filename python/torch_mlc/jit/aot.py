@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_mlc.frontend.fx_passes.encoder_layers import write_out_encoder_layers
+from torch_mlc.frontend.fx_passes.flex_attention import write_out_flex_attention
 from torch_mlc.frontend.fx_passes.foreach import unroll_foreach
 from torch_mlc.frontend.fx_passes.keep_sdpa import keep_attention_whole
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
@@ -43,7 +44,9 @@ from torch_mlc.frontend.workarounds.view_writes import (
 )
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.jit.compiled_graph import CompiledGraph
+from torch_mlc.jit.variant_builder import choose_target
 from torch_mlc.options import Options
+from torch_mlc.targets.description import Target
 from torch_mlc.torch_private.modes import is_any_autocast_enabled, without_autocast
 from torch_mlc.torch_private.tracing import (
     PlainTensorMeta,
@@ -72,7 +75,9 @@ def functionalize(
 ) -> Functionalized:
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     write_out_encoder_layers(module)
-    keep_attention_whole(module)
+    target_on = partial(choose_target, options.target)
+    keep_attention_whole(module, lambda device: _generates_attention(target_on(device), options))
+    write_out_flex_attention(module, lambda device: target_on(device).is_gpu)
     replace_idle_expansions(module)
     keep_eager_strides(module)
     respell_changing_factors(module)
@@ -100,6 +105,10 @@ def functionalize(
         keeps_arguments=False,
         is_bare=False,
     )
+
+
+def _generates_attention(target: Target, options: Options) -> bool:
+    return target.is_gpu and (target.has_tuned_matmuls or not options.library_calls)
 
 
 def _trace(

@@ -59,7 +59,7 @@ class VariantBuilder:
     ) -> Variant:
         """`values` are those of the traced sizes, which have outgrown `growths` other variants.
         Nothing is tuned for an `other` target than that of the options."""
-        target = other or _choose_target(self._options.target, self._device)
+        target = other or choose_target(self._options.target, self._device)
         if os.environ.get("MLC_LINE_INFO") == "1" and target.is_gpu and not target.simulated:
             target = replace(target, has_line_info=True)
         if target.has_onednn and not _has_onednn():
@@ -118,7 +118,7 @@ class VariantBuilder:
             equal_sizes |= found
 
 
-def _choose_target(name: str | None, device: torch.device) -> Target:
+def choose_target(name: str | None, device: torch.device) -> Target:
     if device.type != "cuda":
         return find_target(name or "cpu")
     major, minor = torch.cuda.get_device_capability(device)

@@ -10,6 +10,14 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 __all__ = ["DispatchKey", "HigherOrderOperator", "OpOverload"]
 
+
+def indexing_by_scalars() -> Any:
+    """Meanwhile, a tensor can be indexed by a scalar that `vmap` batches."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
 resolve_overload = torch._C._jit_resolve_packet
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 

@@ -32,6 +32,7 @@ from torch._subclasses.fake_tensor import (
     SymNumberMemoDescriptor,
     unset_fake_temporarily,
 )
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing as without_recording
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as get_current_dispatch_mode
 
@@ -64,6 +65,7 @@ __all__ = [
     "triton_kernel_wrapper_functional",
     "unset_fake_temporarily",
     "with_effects",
+    "without_recording",
 ]
 
 next_sequence_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]

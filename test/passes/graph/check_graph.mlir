@@ -113,7 +113,7 @@ func.func @main(%x: tensor<4xf32>, %table: tensor<2x8xf32>, %i: tensor<4xi64>) -
 // -----
 
 func.func @main(%q: tensor<1x4x8xf16>) -> tensor<1x4x4xf32> {
-  // expected-error @below {{only one 'mlc.attention' can use these scores}}
+  // expected-error @below {{only attention and chains can use these scores}}
   %0 = "mlc.scores"(%q, %q) : (tensor<1x4x8xf16>, tensor<1x4x8xf16>) -> tensor<1x4x4xf32>
   return %0 : tensor<1x4x4xf32>
 }

@@ -14,6 +14,7 @@ from functools import cached_property
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import (
+    KEY_LOOP_OPS,
     MATMUL_OPS,
     SEGMENTS,
     Read,
@@ -82,7 +83,15 @@ class Anchor:
 
     @cached_property
     def is_attention(self) -> bool:
-        return self.op.name == "mlc.attention"
+        """Or one of its gradients, which loops over keys in the same way."""
+        return self.op.name in KEY_LOOP_OPS
+
+    @property
+    def scores(self) -> list[ir.Value]:
+        """What the left operand is computed from in each step, if it `is_attention`."""
+        generic = produced_by(self.lhs, "linalg.generic")
+        sources = [self.lhs] if generic is None else generic.operands
+        return [value for value in sources if produced_by(value, "mlc.scores") is not None]
 
     @cached_property
     def scans(self) -> bool:

@@ -18,6 +18,7 @@ from torch_mlc.analysis.kernel.summary import Summary, stages_of, summarize
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
     ONE,
+    ZERO,
     Expr,
     Index,
     bind,
@@ -155,7 +156,7 @@ class FusedKernel:
     def point(self, anchor: Anchor) -> Index:
         """The point of the anchor's space that lies at `(row, column)`."""
         if anchor.is_matmul:
-            return self.batch, self.row, self.column, self.k
+            return self.batch, self.row, ZERO if anchor.shape[2] == 1 else self.column, self.k
         return self.placement.point(anchor, self.batch * self.rows + self.row, self.column)
 
     def guards(self, anchor: Anchor) -> tuple[Expr, ...]:
@@ -185,7 +186,9 @@ class FusedKernel:
         """The buffer and the offset of each."""
         found = self.prologue.loads() if self.prologue else []
         for anchor in self.anchors.values():
-            point = bind(identity_index(anchor.space), self.point(anchor))
+            whole = self.batch, self.row, self.column, self.k
+            own = whole if anchor.is_matmul else self.point(anchor)
+            point = bind(identity_index(anchor.space), own)
             for value, index in anchor.reads:
                 if isinstance(value, ir.BlockArgument):
                     buffer = self.inputs.index(value)

@@ -37,6 +37,7 @@ Order = tuple[int, ...]
 _MATMUL_ORDER = (0, 1, 2, 3)
 # Queries, keys and values. More would leave each too narrow a tile.
 _MAX_MATMULS = 3
+_MAX_CHAINED_COLUMNS = 256
 
 # Each attempt to merge places every anchor again, and each layer of a model repeats the last.
 _remembered = lru_cache(maxsize=4096)
@@ -115,10 +116,17 @@ class Placement:
             raise Refusal("a matmul reads each element of an operand in many blocks")
         if any(a.reduces or a.scans or a.scatters or a.has_segments for a in self.orders):
             raise Refusal("only pointwise work can follow a matmul in its kernel")
-        if any(product(anchor.shape) != self.rows * self.columns for anchor in self.orders):
+        # Attention's statistics have one element for each row.
+        sizes = {self.rows * self.columns, *(product(matmul.shape) for matmul in matmuls)}
+        if any(product(anchor.shape) not in sizes for anchor in self.orders):
             raise Refusal("they have different numbers of elements")
-        kinds = {(m.space, m.lhs, "tf32" in m.op.attributes) for m in matmuls}
-        if len(kinds) > 1 or len(matmuls) > _MAX_MATMULS:
+        ops = {matmul.op for matmul in matmuls}
+        if matmuls[0].is_attention and len(ops) > 1:
+            _check_chains(matmuls)
+        elif (
+            len({(m.space, m.lhs, "tf32" in m.op.attributes) for m in matmuls}) > 1
+            or len(ops) > _MAX_MATMULS
+        ):
             raise Refusal(f"a kernel has up to {_MAX_MATMULS} matmuls, of one size and one input")
         if _domain(matmuls[0]) != (self.rows, self.columns) or any(
             self.orders[matmul] != _MATMUL_ORDER for matmul in matmuls
@@ -135,6 +143,17 @@ class Placement:
             and _source_position(link, self.orders[link.source])
             == (batch * rows + row) * columns + k
         )
+
+
+def _check_chains(matmuls: list[Anchor]) -> None:
+    if any(matmul.op.name != "mlc.chained_matmul" for matmul in matmuls):
+        raise Refusal("attention shares its kernel with no other matmul")
+    loops = {(m.space, m.op.attributes["visible"], *list(m.op.operands)[2:]) for m in matmuls}
+    scores = [{*matmul.scores} for matmul in matmuls]
+    if len(loops) > 1 or set.union(*scores) not in scores:
+        raise Refusal("chained matmuls share a kernel only if they share their scores and keys")
+    if len(matmuls) * matmuls[0].shape[2].high > _MAX_CHAINED_COLUMNS:
+        raise Refusal("the registers would not hold the sums of both")
 
 
 def links_among(anchors: Sequence[Anchor]) -> list[Link]:
@@ -218,7 +237,7 @@ def memory_steps(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> list[int]
 
 def _domain(anchor: Anchor) -> tuple[Expr, Expr]:
     if anchor.is_matmul:
-        return product(anchor.shape[:2]), anchor.shape[2]
+        return product(anchor.space[:2]), anchor.space[2]
     if anchor.scans:
         axis = anchor.op.attributes["axis"].value
         return product(anchor.shape[:axis] + anchor.shape[axis + 1 :]), anchor.shape[axis]

@@ -8,6 +8,7 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    attention_gradients,
     concatenation,
     convolution,
     embedding_bags,

@@ -20,16 +20,17 @@ _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "cus
 
 
 class Edit:
-    """Calling it adds an op before `anchor`, as a part of the same piece of the user's program."""
+    """Calling it adds an op before `anchor`, as a part of the same piece of the user's program,
+    or of the one that has `like`."""
 
-    def __init__(self, anchor: fx.Node) -> None:
-        self._anchor = anchor
+    def __init__(self, anchor: fx.Node, like: fx.Node | None = None) -> None:
+        self._anchor, self._like = anchor, like or anchor
 
     def __call__(self, op: Any, *arguments: Any, **keywords: Any) -> fx.Node:
         graph, known = self._anchor.graph, self._anchor.meta
         with graph.inserting_before(self._anchor):
             node = graph.call_function(op, arguments, keywords)
-        inherit(node, self._anchor)
+        inherit(node, self._like)
         fakes, named = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
         with _as_in_tracing([fakes, known.get("val")]):
             node.meta["val"] = op(*fakes, **named)

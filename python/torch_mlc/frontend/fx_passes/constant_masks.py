@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from torch_mlc.analysis.match_attention import FAR_BELOW
+from torch_mlc.frontend.fx.attention_ops import ATTENTION_BACKWARD, TRAINED_ATTENTION
 from torch_mlc.frontend.fx.library_ops import is_repeatable
 from torch_mlc.frontend.fx.metadata import Metadata, graph_device, traced_value
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
@@ -35,7 +36,7 @@ _OPS = {
         ("efficient_attention", "attn_bias"),
         ("flash_attention_for_cpu", "attn_mask"),
     )
-}
+} | {TRAINED_ATTENTION: (ATTENTION_BACKWARD, "attn_mask")}
 
 
 def drop_constant_masks(graph: fx.Graph, is_joint: bool = False) -> None:
@@ -103,7 +104,8 @@ def _as_made(mask: Any, forward: fx.Node) -> tuple[fx.Node, bool]:
     while mask.target is aten.expand.default:
         mask = mask.args[0]
     own, its = ([each.name for each in n.meta.get("from_node", ())] for n in (mask, forward))
-    is_own = forward.target is not KEPT_ATTENTION and bool(own) and own == its
+    is_ours = forward.target in (KEPT_ATTENTION, TRAINED_ATTENTION)
+    is_own = not is_ours and bool(own) and own == its
     return mask, is_own and mask.target is aten.where.self
 
 

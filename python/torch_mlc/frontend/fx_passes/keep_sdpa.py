@@ -4,6 +4,8 @@ Tracing would otherwise commit to one implementation: at worst the written-out o
 of all the scores. So the graph gets an op of our own, which tracing cannot see into.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -12,20 +14,30 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from torch_mlc.frontend.fx.attention_ops import TRAINED_ATTENTION
+from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
+from torch_mlc.frontend.fx.traced_ops import lie_alike
 from torch_mlc.torch_private.modes import is_under_functorch
+from torch_mlc.torch_private.tracing import without_recording
 
 _SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+# With wider heads, the registers do not hold the sums of both the keys' and the values' gradients.
+_MAX_TRAINED_HEAD = 128
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def keep_attention_whole(module: fx.GraphModule) -> None:
-    """Rewrites a graph that AOTAutograd is about to trace."""
+def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.device], bool]) -> None:
+    """Rewrites a graph that AOTAutograd is about to trace, and the regions that it checkpoints.
+    `generates` tells whether attention's gradients are to be our kernels on a device."""
     calls = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
     # Under `sdpa_kernel(...)` the user chooses the implementation, and only tracing sees that.
     if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
         return
+    for node in calls:
+        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+            keep_attention_whole(getattr(module, str(node.all_input_nodes[0].target)), generates)
     attentions = [node for node in calls if node.target in _SPELLINGS]
     for node in attentions:
         keywords: dict[str, Any] = {
@@ -33,6 +45,7 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
             **node.kwargs,
         }
         keywords["shows_layout"] = not _is_laid_out_anew(node)
+        keywords["generates"] = generates(device_of(node))
         with module.graph.inserting_before(node):
             kept = module.graph.call_function(whole_attention, (), keywords)
         kept.meta = node.meta
@@ -41,14 +54,16 @@ def keep_attention_whole(module: fx.GraphModule) -> None:
     layers = [node for node in calls if node.target is F.multi_head_attention_forward]
     for node in layers:
         node.target = _multi_head_attention
+        node.update_kwarg("generates", generates(device_of(node)))
     if attentions or layers:
         module.recompile()
 
 
-def _multi_head_attention(*arguments: Any, **keywords: Any) -> Any:
+def _multi_head_attention(*arguments: Any, generates: bool, **keywords: Any) -> Any:
     """Dynamo does not look inside this function of torch's."""
     own = F.multi_head_attention_forward
-    names = vars(F) | {"scaled_dot_product_attention": partial(whole_attention, shows_layout=False)}
+    attention = partial(whole_attention, shows_layout=False, generates=generates)
+    names = vars(F) | {"scaled_dot_product_attention": attention}
     names["has_torch_function"] = lambda _: False  # Or tracing's mode would call the original.
     return FunctionType(own.__code__, names, argdefs=own.__defaults__)(*arguments, **keywords)
 
@@ -76,15 +91,20 @@ def whole_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     shows_layout: bool = True,
+    generates: bool = False,
 ) -> torch.Tensor:
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     is_transformed = is_under_functorch()
     is_subclass = any(hasattr(tensor, "__tensor_flatten__") for tensor in tensors)
-    if needs_gradients or dropout_p or is_transformed or is_subclass:
-        return F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+    in_pytorch = partial(
+        F.scaled_dot_product_attention,
+        *(query, key, value, attn_mask, dropout_p, is_causal),
+        scale=scale,
+        enable_gqa=enable_gqa,
+    )
+    if (needs_gradients and not generates) or dropout_p or is_transformed or is_subclass:
+        return in_pytorch()
     device = query.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
@@ -92,9 +112,58 @@ def whole_attention(
             t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
             for t in tensors
         ]
+    if needs_gradients:
+        if not _suits_kernels(tensors, scale):
+            return in_pytorch()
+        with without_recording():  # For eager's errors, and its layout.
+            eagers = in_pytorch().detach()
+        result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
+        is_alike = not shows_layout or lie_alike(result, eagers)
+        return result if is_alike else laid_out_as(result, eagers)
     # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
     is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
     if is_strided:
         tensors[3] = tensors[3].contiguous()
     result = KEPT_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
     return result.contiguous() if is_strided and shows_layout and device == "cuda" else result
+
+
+def device_of(node: fx.Node) -> torch.device:
+    """Of a call in Dynamo's graph."""
+    examples = (operand.meta.get("example_value") for operand in node.all_input_nodes)
+    return next(example.device for example in examples if isinstance(example, torch.Tensor))
+
+
+def _suits_kernels(tensors: Sequence[torch.Tensor], scale: float | None) -> bool:
+    query, key, value = tensors[:3]
+    heads = query.shape[-1], value.shape[-1]
+    return (
+        query.dtype in FLOATS_16
+        and query.ndim == key.ndim == value.ndim > 2
+        and all(isinstance(head, int) and 2 <= head <= _MAX_TRAINED_HEAD for head in heads)
+        and all(x.numel() and x.shape[-2] > 1 for x in (query, key, value))
+        and key.shape[-2] == value.shape[-2]
+        and key.shape[-1] == query.shape[-1]
+        and (scale is None or (isinstance(scale, int | float) and scale > 0))
+    )
+
+
+def _trained(
+    tensors: Sequence[torch.Tensor], batch: Sequence[int], is_causal: bool, scale: float | None
+) -> torch.Tensor:
+    """Keys and values are repeated by views, so autograd sums their gradients."""
+    operands, mask = [*tensors[:3]], tensors[3] if len(tensors) > 3 else None
+    for number, x in enumerate(operands):
+        if x.shape[-3] not in (1, batch[-1]):
+            shared = x.unsqueeze(-3).expand(*x.shape[:-2], batch[-1] // x.shape[-3], -1, -1)
+            x = shared.flatten(-4, -3)
+        operands[number] = x.expand(*batch, -1, -1)
+    scale = 1 / math.sqrt(tensors[0].shape[-1]) if scale is None else float(scale)
+    result: torch.Tensor = TRAINED_ATTENTION(*operands, mask, is_causal, scale)[0]
+    return result
+
+
+def laid_out_as(x: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Dense, with the model's order of axes, except that the last stays innermost."""
+    order = [*(axis for axis in model.dim_order() if axis != x.ndim - 1), x.ndim - 1]
+    return x.permute(order).contiguous().permute([*map(order.index, range(x.ndim))])

@@ -14,6 +14,7 @@ from torch_mlc.frontend.fx.metadata import graph_device
 from torch_mlc.frontend.fx.random_ops import DRAWS
 from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
+from torch_mlc.frontend.training.attention import recompute_attention
 from torch_mlc.frontend.training.bias_gradients import split_bias_gradients
 from torch_mlc.frontend.training.channels_last import keep_channels_last
 from torch_mlc.frontend.training.comparisons import save_compared_values
@@ -43,6 +44,10 @@ def partition(
     wrap_numbers(graph)
     drop_constant_masks(graph, is_joint=True)
     seed_random_ops(joint, is_joint=True)
+    is_for_gpu = graph_device(graph).type == "cuda" or options.target not in (None, "cpu")
+    if is_for_gpu:
+        graph.eliminate_dead_code()
+        recompute_attention(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
     split_log_softmaxes(graph)
     split_norms(graph)
     narrow_saved_values(graph)
@@ -58,7 +63,7 @@ def partition(
     budget = {"activation_memory_budget": aot_config.activation_memory_budget or _MIN_BUDGET}
     with aot_config.patch(dict.fromkeys(_UNNEEDED, False) | budget):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
-    if graph_device(graph).type == "cuda" or options.target not in (None, "cpu"):
+    if is_for_gpu:
         split_bias_gradients(backward)
         keep_channels_last(forward, backward, settings["num_fwd_outputs"])
     return forward, backward

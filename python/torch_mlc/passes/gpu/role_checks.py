@@ -45,14 +45,12 @@ def check_roles(program: ir.Operation, consumer: ir.Operation, producer: ir.Oper
     schedule, dots = dot_schedule_of(program), find_operations(consumer, ["mlc.staged_dot"])
     if not dots:
         raise error_at(consumer, "the first role must hold an 'mlc.staged_dot'")
-    held = find_operations(consumer, ["mlc.held_dot"])
-    for left, right, *_ in (dot.operands for dot in dots):
+    if held := find_operations(consumer, ["mlc.held_dot"]):
+        check_attention_schedule(program, [named(dot).lhs for dot in dots], held)
+    for left, right, *_ in (dot.operands for dot in dots if not held):
         matmuls, rest = divmod(right.type.shape[1], schedule.tile[1])
         columns = right.type.shape[1] if rest else schedule.tile[1]
-        if held:
-            check_attention_schedule(program, left.type, named(held[0]).rhs.type)
-        else:
-            check_schedule(program, left.type, columns, matmuls)
+        check_schedule(program, left.type, columns, matmuls)
     _check_agreement(program, consumer, producer, schedule)
     _check_registers(consumer, producer)
     for role in (consumer, producer):

@@ -10,6 +10,7 @@ column lie in different banks. With lines of 64 bytes:
 TMA writes this arrangement, and `wgmma` reads it, by themselves.
 """
 
+import copy
 import itertools
 import math
 
@@ -46,6 +47,12 @@ class Ring:
         # The hardware takes the pattern from the bits of the address.
         size = self.stages * self.rows * self.k
         self.buffer = shared_buffer(kernel, size, self.element, 1024)
+
+    def turned(self) -> "Ring":
+        """The same memory, with its rows as K and its K as rows."""
+        other = copy.copy(self)
+        other.rows, other.k, other.transposed = self.k, self.rows, not self.transposed
+        return other
 
     def plain(self, stage: Expr, row: Expr | int, k: Expr | int) -> Expr:
         """Where an element would lie without the swizzle."""

@@ -254,7 +254,8 @@ class RoleDistributor(GpuDistributor):
         if "copied" in op.attributes:
             self._fence_for_wgmma()
         left = self._rings[lhs] if op.name == "mlc.staged_dot" else self.values[lhs]
-        dot = Dot(left, self._rings[rhs], self.thread.expr(stage), self.thread, self._warp)
+        right = self._rings[rhs].turned() if "transposed" in op.attributes else self._rings[rhs]
+        dot = Dot(left, right, self.thread.expr(stage), self.thread, self._warp)
         ways = {"wgmma": dot.by_warpgroups, "mma": dot.by_warps, "fma": dot.by_threads}
         return ways[self._schedule.instruction](self.values[sums])
 

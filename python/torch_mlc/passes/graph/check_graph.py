@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlc_dialects import OpaqueType
-from torch_mlc.analysis.accesses import output_axes
+from torch_mlc.analysis.accesses import KEY_LOOP_OPS, output_axes
 from torch_mlc.analysis.memory import is_in_memory
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.errors import CompileError
@@ -19,7 +19,7 @@ from torch_mlc.ir.rewriting import body, operations, producer, users
 _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
     *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
-    *("mlc.convolution", "mlc.sdpa", "mlc.matmul", "mlc.scores", "mlc.attention"),
+    *("mlc.convolution", "mlc.sdpa", "mlc.matmul", "mlc.scores", *KEY_LOOP_OPS),
     "mlc.reduce_segments",
 }
 _PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply", "mlc.philox"}
@@ -94,11 +94,13 @@ def _check_scatter(op: ir.Operation, shapes: Shapes) -> None:
 
 
 def _check_scores(op: ir.Operation) -> None:
-    readers = users(op.result)
-    if [reader.name for reader in readers] == ["linalg.generic"]:
-        readers = [user for result in readers[0].results for user in users(result)]
-    if [reader.name for reader in readers] != ["mlc.attention"]:
-        raise error_at(op, "only one 'mlc.attention' can use these scores: use 'mlc.matmul'")
+    for user in users(op.result):
+        is_generic = user.name == "linalg.generic"
+        readers = (
+            [each for result in user.results for each in users(result)] if is_generic else [user]
+        )
+        if any(reader.name not in KEY_LOOP_OPS for reader in readers):
+            raise error_at(op, "only attention and chains can use these scores: use 'mlc.matmul'")
 
 
 def _check_generic(op: ir.Operation, shapes: Shapes) -> None:

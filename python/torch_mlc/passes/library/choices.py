@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from torch_mlc.analysis.match_attention import attention_of
+from torch_mlc.analysis.match_chain import chains_in
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.ir.module import LIBRARY_CALLS, entry_function
-from torch_mlc.ir.rewriting import producer
 from torch_mlc.passes.library import heuristics
 from torch_mlc.passes.library.problems import LibraryProblem, problems_in
 from torch_mlc.targets.description import Target
@@ -29,7 +29,7 @@ def choices_in(module: ir.Module, target: Target) -> list[Choice]:
     problems = dict(problems_in(module, shapes))
     if given is None:
         problems = {op: p for op, p in problems.items() if p.kind == "transposed convolution"}
-    fused = _fused_as_attention(problems, shapes) if target.is_gpu else set()
+    fused = _fused_as_attention(module, problems, shapes) if target.is_gpu else set()
     choices = []
     for op, problem in problems.items():
         if forced := heuristics.reason_it_is_no_kernel(problem, target):
@@ -44,13 +44,14 @@ def choices_in(module: ir.Module, target: Target) -> list[Choice]:
 
 
 def _fused_as_attention(
-    problems: dict[ir.Operation, LibraryProblem], shapes: Shapes
+    module: ir.Module, problems: dict[ir.Operation, LibraryProblem], shapes: Shapes
 ) -> set[ir.Operation]:
     fused: set[ir.Operation] = set()
+    for last, chain in chains_in(entry_function(module), shapes) if problems else ():
+        fused |= {last, *(product.op for product in chain.products)}
     for second in problems:
-        if (found := attention_of(second, Terms(shapes))) is not None:
-            assert found.score.place is not None
-            first = producer(found.score.place[0])
+        if second not in fused and (found := attention_of(second, Terms(shapes))) is not None:
+            first = found.product.op
             if first not in problems or heuristics.gains_by_fusing_attention(problems[first]):
                 fused |= {first, second}
     return fused

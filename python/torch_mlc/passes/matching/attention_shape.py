@@ -93,7 +93,7 @@ def arrangement_of(found: Attention, target: Target) -> Arrangement:
     tiles = batch // group * ceil_div(rows * group, 64)
     # A block of one warp only waits for memory, so an SM takes two.
     splits = min(target.processors * (1 + is_short) // tiles, _MAX_SPLITS)
-    if splits < 2 or keys <= _MAX_UNSPLIT_KEYS:
+    if splits < 2 or keys <= _MAX_UNSPLIT_KEYS or found.statistics:
         return Arrangement(found.axes, group, 1, all_keys)
     least = _KEY_MULTIPLE if is_short else _MAX_UNSPLIT_KEYS
     length = max(round_up(ceil_div(keys, splits), _KEY_MULTIPLE), least)
@@ -109,5 +109,7 @@ def arrangement_of(found: Attention, target: Target) -> Arrangement:
 def _shares_keys(found: Attention, group: int) -> bool:
     batch, member = found.axes.batch, variable("member", group)
     grouped = bind([batch], [variable("group", extent_of(batch) // group) * group + member])
-    indices = (index for term in (found.key, found.value) if term.place for index in term.place[1])
+    indices = (
+        index for term in (found.product.key, found.value) if term.place for index in term.place[1]
+    )
     return not any(index.substitute(grouped).depends_on(member) for index in indices)

@@ -5,12 +5,13 @@ block-diagonal mask hides. Layers that share a mask share the small kernels that
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import SPAN_ROWS
+from torch_mlc.analysis.mask_bounds import Guards
 from torch_mlc.analysis.match_attention import FAR_BELOW, Attention, is_bounded
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
@@ -55,13 +56,17 @@ class DataMask(NamedTuple):
 
 def data_mask_of(found: Attention) -> DataMask | None:
     """None unless it may hide a key, which a bias that is computed from weights never does."""
-    rest, bias = _split(unscaled(found.logit)[0], found.score)
-    inputs = inputs_of(bias, found.score)
+    return data_mask_in(unscaled(found.logit)[0], [found.product.score], is_softmax=True)
+
+
+def data_mask_in(logit: Term, scores: Sequence[Term], is_softmax: bool = False) -> DataMask | None:
+    rest, bias = _split(logit, scores)
+    inputs = inputs_of(bias, scores)
     hiding = {term.number for term in bias.walk() if _is_hidden(term)}
     is_given = any(_is_float_argument(term.uncast()) for term in inputs)
-    if not hiding and not is_given:
+    if not is_given and not (hiding if is_softmax else -math.inf in hiding):
         return None
-    dims = (is_given or hiding != {-math.inf}) and is_bounded(rest, found.score)
+    dims = is_softmax and (is_given or hiding != {-math.inf}) and is_bounded(rest, scores[0])
     return DataMask(bias, dims, tuple(_unstored(t.place[0]) for t in inputs if t.place))
 
 
@@ -71,14 +76,14 @@ def _unstored(tensor: ir.Value) -> ir.Value:
     return tensor if op is None else named(op).source
 
 
-def _split(term: Term, score: Term) -> tuple[Term, Term]:
+def _split(term: Term, scores: Sequence[Term]) -> tuple[Term, Term]:
     """What is left of a logit under its biases and masks, and the logit with zero for that."""
-    uses = [operand for operand in term.operands if score in operand.walk()]
+    uses = [operand for operand in term.operands if any(t in scores for t in operand.walk())]
     is_mask = term.name == "arith.select" and any(map(_is_hidden, term.operands[1:]))
     is_plain = term.name in ("arith.addf", "arith.extf", "arith.truncf")
     if len(uses) != 1 or not (is_plain or (is_mask and uses[0] is not term.operands[0])):
         return term, Term(term.type, number=0.0)
-    rest, bias = _split(uses[0], score)
+    rest, bias = _split(uses[0], scores)
     return rest, term.of(*(bias if each is uses[0] else each for each in term.operands))
 
 
@@ -96,10 +101,10 @@ class KeySpans:
     """Neighbours in the batch that have one mask, such as the heads, are taken once."""
 
     def __init__(
-        self, mask: DataMask, found: Attention, arrangement: Arrangement, shapes: Shapes
+        self, mask: DataMask, guards: Guards, arrangement: Arrangement, shapes: Shapes
     ) -> None:
-        self._mask, self._found, self._arrangement, self._shapes = mask, found, arrangement, shapes
-        self._guards = (*found.guards, found.axes.sizes[2] - 1 - found.axes.key) * mask.dims
+        self._mask, self._arrangement, self._shapes = mask, arrangement, shapes
+        self._guards = (*guards, arrangement.old.sizes[2] - 1 - arrangement.old.key) * mask.dims
         self._indices = [*self._guards]
         for leaf in (term for term in mask.bias.walk() if term.op is None and term.number is None):
             self._indices += leaf.place[1] if leaf.place else filter(None, [leaf.index])
@@ -147,7 +152,7 @@ class KeySpans:
 
     def _shown(self) -> ir.Value:
         flag, f32, splits = builder.integer_type(1), ir.F32Type.get(), self._arrangement.splits
-        whole = build_term(self._mask.bias, self._found, self._arrangement, self._shapes)
+        whole = build_term(self._mask.bias, self._arrangement, self._shapes, {})
 
         def place(i: Index) -> Index:
             return i[0] // splits * self._sharing * splits + i[0] % splits, *i[1:]

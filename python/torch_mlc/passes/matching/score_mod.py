@@ -1,7 +1,9 @@
 """Builds all that attention does to its scores as one `linalg.generic`."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -20,15 +22,21 @@ from torch_mlc.passes.matching.attention_shape import Arrangement
 _APPROXIMATED = ("math.tanh", "math.exp", "arith.divf")
 
 
+class Scores(NamedTuple):
+    """An `mlc.scores`, and a factor that it still lacks."""
+
+    value: ir.Value
+    factor: float
+
+
 def build_logits(
-    found: Attention, arrangement: Arrangement, scores: ir.Value, factor: float, shapes: Shapes
+    found: Attention, arrangement: Arrangement, scores: Scores, shapes: Shapes
 ) -> tuple[ir.Value, float]:
-    """The logits but for a positive factor, which the softmax applies at no cost, and that.
-    The `scores` still lack a `factor` of their own."""
+    """The logits but for a positive factor, which the softmax applies at no cost, and that."""
     top, scale = unscaled(found.logit)
-    if top is found.score:
-        return scores, scale * factor
-    return build_term(top, found, arrangement, shapes, scores, factor), scale
+    if top is found.product.score:
+        return scores.value, scale * scores.factor
+    return build_term(top, arrangement, shapes, {found.product.score: scores}), scale
 
 
 def without_factor(operand: Term) -> tuple[Term, float]:
@@ -50,26 +58,23 @@ def unscaled(logit: Term) -> tuple[Term, float]:
 
 
 def build_term(
-    top: Term,
-    found: Attention,
-    arrangement: Arrangement,
-    shapes: Shapes,
-    scores: ir.Value | None = None,
-    factor: float = 1.0,
+    top: Term, arrangement: Arrangement, shapes: Shapes, scores: Mapping[Term, Scores]
 ) -> ir.Value:
-    """In f32, for each batch, row and key. It needs the `scores` if it depends on them."""
-    inputs, f32 = inputs_of(top, found.score), ir.F32Type.get()
+    """In f32, for each batch, row and key. It needs the `scores` that it depends on."""
+    inputs, f32 = inputs_of(top, [*scores]), ir.F32Type.get()
     for term in inputs:
         _store_gathers(term, shapes)
-    lines = (found.axes.row, found.axes.key)
-    tensors = {} if scores is None else {found.score: scores}
+    lines = (arrangement.old.row, arrangement.old.key)
+    tensors = {term: each.value for term, each in scores.items()}
     tensors |= {term: arrangement.view(term, lines, shapes.sizes) for term in inputs}
 
     def compute(*elements: ir.Value) -> ir.Value:
         known = dict(zip(tensors, elements, strict=True))
-        if factor != 1:
-            scaling = [known[found.score], builder.constant(f32, factor)]
-            known[found.score] = builder.value("arith.mulf", scaling)
+        for term, (_, factor) in scores.items():
+            if factor != 1:
+                known[term] = builder.value(
+                    "arith.mulf", [known[term], builder.constant(f32, factor)]
+                )
         result = _Emitter(arrangement, known, shapes.sizes).emit(top)
         return result if result.type == f32 else _converted(result, f32)
 
@@ -99,12 +104,12 @@ def _scaled(term: Term) -> tuple[Term, float]:
     return term, factor
 
 
-def inputs_of(top: Term, score: Term) -> list[Term]:
-    """The largest parts that do not depend on the score, and are elements of tensors."""
+def inputs_of(top: Term, scores: Sequence[Term]) -> list[Term]:
+    """The largest parts that depend on no score, and are elements of tensors."""
 
     @cache
     def depends(term: Term) -> bool:
-        return term is score or any(map(depends, term.operands))
+        return term in scores or any(map(depends, term.operands))
 
     found: dict[Term, None] = {}
 

@@ -10,6 +10,7 @@ from torch_mlc.ir import graph_builder
 from torch_mlc.ir.module import entry_function, functions
 from torch_mlc.ir.rewriting import clone
 from torch_mlc.passes.matching.operand_storage import Storage, storage_for
+from torch_mlc.plan import TensorSpec
 
 
 class StoredOperands:
@@ -23,12 +24,15 @@ class StoredOperands:
         storage = storage_for(view, readers, self._specs, self._shapes)
         if storage is None:
             return view
-        if storage not in self._stored:
-            with ir.Location.unknown():  # The kernel that stores it does none of the matmul.
-                self._stored[storage] = graph_builder.materialize(*storage)
-        mapping = {storage.value: self._stored[storage]}
+        mapping = {storage.value: self.stored(*storage)}
         levels = through_views(view, identity_index(self._shapes.of(view)), self._shapes)
         chain = [level.value for level in levels]
         for link in reversed(chain[: chain.index(storage.value)]):
             clone(link.owner.operation, mapping)
         return mapping[view]
+
+    def stored(self, value: ir.Value, spec: TensorSpec) -> ir.Value:
+        if (storage := Storage(value, spec)) not in self._stored:
+            with ir.Location.unknown():  # The kernel that stores it does none of the matmul.
+                self._stored[storage] = graph_builder.materialize(value, spec)
+        return self._stored[storage]

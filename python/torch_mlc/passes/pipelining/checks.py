@@ -6,6 +6,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.index_ranges import size_of
 from torch_mlc.indexing import ONE, ZERO, Expr
+from torch_mlc.ir import builder
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
@@ -27,12 +28,10 @@ def check_program(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
     left, *right, _ = dots[0].operands
     if len(dots) == 1:
         check_schedule(program, left.type, right[0].type.shape[0], len(right))
-    elif len(dots) == 2 and dots[0] in sources_of([named(dots[1]).lhs], dots[1].parent):
-        check_attention_schedule(program, left.type, named(dots[1]).rhs[0].type)
+    elif held := held_dots(dots):
+        check_attention_schedule(program, [named(d).lhs for d in dots if d not in held], held)
     else:
-        raise error_at(
-            dots[-1], "a program has one 'mlc.dot', or a second that uses the first's sum"
-        )
+        raise error_at(dots[-1], "a program has one 'mlc.dot', or some that use the others' sums")
     for box in find_operations(program, ["mlc.load_box"]):
         if any(user not in dots for user in users(box.result)):
             raise error_at(box, "only 'mlc.dot' can use a box: read with 'mlc.load' to compute")
@@ -62,34 +61,57 @@ def trips_of(loop: ir.Operation | None, dot: ir.Operation, program: ir.Operation
     raise error_at(dot, "a dot must sum from zero, in a loop of its own that counts up from zero")
 
 
-def check_key_loop(program: ir.Operation, first: ir.Operation, second: ir.Operation) -> None:
-    """Only then may a step's second dot be put off until after the next step's softmax."""
-    holder = first.parent
-    is_plain = second.parent == holder and len(first.operands) == len(second.operands) == 3
-    is_plain &= constant_number(named(first).accumulator) == 0
-    if not is_plain or not (holder == program or _is_key_loop(holder, program, first, second)):
-        raise error_at(
-            first,
-            "two dots need one loop that counts up, in which the first starts from zero with an "
-            "operand from outside, and only the second adds to the first value carried",
-        )
+def held_dots(dots: Sequence[ir.Operation]) -> list[ir.Operation]:
+    """Those whose left operand is computed from another's sum, and so is in registers."""
+    return [d for d in dots if not sources_of([named(d).lhs], d.parent).isdisjoint(dots)]
 
 
-def _is_key_loop(
-    loop: ir.Operation, program: ir.Operation, first: ir.Operation, second: ir.Operation
-) -> bool:
-    if loop.name != "scf.for" or loop.parent != program or not loop.results:
-        return False
-    sums, *rows = terminator(body(loop)).operands
-    early = sources_of([*rows, *list(second.operands)[:2]], loop)
-    queries = producer(named(first).lhs)
-    return (
-        sums == second.result
-        and constant_number(named(loop).step) == 1
-        and early.isdisjoint([second, *users(body(loop).arguments[1])])
-        and queries is not None
-        and queries.parent == program
+def is_deferred(dot: ir.Operation) -> bool:
+    return "stage" in dot.attributes and dot.attributes["stage"] == builder.integer_attr(1)
+
+
+def check_key_loop(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
+    holder, held = dots[0].parent, held_dots(dots)
+    loop = None if holder == program else holder
+    is_plain = loop is None or (
+        (loop.name, loop.parent) == ("scf.for", program) and constant_number(named(loop).step) == 1
     )
+    if not is_plain or any(dot.parent != holder or len(named(dot).rhs) != 1 for dot in dots):
+        raise error_at(dots[0], "several dots need one loop that counts up, and one 'rhs' each")
+    carried = list(body(loop).arguments)[1:] if loop else []
+    computed = {*dots, *(user for value in carried for user in users(value))}
+    for dot in dots:
+        if (
+            not computed.isdisjoint(sources_of(named(dot).rhs, holder))
+            or dot.operands[1] in carried
+        ):
+            raise error_at(dot, "a dot's right operand must come from memory")
+        source, is_staged = producer(named(dot).lhs), dot not in held
+        starts_empty = constant_number(named(dot).accumulator) == 0
+        if is_staged and (source is None or source.parent != program or not starts_empty):
+            raise error_at(dot, "a first dot starts from zero, with a left operand from outside")
+    if loop is not None:
+        _check_deferred([*filter(is_deferred, dots)], dots, held, loop)
+
+
+def _check_deferred(
+    deferred: list[ir.Operation],
+    dots: Sequence[ir.Operation],
+    held: list[ir.Operation],
+    loop: ir.Operation,
+) -> None:
+    """A dot can be put off only if nothing but its own next sum needs it."""
+    yielded = list(terminator(body(loop)).operands)
+    for dot in deferred:
+        if dot not in held or users(dot.result) != [terminator(body(loop))]:
+            raise error_at(
+                dot, "a dot of stage 1 must be held, and only give a value that is carried"
+            )
+        sums = body(loop).arguments[1 + yielded.index(dot.result)]
+        others = [value for value in yielded if value not in [each.result for each in deferred]]
+        others += [v for each in dots for v in each.operands if v != named(dot).accumulator]
+        if sums in others or not sources_of(others, loop).isdisjoint(users(sums)):
+            raise error_at(dot, "only a dot of stage 1 can use the sum that it carries")
 
 
 def sources_of(values: Sequence[ir.Value], holder: ir.Operation) -> set[ir.Operation]:

@@ -9,7 +9,7 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import DOT_SCHEDULE, tile_programs
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase, operations
-from torch_mlc.passes.pipelining.attention_pipeline import AttentionPipeline
+from torch_mlc.passes.pipelining.chain_pipeline import ChainPipeline
 from torch_mlc.passes.pipelining.checks import check_program
 from torch_mlc.passes.pipelining.matmul_pipeline import MatmulPipeline
 from torch_mlc.targets.description import Target
@@ -26,8 +26,9 @@ class PipelineDots(TargetPass):
         epilogue
 
     The operands wait in multi-stage buffers. A block that fills an SM is persistent: it takes
-    tile after tile, so that the loads for one overlap the epilogue of the one before. In
-    attention, the second dot takes its left operand from registers, and overlaps the next softmax.
+    tile after tile, so that the loads for one overlap the epilogue of the one before. A dot
+    that uses another's sum, as in attention, takes its left operand from registers. With
+    `stage = 1` it is put off by a step, and so overlaps the next step's arithmetic.
     """
 
     name = "mlc-pipeline-dots"
@@ -48,6 +49,6 @@ def _split_into_roles(program: ir.Operation, target: Target) -> None:
             if len(dots) == 1:
                 MatmulPipeline(program, dots[0], old, target).build()
             else:
-                AttentionPipeline(program, dots, old, target).build()
+                ChainPipeline(program, dots, old, target).build()
         for op in reversed(old):
             erase(op)

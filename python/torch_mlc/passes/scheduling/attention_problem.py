@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import SPAN_ROWS
+from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import indexing_maps
@@ -19,48 +20,73 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import produced_by, users
+from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.passes.scheduling.matmul_problem import SPARE_BYTES, Operand, scratch_bytes
 from torch_mlc.targets.description import Target
 
+# The registers that are left for tiles, where the warps that load need few.
+ROOM_WITH_WGMMA = 176
 
-class AttentionParts(NamedTuple):
-    """A kernel's attention. `guards` are in the kernel's variables, of which `k` is the key.
-    `span` has the buffer and the offset of each end of the keys, if data gives them."""
 
-    op: ir.Operation
-    scores: ir.Value
+class ScoreOperands(NamedTuple):
     queries: Operand
     keys: Operand
-    values: Operand
+
+    @property
+    def head(self) -> int:
+        return self.queries.k.high + 1
+
+
+class AttentionParts(NamedTuple):
+    """A kernel's loop over keys. `values` has an entry for each of its ops. `guards` are in the
+    kernel's variables, of which `k` is the key. `span` has the buffer and the offset of each end of
+    the keys, if data gives them."""
+
+    scores: dict[ir.Value, ScoreOperands]
+    values: dict[ir.Operation, Operand]
     guards: tuple[Expr, ...]
     span: tuple[tuple[int, Expr], ...]
 
+    def keys_like(self, values: Operand, kernel: FusedKernel) -> ir.Value | None:
+        """The scores whose keys are these values, so that one tile can serve for both."""
+        for scores, (_, keys) in self.scores.items():
+            turned = Operand(values.value, keys.k, keys.line)
+            is_alike = keys.k.high == values.line.high and keys.access(kernel) is not None
+            if is_alike and turned.access(kernel) == keys.access(kernel):
+                return scores
+        return None
+
 
 def attention_parts(kernel: FusedKernel) -> AttentionParts:
+    scores, values, key = {}, {}, kernel.k
+    # What needs only the first scores can then run beside the second.
+    for anchor in sorted(kernel.matmuls, key=lambda each: len(each.scores)):
+        _check_weights(anchor)
+        values[anchor.op] = Operand(anchor.op.operands[1], kernel.column, key)
+        for value in anchor.scores:
+            queries, keys = value.owner.operands
+            if keys.type.element_type != values[anchor.op].value.type.element_type:
+                raise error_at(anchor.op, "the keys and the values must have one element type")
+            feature = variable("feature", kernel.shapes.of(queries)[2])
+            operands = Operand(queries, kernel.row, feature), Operand(keys, key, feature)
+            scores[value] = ScoreOperands(*operands)
     op = kernel.matmuls[0].op
-    logits, values, *span = op.operands
-    generic = produced_by(logits, "linalg.generic")
-    scores = logits if generic is None else generic.operands[0]
-    matmul = produced_by(scores, "mlc.scores")
-    is_pointwise = generic is None or (
-        indexing_maps(generic)[0] == indexing_maps(generic)[-1] == ir.AffineMap.get_identity(3)
-    )
-    if matmul is None or not is_pointwise or len(users(scores)) != 1:
-        raise error_at(op, "the logits must be 'mlc.scores', or one pointwise function of them")
-    queries, keys = matmul.operands
-    if keys.type.element_type != values.type.element_type:
-        raise error_at(op, "the keys and the values must have one element type")
-    feature, key = variable("feature", kernel.shapes.of(queries)[2]), kernel.k
-    return AttentionParts(
-        op,
-        scores,
-        Operand(queries, kernel.row, feature),
-        Operand(keys, key, feature),
-        Operand(values, kernel.column, key),
-        apply_map(op.attributes["visible"].value, (kernel.batch, kernel.row, key)),
-        tuple(_end_of(kernel, end) for end in span),
-    )
+    guards = apply_map(op.attributes["visible"].value, (kernel.batch, kernel.row, key))
+    span = tuple(_end_of(kernel, end) for end in list(op.operands)[2:])
+    return AttentionParts(scores, values, guards, span)
+
+
+def _check_weights(anchor: Anchor) -> None:
+    generic, identity = produced_by(anchor.lhs, "linalg.generic"), ir.AffineMap.get_identity(3)
+    pairs = zip(generic.operands, indexing_maps(generic), strict=True) if generic else ()
+    is_pointwise = all(own == identity for value, own in pairs if value in anchor.scores)
+    is_pointwise &= generic is None or indexing_maps(generic)[-1] == identity
+    if anchor.op.name == "mlc.attention" and (len(anchor.scores) != 1 or not is_pointwise):
+        raise error_at(
+            anchor.op, "the logits must be 'mlc.scores', or one pointwise function of them"
+        )
+    if not anchor.scores or not is_pointwise:
+        raise error_at(anchor.op, "the weights must be one pointwise function of 'mlc.scores'")
 
 
 def _end_of(kernel: FusedKernel, end: ir.Value) -> tuple[int, Expr]:
@@ -76,41 +102,68 @@ def _end_of(kernel: FusedKernel, end: ir.Value) -> tuple[int, Expr]:
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """`boxes` says whether TMA loads all operands. `biases` is the number of tensors
-    that are read for each score, and `skips` whether some rows see fewer keys than others."""
+    """`heads` has the K of each matmul that gives scores. `boxes` says whether TMA loads all
+    operands. `biases` is the number of tensors that are read for each score, and `skips` whether
+    some rows see fewer keys than others."""
 
     target: Target
     batch: int
     rows: int
     keys: int
-    head: int
+    heads: tuple[int, ...]
     columns: int
     itemsize: int
     boxes: bool = True
     biases: int = 0
     skips: bool = False
+    has_softmax: bool = True
+    outputs: int = 1
+    reused: int = 0
+    """How many of the outputs have keys for their values."""
+    statistics: int = 0
+    """The tensors of a chain that are read for each key."""
 
     def tiles(self, schedule: DotSchedule) -> int:
         rows, columns, _ = schedule.tile
         return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
-    def padded_head(self, schedule: DotSchedule) -> int:
+    def padded(self, head: int, schedule: DotSchedule) -> int:
         """With fewer than 64 lines, the warps that load need lines of 128 bytes."""
-        return round_up(self.head, 32 if schedule.instruction == "wgmma" else 128 // self.itemsize)
+        return round_up(head, 32 if schedule.instruction == "wgmma" else 128 // self.itemsize)
+
+    def padded_heads(self, schedule: DotSchedule) -> int:
+        return sum(self.padded(head, schedule) for head in self.heads)
+
+    def reuses_keys(self, schedule: DotSchedule) -> bool:
+        """Whether a tile of keys has the shape of one of values."""
+        return self.itemsize == 2 and self.padded(self.columns, schedule) == schedule.tile[1]
 
     def stage_bytes(self, schedule: DotSchedule) -> int:
         _, columns, keys = schedule.tile
-        return (self.padded_head(schedule) + columns) * keys * self.itemsize
+        loaded = self.outputs - self.reused * self.reuses_keys(schedule)
+        return (self.padded_heads(schedule) + loaded * columns) * keys * self.itemsize
 
     def shared_bytes(self, schedule: DotSchedule) -> int:
-        queries = schedule.tile[0] * self.padded_head(schedule) * self.itemsize
-        fixed = queries + scratch_bytes(schedule) + 2 * SPARE_BYTES
+        queries = schedule.tile[0] * self.padded_heads(schedule) * self.itemsize
+        fixed = queries + scratch_bytes(schedule) + (1 + len(self.heads)) * SPARE_BYTES
         return fixed + schedule.stages * self.stage_bytes(schedule)
 
-    def held(self, schedule: DotSchedule) -> int:
-        """The registers that a thread's sums, scores and weights take."""
+    def held(self, schedule: DotSchedule, defers: bool = False) -> int:
+        """The registers that a thread's sums and scores take. If the last matmuls are put off by a
+        step, as a softmax's always may be, so do their weights."""
         rows, columns, keys = schedule.tile
-        return rows * (columns + keys + keys * self.itemsize // 4) // schedule.threads
+        weights = keys * self.itemsize // 4 if defers or self.has_softmax else 0
+        return (
+            rows * (self.outputs * (columns + weights) + len(self.heads) * keys) // schedule.threads
+        )
+
+    def loaded(self, schedule: DotSchedule) -> int:
+        """The registers of what a step reads from memory."""
+        return (2 * self.biases + self.statistics) * schedule.tile[2] // 4
+
+    def defers(self, schedule: DotSchedule) -> bool:
+        has_room = self.held(schedule, defers=True) + self.loaded(schedule) <= ROOM_WITH_WGMMA
+        return self.has_softmax or (has_room and schedule.stages > 2)
 
     def check(self, schedule: DotSchedule) -> None:
         target, (_, columns, keys), name = self.target, schedule.tile, schedule.instruction
@@ -120,6 +173,7 @@ class AttentionProblem:
             "fma": self.itemsize == 4,
         }
         needed, step = self.shared_bytes(schedule), 16 if name == "fma" else 32
+        step = step if self.has_softmax or not self.boxes else 16
         errors = {
             f"'{name}' cannot multiply these operands on {target.name}": not has_instruction[name],
             "attention has one team, and no cluster": max(schedule.teams, schedule.cluster) > 1,
@@ -138,18 +192,29 @@ class AttentionProblem:
 def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProblem:
     parts = attention_parts(kernel)
     batch, rows, columns, keys = (size.hint for size in kernel.matmuls[0].space)
-    operands = (parts.queries, parts.keys, parts.values)
+    operands = [*(each for pair in parts.scores.values() for each in pair), *parts.values.values()]
     limits = (*parts.guards, *(offset for _, offset in parts.span))
-    offsets = (offset for _, offset in kernel.loads())
+    has_softmax = kernel.matmuls[0].op.name == "mlc.attention"
+    read = {access[0] for operand in operands if (access := operand.access(kernel))}
+    by_key = [(n, offset) for n, offset in kernel.loads() if offset.depends_on(kernel.k)]
     return AttentionProblem(
         target,
         batch,
         rows,
         keys,
-        parts.queries.k.high + 1,
+        tuple(pair.head for pair in parts.scores.values()),
         columns,
-        itemsize=element_bytes(parts.values.value.type.element_type),
+        itemsize=element_bytes(operands[-1].value.type.element_type),
         boxes=target.has_tma and all(operand.box(kernel) for operand in operands),
-        biases=sum(o.depends_on(kernel.row) and o.depends_on(kernel.k) for o in offsets),
+        biases=sum(offset.depends_on(kernel.row) for _, offset in by_key),
         skips=any(limit.depends_on(kernel.row) for limit in limits),
+        has_softmax=has_softmax,
+        outputs=len(parts.values),
+        reused=sum(
+            not has_softmax and parts.keys_like(v, kernel) is not None
+            for v in parts.values.values()
+        ),
+        statistics=sum(
+            not (has_softmax or n in read or offset.depends_on(kernel.row)) for n, offset in by_key
+        ),
     )

@@ -9,10 +9,11 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.schedule import WARP_ROWS
-from torch_mlc.passes.scheduling.attention_problem import AttentionProblem
+from torch_mlc.passes.scheduling.attention_problem import ROOM_WITH_WGMMA, AttentionProblem
 
 # What a tile costs before its first step and after its last, in keys.
 TILE_OVERHEAD = 96
+_WITHOUT_WEIGHTS = 24
 
 
 def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:
@@ -28,6 +29,7 @@ def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
     else:
         name = "wgmma" if problem.target.has_wgmma else "mma"
         shapes, steps, widest = [("mma", 1), ("mma", 2), (name, 4), (name, 8)], [32, 64, 128], 256
+        steps += [] if problem.has_softmax else [48, 96]
     splits = {ceil_div(problem.columns, width) for width in (widest, widest // 2)}
     widths = [round_up(ceil_div(problem.columns, count), 32) for count in sorted(splits)]
     for (name, warps), columns, keys in itertools.product(shapes, widths, steps):
@@ -43,12 +45,14 @@ def _is_sensible(problem: AttentionProblem, schedule: DotSchedule) -> bool:
     rows, _, keys = schedule.tile
     is_asynchronous = schedule.instruction == "wgmma"
     # The warps that load take more registers if they have addresses to compute.
-    room = 176 if is_asynchronous and (problem.boxes or schedule.warps == 4) else 144
+    room = ROOM_WITH_WGMMA if is_asynchronous and (problem.boxes or schedule.warps == 4) else 144
     room = 96 if not is_asynchronous and schedule.warps == 8 else room
+    # With no weights to keep from the step before, scores give their registers up as they are used.
+    room += 0 if problem.has_softmax or problem.defers(schedule) else _WITHOUT_WEIGHTS
     return (
         rows < 2 * max(problem.rows, WARP_ROWS)
         and keys < 2 * max(problem.keys, 32)
-        and problem.held(schedule) + problem.biases * keys // 2 <= room + 96 * (keys <= 32)
+        and problem.held(schedule) + problem.loaded(schedule) <= room + 96 * (keys <= 32)
     )
 
 
@@ -68,12 +72,12 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     target, (rows, columns, keys) = problem.target, schedule.tile
     waves = ceil_div(problem.tiles(schedule), target.processors)
     resident = min(target.shared_memory_bytes // problem.shared_bytes(schedule), waves, 2)
-    width = problem.padded_head(schedule) + columns
+    width = problem.padded_heads(schedule) + problem.outputs * columns
     # Each quarter of an SM works for one warp at a time, and a second hides its pauses.
     warps = schedule.warps * resident
     per_score = width / {"wgmma": 512, "mma": 256, "fma": 16}[schedule.instruction] + 0.15
     arithmetic = WARP_ROWS * per_score * (1 + 16 / keys) * max(warps / 4, 1.4) / resident
-    memory = width * problem.itemsize / 64
+    memory = problem.stage_bytes(schedule) / keys / 64
     visited = round_up(problem.keys, keys)
     visited = (visited + max(rows, keys)) // 2 if problem.skips else visited
     return waves * max(arithmetic, memory) * (visited + TILE_OVERHEAD) + memory * waves

@@ -1,6 +1,7 @@
 """Whether a matmul's program still agrees with its schedule, since either may have been edited."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -49,11 +50,18 @@ def check_schedule(program: ir.Operation, left: ir.Type, columns: int, matmuls: 
     _check(program, problem, (rows, columns, k))
 
 
-def check_attention_schedule(program: ir.Operation, queries: ir.Type, values: ir.Type) -> None:
-    """Each is a tile or a ring."""
-    (rows, head), (columns, keys) = queries.shape[-2:], values.shape[-2:]
-    itemsize = element_bytes(values.element_type)
-    problem = AttentionProblem(gpu_of(program), 1, rows, keys, head, columns, itemsize)
+def check_attention_schedule(
+    program: ir.Operation, queries: Sequence[ir.Value], held: Sequence[ir.Operation]
+) -> None:
+    """`queries` are tiles or rings, and `held` the dots whose left operands are in registers."""
+    values = {dot.operands[1]: "transposed" in dot.attributes for dot in held}
+    (rows, keys), columns = held[0].operands[0].type.shape, held[0].result.type.shape[1]
+    heads = tuple(each.type.shape[-1] for each in dict.fromkeys(queries))
+    itemsize = element_bytes(queries[0].type.element_type)
+    problem = AttentionProblem(gpu_of(program), 1, rows, keys, heads, columns, itemsize)
+    has_softmax = bool(find_operations(program, ["linalg.reduce"]))
+    outputs, reused = len(values), sum(values.values())
+    problem = replace(problem, has_softmax=has_softmax, outputs=outputs, reused=reused)
     _check(program, problem, (rows, columns, keys))
 
 

@@ -28,8 +28,9 @@ def work_of(
         touched[store.buffer] += product(store.anchor.shape).evaluate(sizes)
     for matmul in {anchor.op: anchor for anchor in kernel.matmuls}.values():
         batch, rows, columns, k = (size.evaluate(sizes) for size in matmul.space)
-        head = attention_parts(kernel).queries.k.high + 1 if matmul.is_attention else 0
-        total += 2 * batch * rows * k * (columns + head)
+        total += 2 * batch * rows * k * columns
+    if kernel.matmuls and kernel.matmuls[0].is_attention:
+        total += 2 * batch * rows * k * sum(s.head for s in attention_parts(kernel).scores.values())
     specs = [(kernel.buffers[buffer], count) for buffer, count in touched.items()]
     moved = sum(min(n, s.span.evaluate(sizes)) * ITEMSIZES[s.dtype] for s, n in specs)
     return moved, total

@@ -32,10 +32,13 @@ def build_epilogue(
         corner = (origin[0] + row, origin[1] + column)
         program = TileProgram(kernel, tiles.over(Window(axes, limits, shape, corner, fixed)))
         for matmul, (whole, first) in sums.items():
-            type_ = ir.RankedTensorType.get(list(shape), whole.type.element_type)
+            by_row = kernel.placement.is_per_row(matmul)
+            type_ = ir.RankedTensorType.get(
+                [shape[0], 1 if by_row else shape[1]], whole.type.element_type
+            )
             place = {
                 "row": builder.integer_attr(row),
-                "column": builder.integer_attr(first + column),
+                "column": builder.integer_attr(0 if by_row else first + column),
             }
             program.elements.anchors[matmul] = builder.value("mlc.slice", [whole], type_, **place)
-        program.store(kernel.stores)
+        program.store([s for s in kernel.stores if not (column and program.is_per_row(s.anchor))])

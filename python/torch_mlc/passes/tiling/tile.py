@@ -34,6 +34,7 @@ from torch_mlc.passes.scheduling.attention_problem import AttentionProblem
 from torch_mlc.passes.scheduling.cpu_schedules import cpu_cost
 from torch_mlc.passes.scheduling.matmul_schedules import problem_for
 from torch_mlc.passes.tiling.attention_program import AttentionProgram
+from torch_mlc.passes.tiling.chain_program import ChainProgram
 from torch_mlc.passes.tiling.horizontal import build_updates, separate_updates
 from torch_mlc.passes.tiling.jammed_program import build_patches
 from torch_mlc.passes.tiling.kept_rows import STACK_BYTES
@@ -123,11 +124,12 @@ def _multiply(kernel: FusedKernel, arguments: list[ir.Value], module: ir.Module)
         problem.check(schedule)
     except CompileError as error:
         raise error_at(kernel.function, error.message) from None
-    program = (
-        AttentionProgram(kernel, problem, schedule, arguments)
-        if isinstance(problem, AttentionProblem)
-        else MatmulProgram(kernel, problem, schedule, arguments)
-    )
+    program: MatmulProgram | AttentionProgram | ChainProgram
+    if isinstance(problem, AttentionProblem):
+        kind = AttentionProgram if problem.has_softmax else ChainProgram
+        program = kind(kernel, problem, schedule, arguments)
+    else:
+        program = MatmulProgram(kernel, problem, schedule, arguments)
     program.build()
     return program.tiles
 

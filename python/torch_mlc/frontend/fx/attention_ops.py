@@ -1,0 +1,165 @@
+"""Ops by which attention saves a few numbers for each row, and no tensor of all its scores.
+
+Kernels come from their decompositions. The functions here say what they mean, and serve for
+tracing, for `verify` and as a last resort.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_LIBRARY = torch.library.Library("mlc", "FRAGMENT")
+_SETTINGS = "Tensor? attn_mask, bool is_causal, float scale"
+
+
+def _define(
+    schema: str, meaning: Callable[..., Any], fake: Callable[..., Any] | None = None
+) -> Any:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, meaning, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mlc::{name}", fake or meaning, lib=_LIBRARY)
+    return getattr(torch.ops.mlc, name).default
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _softmax_with_statistics(x: Tensor, dtype: torch.dtype, is_safe: bool) -> Sequence[Tensor]:
+    """Along the last axis, with each row's maximum and the log of its sum relative to that.
+    If it `is_safe`, a row of -inf gives zeros, as its maximum of zero and its log of inf do."""
+    x = _wide(x)
+    maximum = x.amax(-1, keepdim=True)
+    is_hidden = (maximum == -math.inf) & is_safe
+    maximum = maximum.masked_fill(is_hidden, 0)
+    log_sum = (x - maximum).exp().sum(-1, keepdim=True).log().masked_fill(is_hidden, math.inf)
+    return _weights(x, maximum, log_sum, dtype), maximum.contiguous(), log_sum.contiguous()
+
+
+def _weights(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x - maximum - log_sum).exp().to(dtype).contiguous()
+
+
+def _logits_gradient(grad: Tensor, weights: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
+    """`mean` is that of each row's `grad`, under its weights."""
+    return ((_wide(grad) - mean) * weights).to(dtype).contiguous()
+
+
+def _logits(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float
+) -> Tensor:
+    logits = _wide(query) @ _wide(key).mT * scale
+    if is_causal:
+        logits = logits.where(
+            logits.new_ones(logits.shape[-2:], dtype=torch.bool).tril(), -math.inf
+        )
+    if mask is None:
+        return logits
+    return logits.where(mask, -math.inf) if mask.dtype == torch.bool else logits + mask
+
+
+def _like(model: Tensor, columns: int) -> Tensor:
+    """Its other axes lie as the model's do, so a transposition that follows costs nothing."""
+    if isinstance(model.shape[-1], int) and model.stride(-1) == 1 and model.shape[-1] == columns:
+        return torch.empty_like(model)
+    return model.new_empty((*model.shape[:-1], columns))
+
+
+def _empty_forward(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Sequence[Tensor]:
+    rows = [query.new_empty((*query.shape[:-1], 1), dtype=torch.float32) for _ in range(2)]
+    return _like(query, value.shape[-1]), *rows
+
+
+def _forward(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Sequence[Tensor]:
+    weights, *rows = _softmax_with_statistics(_logits(query, key, *settings), value.dtype, True)
+    return _like(query, value.shape[-1]).copy_(weights @ value), *rows
+
+
+def _empty_backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
+    (query, key, value), mask = operands[:3], operands[6]
+    shape = (*query.shape[:-1], key.shape[-2]) if mask is not None else ()
+    gradients = [_like(x, x.shape[-1]) for x in (query, key, value)]
+    return *gradients, query.new_empty(shape, dtype=torch.float32)
+
+
+def _backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
+    query, key, value, out, maximum, log_sum, mask, is_causal, scale = operands
+    weights = _weights(_logits(query, key, mask, is_causal, scale), maximum, log_sum, torch.float32)
+    mean = (_wide(grad) * out).sum(-1, keepdim=True)
+    for_logits = _logits_gradient(_wide(grad) @ _wide(value).mT, weights, mean, torch.float32)
+    found = (
+        for_logits @ _wide(key) * scale,
+        for_logits.mT @ _wide(query) * scale,
+        weights.mT @ _wide(grad),
+        for_logits if mask is not None else for_logits.new_zeros(()),
+    )
+    return [*map(Tensor.copy_, _empty_backward(grad, *operands), found)]
+
+
+SOFTMAX_WITH_STATISTICS = _define(
+    "softmax_with_statistics(Tensor x, ScalarType kind, bool is_safe) -> (Tensor, Tensor, Tensor)",
+    _softmax_with_statistics,
+)
+SOFTMAX_WEIGHTS = _define(
+    "softmax_weights(Tensor x, Tensor largest, Tensor log_sum, ScalarType kind) -> Tensor", _weights
+)
+LOGITS_GRADIENT = _define(
+    "logits_gradient(Tensor grad, Tensor weights, Tensor mean, ScalarType kind) -> Tensor",
+    _logits_gradient,
+)
+RECOMPUTED_BMM = _define("recomputed_bmm(Tensor self, Tensor mat2) -> Tensor", torch.bmm)
+
+# The queries, keys and values have one batch shape.
+TRAINED_ATTENTION = _define(
+    f"attention_forward(Tensor query, Tensor key, Tensor value, {_SETTINGS})"
+    " -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _empty_forward,
+)
+ATTENTION_BACKWARD = _define(
+    "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor result,"
+    f" Tensor largest, Tensor logsumexp, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _empty_backward,
+)
+
+
+def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    *tensors, mask, ctx.is_causal, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output, mask)
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _differentiate_attention(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+    *saved, mask = ctx.saved_tensors
+    *gradients, for_logits = ATTENTION_BACKWARD(grad, *saved, mask, ctx.is_causal, ctx.scale)
+    is_trained = ctx.needs_input_grad[3]
+    for_mask = for_logits.sum_to_size(mask.shape).to(mask.dtype) if is_trained else None
+    return *gradients, for_mask, None, None
+
+
+def _save_softmax(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(output[0])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_softmax(ctx: Any, grad: Any, _: Any, for_log_sum: Any) -> tuple[Any, ...]:
+    """The maximum counts as a constant, so the log of the sum has all of the LSE's gradient."""
+    (weights,) = ctx.saved_tensors
+    terms = [] if for_log_sum is None else [weights * for_log_sum]
+    if grad is not None:
+        terms.append(aten._softmax_backward_data.default(grad, weights, -1, weights.dtype))
+    return sum(terms[1:], terms[0]) if terms else None, None, None
+
+
+for _op, _gradient, _save in (
+    (TRAINED_ATTENTION, _differentiate_attention, _save_attention),
+    (SOFTMAX_WITH_STATISTICS, _differentiate_softmax, _save_softmax),
+):
+    torch.library.register_autograd(_op, _gradient, setup_context=_save, lib=_LIBRARY)

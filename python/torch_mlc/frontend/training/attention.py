@@ -1,0 +1,208 @@
+"""Keeps attention that is written out from saving its scores or its weights.
+
+The backward pass gets a copy of all that leads from the queries and keys to the weights. It needs
+only each row's statistics, and the result: the sum over the keys of `weights * grad_weights` equals
+that over the columns of `result * grad_result` (FlashAttention's identity).
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_mlc.analysis.match_chain import MAX_CHAINED_HEAD
+from torch_mlc.frontend.decompositions import is_pointwise
+from torch_mlc.frontend.fx.attention_ops import (
+    LOGITS_GRADIENT,
+    RECOMPUTED_BMM,
+    SOFTMAX_WEIGHTS,
+    SOFTMAX_WITH_STATISTICS,
+)
+from torch_mlc.frontend.fx.dtypes import FLOATS_16
+from torch_mlc.frontend.fx.library_ops import is_view
+from torch_mlc.frontend.fx.metadata import is_plain_tensor
+from torch_mlc.frontend.fx.origins import op_name
+from torch_mlc.frontend.fx.traced_ops import Edit, calls, without_aliases
+
+aten = torch.ops.aten
+
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+_SAME_NUMBERS = ("view", "_unsafe_view", "expand", "_to_copy", "clone", "detach", "alias")
+_MASKS = ("aten.where", "aten.masked_fill")
+_MAX_OPS = 64
+
+
+class _Attention(NamedTuple):
+    scores: fx.Node
+    chain: list[fx.Node]
+    """The forward nodes from the scores to the second matmul's operand, in order."""
+    softmax: Any
+    result: fx.Node
+    gradient: Any
+    """The softmax's."""
+    for_weights: fx.Node
+    """The matmul that gives the weights' gradient."""
+
+
+def recompute_attention(graph: fx.Graph, forward: set[fx.Node]) -> None:
+    for gradient in calls(graph, aten._softmax_backward_data.default):
+        if (found := _attention_of(gradient, forward)) is not None:
+            _rewrite(found, forward)
+
+
+def _attention_of(gradient: Any, forward: set[fx.Node]) -> _Attention | None:
+    weights = without_aliases(gradient.args[1])
+    softmax = weights.args[0] if weights.target is operator.getitem else weights
+    if not _is_softmax(softmax) or gradient.args[2] not in (-1, weights.meta["val"].ndim - 1):
+        return None
+    for_weights = _source(gradient.args[0])
+    if for_weights.target is not aten.bmm.default or not _has_rows_of(for_weights, weights):
+        return None
+    for scores in _matmuls_before(softmax):
+        chain, ends = _chain_from(scores, softmax, forward)
+        if len(ends) != 1 or softmax not in chain or not _suits_a_kernel(scores, ends[0]):
+            continue
+        (result,), values = ends, for_weights.args[1]
+        is_by_autograd = (
+            _source(result.args[0]) is weights
+            and op_name(values) == "aten.transpose"
+            and without_aliases(values.args[0]) is result.args[1]
+        )
+        if is_by_autograd and _has_rows_of(result.args[0], weights):
+            return _Attention(scores, chain, softmax, result, gradient, for_weights)
+    return None
+
+
+def _is_softmax(node: Any) -> bool:
+    if node.target is SOFTMAX_WITH_STATISTICS:
+        return True
+    value = node.meta.get("val")
+    if node.target not in _SOFTMAXES or not is_plain_tensor(value):
+        return False
+    is_widened = value.dtype in (torch.float32, node.args[0].meta["val"].dtype)
+    return is_widened and value.dtype != torch.float64 and value.ndim > 2
+
+
+def _source(node: Any) -> Any:
+    """Before casts and reshapes."""
+    while op_name(node).removeprefix("aten.") in _SAME_NUMBERS and _keeps_size(node):
+        node = node.args[0]
+    return node
+
+
+def _keeps_size(node: Any) -> bool:
+    before, after = node.args[0].meta["val"], node.meta["val"]
+    return after.is_floating_point() and statically_known_true(before.numel() == after.numel())
+
+
+def _has_rows_of(node: Any, other: fx.Node) -> bool:
+    return statically_known_true(sym_eq(node.meta["val"].shape[-2:], other.meta["val"].shape[-2:]))
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    name = op_name(node)
+    is_copy = name.removeprefix("aten.") in _SAME_NUMBERS
+    return node.op == "call_function" and (
+        is_view(node) or is_pointwise(node.target) or is_copy or name in _MASKS
+    )
+
+
+def _matmuls_before(softmax: fx.Node) -> Iterator[fx.Node]:
+    pending = [*softmax.all_input_nodes]
+    for node in pending:
+        if node.target is aten.bmm.default:
+            yield node
+        elif _is_elementwise(node) and len(pending) < _MAX_OPS:
+            pending += (each for each in node.all_input_nodes if each not in pending)
+
+
+def _chain_from(
+    scores: fx.Node, softmax: fx.Node, forward: set[fx.Node]
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """What follows from the scores element by element, and the forward nodes at which that ends."""
+    chain, ends = [scores], list[fx.Node]()
+    for node in chain:
+        for user in (each for each in node.users if each not in (*chain, *ends)):
+            is_weights = user.target is operator.getitem and node is softmax and user.args[1] == 0
+            if (
+                is_weights
+                or user is softmax
+                or (_is_elementwise(user) and _is_early(user, forward))
+            ):
+                chain.append(user)
+            elif (user.op == "output" or user in forward) and not _is_by_row(user):
+                ends.append(user)
+    return sorted(chain), ends
+
+
+def _is_by_row(node: fx.Node) -> bool:
+    """Whether it takes only a size or a statistic, which need no copy."""
+    source = node.args[0] if node.target is operator.getitem and node.args[1] != 0 else None
+    is_statistic = isinstance(source, fx.Node) and source.target is SOFTMAX_WITH_STATISTICS
+    return is_statistic or isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def _is_early(node: fx.Node, forward: set[fx.Node]) -> bool:
+    """Autograd saves a result through `detach`, which is no part of what the forward pass needs."""
+    return node in forward or without_aliases(node) is not node
+
+
+def _suits_a_kernel(scores: Any, result: fx.Node) -> bool:
+    if result.target is not aten.bmm.default:
+        return False
+    queries, values = scores.args[0].meta["val"], result.meta["val"]
+    heads = queries.shape[-1], values.shape[-1]
+    return (
+        queries.dtype == values.dtype in FLOATS_16
+        and all(isinstance(head, int) and 2 <= head <= MAX_CHAINED_HEAD for head in heads)
+        and not any(statically_known_true(size <= 1) for size in scores.meta["val"].shape[1:])
+    )
+
+
+def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
+    chain, softmax, gradient = found.chain, found.softmax, found.gradient
+    kind, logits = gradient.args[1].meta["val"].dtype, softmax.args[0]
+    edit, with_statistics = Edit(softmax), softmax
+    if softmax.target is not SOFTMAX_WITH_STATISTICS:
+        is_safe = softmax.target is aten._safe_softmax.default
+        with_statistics = edit(SOFTMAX_WITH_STATISTICS, logits, kind, is_safe)
+    edit = Edit(with_statistics.next, like=softmax)
+    weights, *statistics = edit.parts(with_statistics)
+
+    readers = {u for node in chain for u in node.users if u not in forward and u not in chain}
+    readers = {u for u in readers if u not in (with_statistics, weights) and not _is_by_row(u)}
+    edit, copies = Edit(min(readers)), dict[fx.Node, fx.Node]()
+    for node in chain:
+        if node is found.scores:
+            copies[node] = edit(RECOMPUTED_BMM, *node.args)
+        elif node is softmax:
+            copies[node] = edit(SOFTMAX_WEIGHTS, copies[logits], *statistics, kind)
+        elif node.target is operator.getitem:
+            copies[node] = copies[softmax]
+        else:
+            arguments, keywords = fx.map_arg((node.args, node.kwargs), lambda n: copies.get(n, n))
+            copies[node] = edit(node.target, *arguments, **keywords)
+        copies[node].meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    for reader in readers:
+        for node in copies.keys() & reader.all_input_nodes:
+            reader.replace_input_with(node, copies[node])
+    if softmax is not with_statistics:
+        softmax.replace_all_uses_with(weights)
+
+    found.for_weights.target = RECOMPUTED_BMM
+    edit, (grad, own_weights, _, dtype) = Edit(gradient), gradient.args
+    factors = (
+        edit(aten._to_copy.default, x, dtype=torch.float32)
+        for x in (found.for_weights.args[0], found.result)
+    )
+    mean = edit(aten.sum.dim_IntList, edit(aten.mul.Tensor, *factors), [-1], True)
+    sizes = [
+        n if isinstance(n, int) else edit(aten.sym_size.int, statistics[0], axis)
+        for axis, n in enumerate(statistics[0].meta["val"].shape)
+    ]
+    mean = edit(aten.view.default, mean, sizes)
+    edit.replace(gradient, edit(LOGITS_GRADIENT, grad, own_weights, mean, dtype))

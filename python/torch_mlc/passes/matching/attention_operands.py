@@ -1,0 +1,97 @@
+"""The operands and results of attention and of chained matmuls, by batch, row and key."""
+
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from torch_mlc.analysis.contractions import Contraction, M
+from torch_mlc.analysis.mask_bounds import Guards
+from torch_mlc.analysis.match_attention import Product
+from torch_mlc.analysis.scalar_trees import Term
+from torch_mlc.analysis.shapes import Shapes
+from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index
+from torch_mlc.ir import builder, graph_builder
+from torch_mlc.ir.buffers import tensor_type
+from torch_mlc.ir.maps import sizes_attr
+from torch_mlc.passes.matching.attention_shape import Arrangement
+from torch_mlc.passes.matching.score_mod import Scores, without_factor
+from torch_mlc.passes.matching.split_kv import merge_splits
+from torch_mlc.passes.matching.stored_operands import StoredOperands
+
+
+class Operands:
+    """With `widens`, all are given in f32, since they must have one element type."""
+
+    def __init__(
+        self, arrangement: Arrangement, stored: StoredOperands, shapes: Shapes, widens: bool = False
+    ) -> None:
+        self._arrangement, self._stored, self._shapes = arrangement, stored, shapes
+        self._axes, (_, self._rows, self._keys) = arrangement.old, arrangement.shape
+        self._widens = widens
+
+    def scores(self, found: Product) -> Scores:
+        (query, first), (key, second) = map(without_factor, (found.query, found.key))
+        factors = [
+            self._view(query, (self._axes.row, found.feature), self._keys),
+            self._view(key, (self._axes.key, found.feature), self._rows),
+        ]
+        type_ = tensor_type(self._arrangement.shape, ir.F32Type.get())
+        return Scores(builder.value("mlc.scores", factors, type_), first * second)
+
+    def values(self, value: Term) -> ir.Value:
+        """By column and key."""
+        values = self._view(value, (self._axes.key, self._axes.column), self._rows)
+        batch, length, columns = self._shapes.of(values)
+        return graph_builder.view(
+            values, (batch, columns, length), lambda i: (i[0], i[2], i[1]), self._shapes.sizes
+        )
+
+    def _view(self, term: Term, lines: tuple[Expr, Expr], readers: Expr) -> ir.Value:
+        view = self._arrangement.view(term, lines, self._shapes.sizes)
+        if self._widens:
+            view = _cast(view, "arith.extf", ir.F32Type.get(), self._shapes)
+        return self._stored.prepared(view, readers.hint)
+
+
+def visible_attr(guards: Guards, arrangement: Arrangement) -> ir.Attribute:
+    axes, point = arrangement.old, identity_index(arrangement.shape)
+    guards = (*guards, axes.sizes[2] - 1 - axes.key)
+    moved = (guard.substitute(arrangement.old_axes(*point)) for guard in guards)
+    return sizes_attr([g for g in dict.fromkeys(moved) if not g.is_nonnegative()], point)
+
+
+def in_shape_of(
+    op: ir.Operation,
+    contraction: Contraction,
+    row_kind: int,
+    arrangement: Arrangement,
+    results: Sequence[ir.Value],
+    shapes: Shapes,
+    is_safe: bool = False,
+) -> ir.Value:
+    """What stands for the last contraction. Splits of the keys need an output and its LSE."""
+    shape, splits = shapes.of(op.result), arrangement.splits
+
+    def place(point: Index) -> Index:
+        batch, *lines = contraction.matmul_index(op.result, point[: len(shape)])
+        row, column = lines if row_kind == M else lines[::-1]
+        return *arrangement.new_place(batch, row, point[-1] if splits > 1 else ZERO), column
+
+    if splits == 1:
+        total = graph_builder.view(results[0], shape, place, shapes.sizes)
+    else:
+        outputs, lses = (
+            graph_builder.view(result, (*shape, as_expr(splits)), place, shapes.sizes)
+            for result in results
+        )
+        total = merge_splits(outputs, lses, is_safe, shapes)
+    return _cast(total, "arith.truncf", op.result.type.element_type, shapes)
+
+
+def _cast(tensor: ir.Value, name: str, element: ir.Type, shapes: Shapes) -> ir.Value:
+    if tensor.type.element_type == element:
+        return tensor
+    type_, shape = builder.with_element(tensor.type, element), shapes.of(tensor)
+    return graph_builder.pointwise(
+        [tensor], type_, shape, shapes.sizes, lambda x: builder.cast(name, x, element)
+    )
