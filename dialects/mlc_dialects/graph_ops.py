@@ -372,8 +372,8 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
 
 class ChainedMatmulOp(CheckedOp, name="chained_matmul", traits=[Pure]):
     """Like `mlc.matmul`, of `weights` that are a pointwise function of one or two `mlc.scores`.
-    They are rounded to the type of `values`. `visible` and `span` leave keys out, as they do in
-    `mlc.attention`."""
+    They are rounded to the type of `values`. `visible` and `span` are as in `mlc.attention`, but
+    both are promises: the weights of other keys are zero."""
 
     weights: Operand[Tensor]
     values: Operand[Tensor]

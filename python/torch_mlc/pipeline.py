@@ -34,6 +34,7 @@ from torch_mlc.passes.graph.specialize_for_device import SpecializeForDevice
 from torch_mlc.passes.graph.tensor_ops_to_views import TensorOpsToViews
 from torch_mlc.passes.library.choose_library_calls import ChooseLibraryCalls
 from torch_mlc.passes.library.outline_library_calls import OutlineLibraryCalls
+from torch_mlc.passes.library.share_padded_copies import SharePaddedCopies
 from torch_mlc.passes.matching.expand_convolutions import ExpandConvolutions
 from torch_mlc.passes.matching.expand_sdpa import ExpandSdpa
 from torch_mlc.passes.matching.form_attention import FormAttention
@@ -78,7 +79,12 @@ GRAPH: list[Pass] = [
     MaterializeResults(),
     CheckGraph(),
 ]
-_LIBRARY: list[Pass] = [ChooseLibraryCalls(), OutlineLibraryCalls()]
+_LIBRARY: list[Pass] = [
+    ChooseLibraryCalls(),
+    OutlineLibraryCalls(),
+    Upstream("cse"),
+    SharePaddedCopies(),
+]
 _MATCHING: list[Pass] = [
     ExpandConvolutions(),
     ExpandSdpa(),

@@ -23,8 +23,9 @@ _MAX_PRODUCTS = 2
 
 @dataclass(frozen=True)
 class Chain:
-    """`weight` is zero wherever a guard is negative, and wherever `logit` is -inf. Among its leaves
-    are the `products`. The rows are of the kind `row_kind` in `contraction`, which is the last."""
+    """The weights are zero where a guard is negative, and `weight` elsewhere. Among its leaves are
+    the `products`. It may have a `power` for a factor, which is zero where `logit` is -inf.
+    The rows are of the kind `row_kind` in `contraction`, which is the last."""
 
     contraction: Contraction
     row_kind: int
@@ -32,6 +33,7 @@ class Chain:
     products: tuple[Product, ...]
     value: Term
     weight: Term
+    power: Term | None
     logit: Term | None
     guards: Guards
 
@@ -69,8 +71,9 @@ def _chain_of(op: ir.Operation, terms: Terms) -> Chain | None:
         if fits:
             guards = tuple(dict.fromkeys(_guards(weight, marked)))
             weight = within(weight, guards)
-            logit = next((_logit(f, marked) for f in _factors(weight) if _is_power(f)), None)
-            return Chain(found, row_kind, axes, products, value, weight, logit, guards)
+            power = next((f for f in _factors(weight) if _is_power(f) and _uses(f, marked)), None)
+            logit = power and _logit(power, marked)
+            return Chain(found, row_kind, axes, products, value, weight, power, logit, guards)
     return None
 
 
@@ -107,9 +110,13 @@ def _is_power(term: Term) -> bool:
     return term.name in ("math.exp", "math.exp2")
 
 
+def _uses(term: Term, scores: list[Term]) -> bool:
+    return any(each in scores for each in term.walk())
+
+
 def _logit(power: Term, scores: list[Term]) -> Term:
     """The exponent, before a row's statistics are subtracted."""
     term = power.operands[0].unrounded()
-    while term.name == "arith.subf" and not any(t in scores for t in term.operands[1].walk()):
+    while term.name == "arith.subf" and not _uses(term.operands[1], scores):
         term = term.operands[0].unrounded()
     return term

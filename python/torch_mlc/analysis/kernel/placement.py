@@ -289,6 +289,8 @@ def _reader_order(link: Link, source_order: Order, preferred: Order) -> Order:
 
 def _source_order(link: Link, reader_order: Order, preferred: Order) -> Order:
     axes, rank = identity_index(link.reader.space), len(link.source.shape)
+    if link.source.is_matmul and link.source.shape[2] == 1:
+        return _MATMUL_ORDER
 
     def outermost(axis: int) -> int:
         ranks = (i for i, a in enumerate(reader_order) if link.index[axis].depends_on(axes[a]))

@@ -14,13 +14,15 @@ from torch_mlc.frontend.decompositions.gathers import gather, index_axes
 from torch_mlc.frontend.decompositions.reductions import total
 from torch_mlc.frontend.decompositions.scatter_op import Scatter, stored
 from torch_mlc.frontend.decompositions.segments import checked, reduce_segments
-from torch_mlc.frontend.fx.sizes import example_of
+from torch_mlc.frontend.fx.sizes import example_of, is_fixed
 from torch_mlc.frontend.tensors.tensor import Tensor, by_device, iota, maximum, minimum, where
 from torch_mlc.indexing import as_expr, ceil_div
 
 # A merge sort's first runs, how many it merges at a time, and how many at most in its last step.
 _FIRST_RUN, _WAYS, _LAST_WAYS = 256, 8, 32
 _MIN_CHUNK = 32
+# So few rows have long segments. Reading all the values for each takes less time than sorting does.
+_FEW_ROWS, _FEW_TERMS = 64, 1 << 27
 
 
 def sums_at(values: Tensor, indices: Tensor, size: int, start: float = 0) -> Tensor:
@@ -30,7 +32,20 @@ def sums_at(values: Tensor, indices: Tensor, size: int, start: float = 0) -> Ten
     one_by_one = Scatter(values, picks, adds=True).onto(starts)
     if not values.is_float:
         return one_by_one
-    return by_device(one_by_one, _sorted_sums(values, indices, size) + start, is_for_speed=True)
+    is_small = (
+        is_fixed(size) and size <= _FEW_ROWS and size * example_of(values.numel) <= _FEW_TERMS
+    )
+    keeps_sign = math.copysign(1, start) < 0  # A masked sum of no values is never -0.
+    sums = (_masked_sums if is_small and not keeps_sign else _sorted_sums)(values, indices, size)
+    return by_device(one_by_one, sums + start, is_for_speed=True)
+
+
+def _masked_sums(values: Tensor, indices: Tensor, size: int) -> Tensor:
+    """Each row sums all the values, with zeros for the others'."""
+    ones = [1] * (values.rank - 1)
+    rows = iota([size, 1, *ones], 0, torch.int64)
+    terms = where(checked(indices, size).reshape([1, *indices.shape, *ones]).eq(rows), values, 0)
+    return total(terms, [1]).reshape([size, *values.shape[1:]])
 
 
 def _sorted_sums(values: Tensor, indices: Tensor, size: int) -> Tensor:

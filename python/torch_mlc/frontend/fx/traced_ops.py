@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_mlc.torch_private.modes import without_autocast
 from torch_mlc.torch_private.ops import schema_of
+from torch_mlc.torch_private.tensors import suggest_memory_format
 from torch_mlc.torch_private.tracing import detect_fake_mode, enable_python_dispatcher
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ class Edit:
         if new.meta["val"].dtype != wanted.dtype:
             new = self(aten._to_copy.default, new, dtype=wanted.dtype)
         if not lie_alike(new.meta["val"], wanted):
-            new = self(aten.clone.default, new, memory_format=torch.contiguous_format)
+            new = self(aten.clone.default, new, memory_format=suggest_memory_format(wanted))
         if lie_alike(new.meta["val"], wanted):
             old.replace_all_uses_with(new)
 

@@ -98,7 +98,7 @@ class Buffers:
             is_whole = view and view.offset == 0 and product(wanted.shape) == product(spec.shape)
             if not view or not is_whole or not view.has_strides(wanted.strides):
                 continue
-            readers = list(_users_through_aliases(copy.result))
+            readers = list(users_through_aliases(copy.result))
             if any(reader.name in ("mlc.scatter", "mlc.write") for reader in readers):
                 continue
             # Two results never share memory, and nothing else may see a write.
@@ -140,7 +140,7 @@ class Buffers:
             user.name in ("mlc.scatter", "mlc.write")
             or MUTATES in self._flags(user)
             or STARTS in self._flags(user)
-            for user in _users_through_aliases(buffer)
+            for user in users_through_aliases(buffer)
         )
 
 
@@ -159,7 +159,7 @@ def _with_unit_strides(view: Strided, order: Order | None) -> Strided:
     return Strided(replace(view.spec, strides=strides), view.offset)
 
 
-def _users_through_aliases(buffer: ir.Value) -> Iterator[ir.Operation]:
+def users_through_aliases(buffer: ir.Value) -> Iterator[ir.Operation]:
     pending = users(buffer)
     for user in pending:
         if user.name == "mlc.alias":

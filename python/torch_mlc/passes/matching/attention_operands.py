@@ -7,14 +7,17 @@ from torch_mlir import ir
 from torch_mlc.analysis.contractions import Contraction, M
 from torch_mlc.analysis.mask_bounds import Guards
 from torch_mlc.analysis.match_attention import Product
+from torch_mlc.analysis.operands import Level
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index
+from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index, linearize, product
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import sizes_attr
+from torch_mlc.ir.rewriting import body, operations, produced_by
 from torch_mlc.passes.matching.attention_shape import Arrangement
-from torch_mlc.passes.matching.score_mod import Scores, without_factor
+from torch_mlc.passes.matching.operand_storage import innermost
+from torch_mlc.passes.matching.score_mod import Scores, inputs_of, without_factor
 from torch_mlc.passes.matching.split_kv import merge_splits
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 
@@ -37,6 +40,30 @@ class Operands:
         ]
         type_ = tensor_type(self._arrangement.shape, ir.F32Type.get())
         return Scores(builder.value("mlc.scores", factors, type_), first * second)
+
+    def lay_out_biases(self, top: Term, scores: Sequence[Term]) -> None:
+        """Stores what is read for each score with its keys side by side, if it lies otherwise.
+        A gather is always stored: in a kernel that checks an index, no `wgmma` overlaps."""
+        for leaf in (leaf for term in inputs_of(top, scores) for leaf in term.walk()):
+            if leaf.op is not None or leaf.place is None or leaf.number is not None:
+                continue
+            tensor, index = leaf.place
+            op = produced_by(tensor, "linalg.generic")
+            is_gather = op is not None and any(
+                o.name == "tensor.extract" for o in operations(body(op))
+            )
+            if is_gather or self._is_scattered(tensor, index):
+                spec = innermost(Level(tensor, index), self._axes.key, self._shapes)
+                leaf.place = self._stored.shared(tensor, spec, is_gather), index
+
+    def _is_scattered(self, tensor: ir.Value, index: Index) -> bool:
+        """Whether each score would read a sector of its own, and each batch do so again."""
+        if (spec := self._stored.specs.get(tensor)) is None:
+            return False
+        offset, axes = linearize(index, spec.strides), (self._axes.row, self._axes.key)
+        moves = (offset.sampled(dict.fromkeys(axis.leaves, (0, 1)), 2) for axis in axes)
+        is_reused = 2 * product(spec.shape).hint <= product(self._axes.sizes[:3]).hint
+        return is_reused and all(abs(second - first) > 1 for first, second in moves)
 
     def values(self, value: Term) -> ir.Value:
         """By column and key."""

@@ -55,9 +55,13 @@ class FormAttention(TargetPass):
             else:
                 stored = stored or StoredOperands(module, shapes)
                 arrangement, span = arrangement_of(found, target), []
+                mask = data_mask_of(found)
+                layers = layers or (mask and _layers_by_mask(entry, shapes))
                 with ir.InsertionPoint(op), op.location:
-                    if mask := data_mask_of(found):
-                        layers = layers or _layers_by_mask(entry, shapes)
+                    Operands(arrangement, stored, shapes).lay_out_biases(
+                        found.logit, [found.product.score]
+                    )
+                    if mask and layers:
                         spans = KeySpans(mask, found.guards, arrangement, shapes)
                         sharing = max(layers[mask.identity], 1)
                         span = spans.build() if spans.pay(sharing, target) else []

@@ -1,5 +1,6 @@
 """Finds attention's gradients, and whatever else multiplies matmuls that are computed again."""
 
+import math
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -17,7 +18,7 @@ from torch_mlc.ir.rewriting import body, erase_unused
 from torch_mlc.passes.matching.attention_operands import Operands, in_shape_of, visible_attr
 from torch_mlc.passes.matching.attention_shape import Arrangement
 from torch_mlc.passes.matching.key_spans import KeySpans, data_mask_in
-from torch_mlc.passes.matching.score_mod import build_term, inputs_of
+from torch_mlc.passes.matching.score_mod import Mask, build_term, inputs_of
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.targets.description import Target
 
@@ -61,6 +62,7 @@ def _build(
 ) -> ir.Value:
     arrangement, leaves = Arrangement(found.axes, 1, 1, found.axes.sizes[2]), found.products
     operands, span = Operands(arrangement, stored, shapes), []
+    operands.lay_out_biases(found.weight, [leaf.score for leaf in leaves])
     if found.logit and (mask := data_mask_in(found.logit, [leaf.score for leaf in leaves])):
         spans = KeySpans(mask, found.guards, arrangement, shapes)
         span = spans.build() if spans.pay(_SHARING_A_MASK, target) else []
@@ -70,7 +72,10 @@ def _build(
     for term in inputs_of(weight, [leaf.score for leaf in leaves]):
         _store_statistic(term, found, stored, shapes)
     scores = {leaf.score: operands.scores(leaf) for leaf in leaves}
-    weights, values = build_term(weight, arrangement, shapes, scores), operands.values(found.value)
+    # Gradients that share a kernel share the power, and so its mask.
+    term, hidden = (found.power.operands[0], -math.inf) if found.power else (weight, 0)
+    weights = build_term(weight, arrangement, shapes, scores, Mask(term, found.guards, hidden))
+    values = operands.values(found.value)
     type_ = tensor_type((*arrangement.shape[:2], found.axes.sizes[3]), ir.F32Type.get())
     visible = visible_attr(found.guards, arrangement)
     total = builder.value("mlc.chained_matmul", [weights, values, *span], type_, visible=visible)

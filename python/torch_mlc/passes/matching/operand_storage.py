@@ -6,20 +6,32 @@ is worth laying out anew.
 """
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import can_fail, is_reduction
+from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction
 from torch_mlc.analysis.kernel.recomputation import instruction_count
 from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.operands import Level, is_copyable, through_views
+from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import ONE, ZERO, Expr, bind, identity_index, linearize, product
-from torch_mlc.ir.rewriting import producer
+from torch_mlc.indexing import (
+    ONE,
+    ZERO,
+    Expr,
+    bind,
+    dense_strides,
+    identity_index,
+    linearize,
+    product,
+)
+from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.rewriting import producer, users
 from torch_mlc.plan import FULL_ALIGNMENT, ITEMSIZES, TensorSpec
 
-_MAX_INSTRUCTIONS = 8
+_MAX_INSTRUCTIONS, _MAX_SEARCHED = 8, 128
 # One tile covers this many lines of the other operand.
 _FEW_READERS = 128
 # Computing this many elements again in every block takes less than a kernel's launch.
@@ -52,13 +64,46 @@ def storage_for(
         return None
     # Of a tensor that may be of any size, only the part that is read is stored.
     bounded = [each for each in levels if product(shapes.of(each.value)).low > 0]
+    is_narrow = element_bytes(base.value.type.element_type) == 2
+    # A copy that is made anyway, such as one for the backward pass, serves for both.
+    for copy in users(base.value) if base.value not in specs else ():
+        spec = specs.get(copy.result) if copy.name == "mlc.materialize" else None
+        if spec and any(_is_copyable(base, spec, axis) for axis in point[2 - is_narrow :]):
+            return Storage(base.value, spec)
+    # Elements of two bytes can be read either way, so they are stored as they come.
+    if is_narrow and base in bounded and base.value not in specs:
+        spec = innermost(base, point[1], shapes)
+        if _is_copyable(base, spec, point[1]) and _comes_as(base.value, spec, specs, shapes):
+            return Storage(base.value, spec)
     for level in reversed(bounded):
-        spec = _k_innermost(level, point[2], shapes)
+        spec = innermost(level, point[2], shapes)
         if product(spec.shape).hint <= MAX_GROWTH * size and _is_copyable(level, spec, point[2]):
             return Storage(level.value, spec)
     if base.value in specs:
         return None
-    return Storage(bounded[-1].value, _k_innermost(bounded[-1], point[2], shapes))
+    return Storage(bounded[-1].value, innermost(bounded[-1], point[2], shapes))
+
+
+def _comes_as(
+    value: ir.Value, spec: TensorSpec, specs: Mapping[ir.Value, TensorSpec], shapes: Shapes
+) -> bool:
+    """Whether the first whole tensor that it is computed from has the same axis innermost."""
+    point = identity_index(spec.shape)
+    axes = [axis for axis in point if axis.leaves]
+    inner = next(
+        (a for a, step in zip(point, spec.strides, strict=True) if a.leaves and step == 1), None
+    )
+    for leaf in islice(Terms(shapes).at(value, point).walk(), _MAX_SEARCHED):
+        if leaf.op is not None or leaf.place is None:
+            continue
+        (source, index), op = leaf.place, producer(leaf.place[0])
+        if source in specs or (op is not None and op.name in MATMUL_OPS):
+            strides = specs[source].strides if source in specs else dense_strides(shapes.of(source))
+            offset = linearize(index, strides)
+            if inner is not None and all(map(offset.depends_on, axes)):
+                first, second = offset.sampled(dict.fromkeys(inner.leaves, (0, 1)), 2)
+                return second - first == 1
+    return False
 
 
 def _is_copyable(level: Level, spec: TensorSpec, axis: Expr) -> bool:
@@ -66,8 +111,8 @@ def _is_copyable(level: Level, spec: TensorSpec, axis: Expr) -> bool:
     return spec.alignment == FULL_ALIGNMENT and is_copyable(offset, level.guards, axis, itemsize)
 
 
-def _k_innermost(level: Level, k: Expr, shapes: Shapes) -> TensorSpec:
-    """Axes that only K moves come last, and of those, the one that moves at every step."""
+def innermost(level: Level, k: Expr, shapes: Shapes) -> TensorSpec:
+    """Axes that only `k` moves come last, and of those, the one that moves at every step."""
 
     def place(axis: int) -> int:
         index = level.place[axis]

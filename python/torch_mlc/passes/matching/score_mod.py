@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.mask_bounds import Guards
 from torch_mlc.analysis.match_attention import Attention
-from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import identity_index
+from torch_mlc.indexing import Expr, identity_index
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.casts import cancellable, implicit_cast
-from torch_mlc.ir.rewriting import body, operations, producer, users
+from torch_mlc.ir.rewriting import users
 from torch_mlc.passes.matching.attention_shape import Arrangement
 
 # These have a faster form, which is good enough where eager rounds the result to half precision.
@@ -57,13 +57,23 @@ def unscaled(logit: Term) -> tuple[Term, float]:
     return (top, scale) if 1e-30 < scale < 1e30 else (logit, 1.0)
 
 
+class Mask(NamedTuple):
+    """Where a guard is negative, `term` is `hidden`."""
+
+    term: Term
+    guards: Guards
+    hidden: float
+
+
 def build_term(
-    top: Term, arrangement: Arrangement, shapes: Shapes, scores: Mapping[Term, Scores]
+    top: Term,
+    arrangement: Arrangement,
+    shapes: Shapes,
+    scores: Mapping[Term, Scores],
+    mask: Mask | None = None,
 ) -> ir.Value:
     """In f32, for each batch, row and key. It needs the `scores` that it depends on."""
     inputs, f32 = inputs_of(top, [*scores]), ir.F32Type.get()
-    for term in inputs:
-        _store_gathers(term, shapes)
     lines = (arrangement.old.row, arrangement.old.key)
     tensors = {term: each.value for term, each in scores.items()}
     tensors |= {term: arrangement.view(term, lines, shapes.sizes) for term in inputs}
@@ -75,7 +85,7 @@ def build_term(
                 known[term] = builder.value(
                     "arith.mulf", [known[term], builder.constant(f32, factor)]
                 )
-        result = _Emitter(arrangement, known, shapes.sizes).emit(top)
+        result = _Emitter(arrangement, known, shapes.sizes, mask).emit(top)
         return result if result.type == f32 else _converted(result, f32)
 
     shape, operands = arrangement.shape, [*tensors.values()]
@@ -125,48 +135,63 @@ def inputs_of(top: Term, scores: Sequence[Term]) -> list[Term]:
     return list(found)
 
 
-def _store_gathers(term: Term, shapes: Shapes) -> None:
-    """In a kernel that checks an index, ptxas lets no `wgmma` overlap."""
-    for leaf in term.walk():
-        op = producer(leaf.place[0]) if leaf.place is not None and leaf.op is None else None
-        if op is None or leaf.place is None or op.name != "linalg.generic":
-            continue
-        value = leaf.place[0]
-        is_gather = any(inner.name == "tensor.extract" for inner in operations(body(op)))
-        if is_gather:
-            spec = dense_spec(shapes.of(value), value.type.element_type)
-            with ir.InsertionPoint.after(op), op.location:
-                stored = graph_builder.materialize(value, spec)
-            value.replace_all_uses_except(stored, stored.owner.operation)
-            leaf.place = (stored, leaf.place[1])
-
-
 class _Emitter:
     def __init__(
-        self, arrangement: Arrangement, known: dict[Term, ir.Value], sizes: list[ir.Value]
+        self,
+        arrangement: Arrangement,
+        known: dict[Term, ir.Value],
+        sizes: list[ir.Value],
+        mask: Mask | None,
     ) -> None:
-        self._arrangement, self._known, self._sizes = arrangement, known, sizes
+        self._arrangement, self._known, self._sizes, self._mask = arrangement, known, sizes, mask
 
     def emit(self, term: Term) -> ir.Value:
         if term not in self._known:
             self._known[term] = self._build(term)
-        return self._known[term]
+        if self._mask is None or term is not self._mask.term:
+            return self._known[term]
+        value, i64 = self._known[term], builder.integer_type(64)
+        for guard in self._mask.guards:  # Tiling knows a mask by this form.
+            place = builder.cast("arith.index_cast", self._index(guard * -1), i64)
+            holds = builder.compare("slt", place, builder.constant(i64, 1))
+            value = builder.select(holds, value, builder.constant(term.type, self._mask.hidden))
+        return value
+
+    def _power(self, term: Term) -> ir.Value:
+        """A weight of a chain is as good as the forward pass's, and is rounded only at the end."""
+        exponent = self.emit(term.operands[0])
+        if term.attributes["fastmath"] != _approximate():
+            return builder.value("math.exp", [exponent])
+        scaling = [exponent, builder.constant(term.type, math.log2(math.e))]
+        return builder.value(
+            "math.exp2", [builder.value("arith.mulf", scaling)], fastmath=_approximate()
+        )
+
+    def _index(self, index: Expr) -> ir.Value:
+        point = identity_index(self._arrangement.shape)
+        moved = index.substitute(self._arrangement.old_axes(*point))
+        return graph_builder.index_at(moved, point, self._sizes)
 
     def _build(self, term: Term) -> ir.Value:
         if term.number is not None:
             return builder.constant(term.type, term.number)
         if term.index is not None:
-            point = identity_index(self._arrangement.shape)
-            index = term.index.substitute(self._arrangement.old_axes(*point))
-            return graph_builder.index_at(index, point, self._sizes)
+            return self._index(term.index)
+        power = term.uncast()
+        if self._mask and power.name == "math.exp" and term.type == power.type:
+            return self._power(power) if term is power else self.emit(power)
         inner, factor = _scaled(term)
         if inner is not term:
             rest, number = self.emit(inner), builder.constant(term.type, factor)
             return rest if factor == 1 else builder.value("arith.mulf", [rest, number])
         attributes = term.attributes
         if term.name in _APPROXIMATED and _is_rounded(term):
-            attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<afn>")
+            attributes["fastmath"] = _approximate()
         return builder.value(term.name, [*map(self.emit, term.operands)], term.type, **attributes)
+
+
+def _approximate() -> ir.Attribute:
+    return ir.Attribute.parse("#arith.fastmath<afn>")
 
 
 def _is_rounded(term: Term) -> bool:

@@ -15,13 +15,13 @@ from torch_mlc.plan import TensorSpec
 
 class StoredOperands:
     def __init__(self, module: ir.Module, shapes: Shapes) -> None:
-        self._specs, self._shapes = memory_specs(entry_function(module), functions(module)), shapes
+        self.specs, self._shapes = memory_specs(entry_function(module), functions(module)), shapes
         self._stored: dict[Storage, ir.Value] = {}
 
     def prepared(self, view: ir.Value, readers: int) -> ir.Value:
         """The same chain of views, perhaps of a stored copy of one of its links. `readers` is the
         number of the other operand's lines."""
-        storage = storage_for(view, readers, self._specs, self._shapes)
+        storage = storage_for(view, readers, self.specs, self._shapes)
         if storage is None:
             return view
         mapping = {storage.value: self.stored(*storage)}
@@ -36,3 +36,13 @@ class StoredOperands:
             with ir.Location.unknown():  # The kernel that stores it does none of the matmul.
                 self._stored[storage] = graph_builder.materialize(value, spec)
         return self._stored[storage]
+
+    def shared(self, value: ir.Value, spec: TensorSpec, replaces: bool) -> ir.Value:
+        """If the copy `replaces` the value, all its other users read that too."""
+        if not replaces or (storage := Storage(value, spec)) in self._stored:
+            return self.stored(value, spec)
+        op = value.owner.operation
+        with ir.InsertionPoint.after(op), op.location:
+            copy = self._stored[storage] = graph_builder.materialize(value, spec)
+        value.replace_all_uses_except(copy, copy.owner.operation)
+        return copy

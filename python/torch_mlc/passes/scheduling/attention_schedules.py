@@ -13,7 +13,7 @@ from torch_mlc.passes.scheduling.attention_problem import ROOM_WITH_WGMMA, Atten
 
 # What a tile costs before its first step and after its last, in keys.
 TILE_OVERHEAD = 96
-_WITHOUT_WEIGHTS = 24
+_WITHOUT_WEIGHTS = 64
 
 
 def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:

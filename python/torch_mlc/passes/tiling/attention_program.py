@@ -36,7 +36,9 @@ class AttentionProgram(KeyLoop):
             with tiles.loop(state, stop, first) as step:
                 sums, row_max, row_sum = state
                 scores = self._scores(queries, self._score_operands(step), step)
-                logits = self._left_operand(op, scores, -math.inf)
+                guards = self._parts.guards + scores.tiles.inside((1, self.schedule.tile[2]))
+                hidden = tiles.constant(self._f32, -math.inf)
+                logits = scores.tiles.where(guards, self._left_operand(op, scores), hidden)
                 (largest,) = tiles.reduce(["arith.maximumf"], [logits])
                 new_max = tiles.apply("arith.maximumf", [row_max, largest])
                 # A row that has seen only -inf would otherwise get NaN.

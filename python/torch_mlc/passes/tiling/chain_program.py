@@ -7,8 +7,10 @@ that the queries' gradient computes the scores once more.
 
 from torch_mlir import ir
 
+from torch_mlc.ir import builder
 from torch_mlc.passes.tiling.epilogue import build_epilogue
 from torch_mlc.passes.tiling.key_loop import KeyLoop
+from torch_mlc.passes.tiling.tile_builder import TileBuilder
 
 
 class ChainProgram(KeyLoop):
@@ -21,10 +23,8 @@ class ChainProgram(KeyLoop):
                 keys = self._score_operands(step)
                 scores = self._scores(queries, keys, step)
                 for number, (op, values) in enumerate(parts.values.items()):
-                    weights, same = (
-                        self._left_operand(op, scores, 0),
-                        parts.keys_like(values, kernel),
-                    )
+                    weights = _within_keys(self._left_operand(op, scores), scores.tiles)
+                    same = parts.keys_like(values, kernel)
                     if same is not None and self.problem.reuses_keys(self.schedule):
                         operand, flags = keys[same], {"transposed": ir.UnitAttr.get()}
                     else:
@@ -33,3 +33,15 @@ class ChainProgram(KeyLoop):
         totals = dict(zip(parts.values, sums, strict=True))
         results = {matmul: (totals[matmul.op], 0) for matmul in kernel.matmuls}
         build_epilogue(self.tiles, self.schedule, self._origin, self._batch, results)
+
+
+def _within_keys(weights: ir.Value, tiles: TileBuilder) -> ir.Value:
+    """Zero past the last key. LLVM would move a select after the rounding, where it has to unpack
+    and pack each pair."""
+    i32 = builder.integer_type(32)
+    ones = tiles.constant(i32, -1)
+    mask = tiles.where(tiles.inside((1, weights.type.shape[1])), ones, tiles.constant(i32, 0))
+    if mask == ones:
+        return weights
+    bits = tiles.apply("arith.andi", [tiles.apply("arith.bitcast", [weights], i32), mask])
+    return tiles.apply("arith.bitcast", [bits], weights.type.element_type)

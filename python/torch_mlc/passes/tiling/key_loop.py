@@ -100,13 +100,10 @@ class KeyLoop:
         window = Window(axes, limits, (rows, count), (self._origin[0], step * count), self._batch)
         return StepElements(kernel, self.tiles.over(window), scores)
 
-    def _left_operand(self, op: ir.Operation, elements: "StepElements", hidden: float) -> ir.Value:
-        """In f32, with `hidden` for the keys that are left out."""
-        kernel, tiles, (rows, _, keys) = self.kernel, elements.tiles, self.schedule.tile
+    def _left_operand(self, op: ir.Operation, elements: "StepElements") -> ir.Value:
+        kernel, (rows, _, keys) = self.kernel, self.schedule.tile
         tile = elements.at(op.operands[0], (kernel.batch, kernel.row, kernel.k))
-        guards = self._parts.guards + tiles.inside((1, keys))
-        shown = tiles.where(guards, tile, tiles.constant(self._f32, hidden))
-        return tiles.broadcast(shown, (rows, keys))
+        return elements.tiles.broadcast(tile, (rows, keys))
 
     def _values(self, op: ir.Operation, step: Expr) -> ir.Value:
         _, columns, keys = self.schedule.tile
