@@ -22,7 +22,8 @@ _seen_to_need_host: set[Hashable] = set()
 
 def reasons_not_captured(plan: Plan) -> dict[int, str]:
     """For each step that cannot be part of a CUDA graph, by its number, why not."""
-    reasons = {number: _reason(call, operands) for number, call, operands in _calls(plan)}
+    used = {*plan.results, *(slot for step in plan.steps for slot in step.operands)}
+    reasons = {number: _reason(call, operands, used) for number, call, operands in _calls(plan)}
     return {number: reason for number, reason in reasons.items() if reason}
 
 
@@ -40,13 +41,15 @@ def _calls(plan: Plan) -> Iterator[tuple[int, LibraryCall, _Specs]]:
             yield number, step, tuple(specs[slot] for slot in step.operands)
 
 
-def _reason(call: LibraryCall, operands: _Specs) -> str | None:
+def _reason(call: LibraryCall, operands: _Specs, used: set[int]) -> str | None:
     namespace, name, *_ = call.function.split(".")
     if draws_seeds(call):
         return "each replay needs new seeds"
     if namespace != "aten" or not call.borrows or not call.outputs:
         return "it may keep an operand, or do work on the host"
-    if None in operands or call.outputs[0][1] is None:
+    # A gradient that is not wanted is None, and nothing uses it.
+    first = next((spec for slot, spec in call.outputs if spec or slot in used), None)
+    if None in operands or first is None:
         return "it takes or gives a value that is not a plain tensor on the GPU"
     if any(word in name for word in _WITH_OWN_STATE):
         return "its library keeps memory of its own"

@@ -30,7 +30,7 @@ def causal(q, k, v):
 
 def padded(q, k, v):
     shown = k[..., :1, :, :1].detach().mT > -0.5
-    return sdpa(q, k, v, shown & (distances(q, k) >= 0))
+    return sdpa(q, k, v, (shown & (distances(q, k) >= 0)).contiguous())
 
 
 def hidden_by_the_least_float(q, k, v):

@@ -46,7 +46,6 @@ from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.jit.compiled_graph import CompiledGraph
 from torch_mlc.jit.variant_builder import choose_target
 from torch_mlc.options import Options
-from torch_mlc.targets.description import Target
 from torch_mlc.torch_private.modes import is_any_autocast_enabled, without_autocast
 from torch_mlc.torch_private.tracing import (
     PlainTensorMeta,
@@ -75,9 +74,8 @@ def functionalize(
 ) -> Functionalized:
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     write_out_encoder_layers(module)
-    target_on = partial(choose_target, options.target)
-    keep_attention_whole(module, lambda device: _generates_attention(target_on(device), options))
-    write_out_flex_attention(module, lambda device: target_on(device).is_gpu)
+    keep_attention_whole(module, partial(_generates_attention, options))
+    write_out_flex_attention(module)
     replace_idle_expansions(module)
     keep_eager_strides(module)
     respell_changing_factors(module)
@@ -107,7 +105,8 @@ def functionalize(
     )
 
 
-def _generates_attention(target: Target, options: Options) -> bool:
+def _generates_attention(options: Options, device: torch.device) -> bool:
+    target = choose_target(options.target, device)
     return target.is_gpu and (target.has_tuned_matmuls or not options.library_calls)
 
 

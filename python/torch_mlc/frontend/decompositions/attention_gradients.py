@@ -50,9 +50,11 @@ def logits_gradient(
     return weights.widened() * (grad.widened() - mean)
 
 
-@decomposes("mlc.recomputed_bmm")
-def recomputed_bmm(out: Layout, left: Tensor, right: Tensor) -> Tensor:
-    return _times_transposed(left, _transposed(right), is_recomputed=True)
+@decomposes("mlc.scores")
+def bmm_for_scores(
+    out: Layout, left: Tensor, right: Tensor, kind: object, is_recomputed: bool
+) -> Tensor:
+    return _times_transposed(left, _transposed(right), is_recomputed)
 
 
 @decomposes("mlc.attention_forward")

@@ -50,6 +50,10 @@ def _logits_gradient(grad: Tensor, weights: Tensor, mean: Tensor, dtype: torch.d
     return ((_wide(grad) - mean) * weights).to(dtype).contiguous()
 
 
+def _scores(left: Tensor, right: Tensor, dtype: torch.dtype, is_recomputed: bool) -> Tensor:
+    return torch.bmm(left.to(dtype), right.to(dtype))
+
+
 def _logits(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float
 ) -> Tensor:
@@ -112,7 +116,10 @@ LOGITS_GRADIENT = _define(
     "logits_gradient(Tensor grad, Tensor weights, Tensor mean, ScalarType kind) -> Tensor",
     _logits_gradient,
 )
-RECOMPUTED_BMM = _define("recomputed_bmm(Tensor self, Tensor mat2) -> Tensor", torch.bmm)
+# A `bmm` whose result has this dtype.
+SCORES = _define(
+    "scores(Tensor self, Tensor mat2, ScalarType kind, bool is_recomputed) -> Tensor", _scores
+)
 
 # The queries, keys and values have one batch shape.
 TRAINED_ATTENTION = _define(
@@ -143,6 +150,16 @@ def _differentiate_attention(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]
     return *gradients, for_mask, None, None
 
 
+def _save_factors(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _differentiate_scores(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    left, right = ctx.saved_tensors
+    grad = grad.to(left.dtype)
+    return grad.bmm(right.mT), grad.mT.bmm(left).mT, None, None
+
+
 def _save_softmax(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(output[0])
     ctx.mark_non_differentiable(output[1])
@@ -160,6 +177,7 @@ def _differentiate_softmax(ctx: Any, grad: Any, _: Any, for_log_sum: Any) -> tup
 
 for _op, _gradient, _save in (
     (TRAINED_ATTENTION, _differentiate_attention, _save_attention),
+    (SCORES, _differentiate_scores, _save_factors),
     (SOFTMAX_WITH_STATISTICS, _differentiate_softmax, _save_softmax),
 ):
     torch.library.register_autograd(_op, _gradient, setup_context=_save, lib=_LIBRARY)

@@ -8,20 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_mlc.analysis.match_chain import MAX_CHAINED_HEAD
-from torch_mlc.frontend.fx.attention_ops import SOFTMAX_WITH_STATISTICS
-from torch_mlc.frontend.fx_passes.keep_sdpa import device_of, laid_out_as
+from torch_mlc.frontend.fx.attention_ops import SCORES, SOFTMAX_WITH_STATISTICS
+from torch_mlc.frontend.fx_passes.keep_sdpa import laid_out_as
 from torch_mlc.torch_private.ops import HigherOrderOperator, indexing_by_scalars
 
 
-def write_out_flex_attention(
-    module: fx.GraphModule, is_gpu: Callable[[torch.device], bool]
-) -> None:
+def write_out_flex_attention(module: fx.GraphModule) -> None:
     for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
         nodes = [n for n in each.graph.nodes if _is_flex_attention(n.target)]
         for node in nodes:
             node.target = _flex_attention
-            node.update_kwarg("is_gpu", is_gpu(device_of(node)))
         if nodes:
             each.recompile()
 
@@ -40,8 +36,6 @@ def _flex_attention(
     kernel_options: object,
     score_buffers: Sequence[Any] = (),
     mask_buffers: Sequence[Any] = (),
-    *,
-    is_gpu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and in base 2 each row's LSE and greatest logit. As in eager, only the mask's
     function says what is hidden: the kernels find the blocks to skip from that."""
@@ -54,13 +48,8 @@ def _flex_attention(
     with torch.autocast(device.type, enabled=False):
         key, value = (_for_each_head(x, query) for x in (key, value))
         wide = torch.promote_types(query.dtype, torch.float32)
-        # A kernel multiplies in half precision, and keeps the scores in f32 all the same.
-        factor = (
-            query.dtype
-            if is_gpu and max(key.shape[-1], value.shape[-1]) <= MAX_CHAINED_HEAD
-            else wide
-        )
-        scores = (query.to(factor) @ key.to(factor).mT).to(wide) * scale
+        factors = query.flatten(0, 1), key.flatten(0, 1).mT
+        scores = SCORES(*factors, wide, False).unflatten(0, query.shape[:2]) * scale
         places = [torch.arange(size, device=device) for size in scores.shape]
         with indexing_by_scalars():
             logits = _at_each_place(score_mod, 1, score_buffers)(scores, *places, *score_buffers)

@@ -45,7 +45,7 @@ def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.devi
             **node.kwargs,
         }
         keywords["shows_layout"] = not _is_laid_out_anew(node)
-        keywords["generates"] = generates(device_of(node))
+        keywords["generates"] = generates(_device_of(node))
         with module.graph.inserting_before(node):
             kept = module.graph.call_function(whole_attention, (), keywords)
         kept.meta = node.meta
@@ -54,7 +54,7 @@ def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.devi
     layers = [node for node in calls if node.target is F.multi_head_attention_forward]
     for node in layers:
         node.target = _multi_head_attention
-        node.update_kwarg("generates", generates(device_of(node)))
+        node.update_kwarg("generates", generates(_device_of(node)))
     if attentions or layers:
         module.recompile()
 
@@ -112,23 +112,24 @@ def whole_attention(
             t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t
             for t in tensors
         ]
+    # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
+    is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
     if needs_gradients:
         if not _suits_kernels(tensors, scale):
             return in_pytorch()
         with without_recording():  # For eager's errors, and its layout.
             eagers = in_pytorch().detach()
         result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
+        eagers = eagers.new_empty(eagers.shape) if is_strided and device == "cuda" else eagers
         is_alike = not shows_layout or lie_alike(result, eagers)
         return result if is_alike else laid_out_as(result, eagers)
-    # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
-    is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
     if is_strided:
         tensors[3] = tensors[3].contiguous()
     result = KEPT_ATTENTION(*tensors, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
     return result.contiguous() if is_strided and shows_layout and device == "cuda" else result
 
 
-def device_of(node: fx.Node) -> torch.device:
+def _device_of(node: fx.Node) -> torch.device:
     """Of a call in Dynamo's graph."""
     examples = (operand.meta.get("example_value") for operand in node.all_input_nodes)
     return next(example.device for example in examples if isinstance(example, torch.Tensor))

@@ -18,7 +18,7 @@ from torch_mlc.analysis.match_chain import MAX_CHAINED_HEAD
 from torch_mlc.frontend.decompositions import is_pointwise
 from torch_mlc.frontend.fx.attention_ops import (
     LOGITS_GRADIENT,
-    RECOMPUTED_BMM,
+    SCORES,
     SOFTMAX_WEIGHTS,
     SOFTMAX_WITH_STATISTICS,
 )
@@ -114,7 +114,7 @@ def _is_elementwise(node: fx.Node) -> bool:
 def _matmuls_before(softmax: fx.Node) -> Iterator[fx.Node]:
     pending = [*softmax.all_input_nodes]
     for node in pending:
-        if node.target is aten.bmm.default:
+        if node.target in (aten.bmm.default, SCORES):
             yield node
         elif _is_elementwise(node) and len(pending) < _MAX_OPS:
             pending += (each for each in node.all_input_nodes if each not in pending)
@@ -178,7 +178,7 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
     edit, copies = Edit(min(readers)), dict[fx.Node, fx.Node]()
     for node in chain:
         if node is found.scores:
-            copies[node] = edit(RECOMPUTED_BMM, *node.args)
+            copies[node] = edit(SCORES, *node.args[:2], node.meta["val"].dtype, True)
         elif node is softmax:
             copies[node] = edit(SOFTMAX_WEIGHTS, copies[logits], *statistics, kind)
         elif node.target is operator.getitem:
@@ -193,16 +193,19 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
     if softmax is not with_statistics:
         softmax.replace_all_uses_with(weights)
 
-    found.for_weights.target = RECOMPUTED_BMM
-    edit, (grad, own_weights, _, dtype) = Edit(gradient), gradient.args
-    factors = (
-        edit(aten._to_copy.default, x, dtype=torch.float32)
-        for x in (found.for_weights.args[0], found.result)
-    )
-    mean = edit(aten.sum.dim_IntList, edit(aten.mul.Tensor, *factors), [-1], True)
-    sizes = [
-        n if isinstance(n, int) else edit(aten.sym_size.int, statistics[0], axis)
-        for axis, n in enumerate(statistics[0].meta["val"].shape)
-    ]
-    mean = edit(aten.view.default, mean, sizes)
-    edit.replace(gradient, edit(LOGITS_GRADIENT, grad, own_weights, mean, dtype))
+    _rewrite_gradient(found, statistics[0])
+
+
+def _rewrite_gradient(found: _Attention, maximum: fx.Node) -> None:
+    edit, (_, weights, _, dtype) = Edit(found.gradient), found.gradient.args
+    grad, values = found.for_weights.args
+
+    def shaped(node: fx.Node, like: fx.Node) -> fx.Node:
+        axes = enumerate(like.meta["val"].shape)
+        sizes = [n if isinstance(n, int) else edit(aten.sym_size.int, like, a) for a, n in axes]
+        return edit(aten.view.default, node, sizes)
+
+    factors = (edit(aten._to_copy.default, x, dtype=torch.float32) for x in (grad, found.result))
+    mean = shaped(edit(aten.sum.dim_IntList, edit(aten.mul.Tensor, *factors), [-1], True), maximum)
+    for_weights = shaped(edit(SCORES, grad, values, torch.float32, True), weights)
+    edit.replace(found.gradient, edit(LOGITS_GRADIENT, for_weights, weights, mean, dtype))

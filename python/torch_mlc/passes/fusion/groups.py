@@ -51,7 +51,7 @@ _MAX_BUFFERS = 96
 _MAX_INSTRUCTIONS = 1024
 _MAX_SMALL_OPS = 192
 _SIBLINGS_TRIED = 4
-_SMALL_ELEMENTS, _EARLY_ELEMENTS = 1 << 17, 1 << 22
+_SMALL_ELEMENTS, _SMALL_TERMS, _EARLY_ELEMENTS = 1 << 17, 1 << 18, 1 << 22
 
 
 class FusionGroups:
@@ -73,6 +73,7 @@ class FusionGroups:
         self._node_of_write: dict[ir.Operation, Node] = {}
         self._clock = 0
         ops = operations(body(function))
+        self._written = {named(op).source for op in ops if op.name == "mlc.write"}
         self.drafts = Drafts(self.specs, self.strides, self.shapes, target)
         self.costs = MergeCosts(self.drafts, self.anchors.values(), ops) if target.is_gpu else None
         for op in ops:
@@ -193,7 +194,7 @@ class FusionGroups:
         recent: dict[tuple[bool, bool], list[Node]] = defaultdict(list)
         for node in self.schedule():
             is_early, reduces = not node.inputs, any(anchor.reduces for anchor in node.anchors)
-            most = _EARLY_ELEMENTS if is_early and not reduces else _SMALL_ELEMENTS
+            most = _SMALL_TERMS if reduces else _EARLY_ELEMENTS if is_early else _SMALL_ELEMENTS
             if not _is_small([node], most):
                 continue
             for other in recent[is_early, reduces][: -_SIBLINGS_TRIED - 1 : -1]:
@@ -219,7 +220,7 @@ class FusionGroups:
             writes = first.writes + second.writes
             links = links_among(anchors) + self._write_hazards(anchors, writes)
             placement = place(anchors, links, self._preferred)
-            _check_single_writer(placement, [self.anchors[named(write).source] for write in writes])
+            _check_single_writer(placement, [a for a in anchors if a.value in self._written])
             has_matmul = any(anchor.is_matmul for anchor in anchors)
             if has_matmul and (reason := epilogue_refusal(anchors, self.shapes)):
                 raise Refusal(reason)
@@ -274,7 +275,9 @@ def _is_small(nodes: list[Node], most: int) -> bool:
             return False
         if not node.anchors or any(_runs_in_order(a) or a.is_matmul for a in node.anchors):
             return False
-        sizes += [product(anchor.space) for anchor in node.anchors]
+        # What follows a reduction, once for each row, costs next to nothing.
+        rows = node.placement.rows if node.placement.columns != 1 else None
+        sizes += [size for a in node.anchors if (size := product(a.space)) != rows]
     ops = sum(len(anchor.folded) for node in nodes for anchor in node.anchors)
     if ops > _MAX_SMALL_OPS or not all(size.low > 0 for size in sizes):
         return False

@@ -17,7 +17,7 @@ _VARYING = ("linalg.index", "tensor.extract")
 _SILENT = {
     *("view", "unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
     *("slice", "select", "split", "split_with_sizes", "alias", "detach", "getitem"),
-    *("mm", "addmm", "bmm", "baddbmm", "attention", "recomputed_bmm"),
+    *("mm", "addmm", "bmm", "baddbmm", "attention", "scores", "attention_forward"),
 }
 # These name a kernel only if it has nothing better.
 _PLAIN = {"add", "sub", "mul", "div", "neg", "pow", "clone", "to_copy", "copy", "arange", "full"}

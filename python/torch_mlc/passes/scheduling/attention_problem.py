@@ -173,7 +173,6 @@ class AttentionProblem:
             "fma": self.itemsize == 4,
         }
         needed, step = self.shared_bytes(schedule), 16 if name == "fma" else 32
-        step = step if self.has_softmax or not self.boxes else 16
         errors = {
             f"'{name}' cannot multiply these operands on {target.name}": not has_instruction[name],
             "attention has one team, and no cluster": max(schedule.teams, schedule.cluster) > 1,

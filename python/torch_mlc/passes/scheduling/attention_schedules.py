@@ -13,7 +13,9 @@ from torch_mlc.passes.scheduling.attention_problem import ROOM_WITH_WGMMA, Atten
 
 # What a tile costs before its first step and after its last, in keys.
 TILE_OVERHEAD = 96
-_WITHOUT_WEIGHTS = 64
+_SHARED_WITH_WEIGHTS = 48
+# A chain that waits for its matmuls, with no other warpgroup or step to overlap, takes this longer.
+_ALONE, _UNDEFERRED = 1.3, 1.15
 
 
 def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:
@@ -29,7 +31,6 @@ def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
     else:
         name = "wgmma" if problem.target.has_wgmma else "mma"
         shapes, steps, widest = [("mma", 1), ("mma", 2), (name, 4), (name, 8)], [32, 64, 128], 256
-        steps += [] if problem.has_softmax else [48, 96]
     splits = {ceil_div(problem.columns, width) for width in (widest, widest // 2)}
     widths = [round_up(ceil_div(problem.columns, count), 32) for count in sorted(splits)]
     for (name, warps), columns, keys in itertools.product(shapes, widths, steps):
@@ -47,8 +48,8 @@ def _is_sensible(problem: AttentionProblem, schedule: DotSchedule) -> bool:
     # The warps that load take more registers if they have addresses to compute.
     room = ROOM_WITH_WGMMA if is_asynchronous and (problem.boxes or schedule.warps == 4) else 144
     room = 96 if not is_asynchronous and schedule.warps == 8 else room
-    # With no weights to keep from the step before, scores give their registers up as they are used.
-    room += 0 if problem.has_softmax or problem.defers(schedule) else _WITHOUT_WEIGHTS
+    if not problem.has_softmax:  # Scores give up their registers as they become weights.
+        room += _SHARED_WITH_WEIGHTS
     return (
         rows < 2 * max(problem.rows, WARP_ROWS)
         and keys < 2 * max(problem.keys, 32)
@@ -77,6 +78,10 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     warps = schedule.warps * resident
     per_score = width / {"wgmma": 512, "mma": 256, "fma": 16}[schedule.instruction] + 0.15
     arithmetic = WARP_ROWS * per_score * (1 + 16 / keys) * max(warps / 4, 1.4) / resident
+    if not problem.has_softmax and schedule.warps < 8:
+        arithmetic *= _ALONE
+    elif not problem.defers(schedule) and problem.outputs == 1:
+        arithmetic *= _UNDEFERRED
     memory = problem.stage_bytes(schedule) / keys / 64
     visited = round_up(problem.keys, keys)
     visited = (visited + max(rows, keys)) // 2 if problem.skips else visited
