@@ -14,7 +14,7 @@ from transformers import BertConfig, BertModel
 import torch_mlc
 from torch_mlc.jit.shapes.size_classes import SizeClasses
 from torch_mlc.plan import Launch, LibraryCall
-from torch_mlc.runtime import executable
+from torch_mlc.runtime import loaded_plan
 
 HALF = torch.bfloat16
 
@@ -23,12 +23,8 @@ def kernels_of(plan):
     return [step.kernel for step in plan.steps if isinstance(step, Launch)]
 
 
-def in_turn(turn, plan, sizes):
-    def taken(kernel):
-        return (kernel, *kernel.alternatives)[min(turn, len(kernel.alternatives))]
-
-    steps = [replace(s, kernel=taken(s.kernel)) if type(s) is Launch else s for s in plan.steps]
-    return replace(plan, steps=tuple(steps))
+def in_turn(turn, kernel, sizes):
+    return min(turn, len(kernel.alternatives))
 
 
 @pytest.fixture
@@ -55,7 +51,7 @@ def check_classes(gpu, variants, monkeypatch):
             if turn and all(len(kernel.alternatives) < turn for kernel in kernels_of(plan)):
                 continue
             monkeypatch.setattr(SizeClasses, "nearest", lambda *_, number=number: number)
-            monkeypatch.setattr(executable, "with_kernels_chosen", partial(in_turn, turn))
+            monkeypatch.setattr(loaded_plan, "cheapest", partial(in_turn, turn))
             torch.compiler.reset()  # A graph remembers its choices.
             for call in calls:
                 gpu.check(function, *call, compiled=compiled)
@@ -81,9 +77,8 @@ def test_a_few_more_rows_than_fill_the_gpu_take_other_tiles():
     examples = torch.empty(1024, 768, dtype=HALF), torch.empty(3072, 768, dtype=HALF)
     shapes = {0: Dim("rows")}, None
     compiled = torch_mlc.compile(F.linear, examples, dynamic_shapes=shapes, target="sim")
-    plan = compiled.inference.plan
-    filling, beyond = (kernels_of(executable.with_kernels_chosen(plan, [n])) for n in (1024, 1100))
-    assert filling != beyond and filling[0].name == beyond[0].name
+    (kernel,) = kernels_of(compiled.inference.plan)
+    assert loaded_plan.cheapest(kernel, [1024]) != loaded_plan.cheapest(kernel, [1100])
 
 
 def test_columns_and_depth(gpu, check_classes):

@@ -5,11 +5,17 @@ from functools import cached_property
 
 import torch
 
-from torch_mlc.plan import FULL_ALIGNMENT, Constant, Launch, LibraryCall, Plan, TensorSpec
+from torch_mlc.plan import FULL_ALIGNMENT, Constant, Kernel, Launch, LibraryCall, Plan, TensorSpec
 from torch_mlc.runtime.addresses import ARENA, Addresses
 from torch_mlc.runtime.batches import Outline
 from torch_mlc.runtime.launchers import Launcher, Loader
 from torch_mlc.runtime.tensors import TensorLayout
+
+
+def cheapest(kernel: Kernel, sizes: Sequence[int]) -> int:
+    """The position, among a kernel and its alternatives, of the one that costs least."""
+    costs = [each.cost.evaluate(sizes) for each in (kernel, *kernel.alternatives)]
+    return costs.index(min(costs))
 
 
 class LoadedPlan:
@@ -18,7 +24,7 @@ class LoadedPlan:
         self.places = {place.slot: place for place in plan.places}
         kernels = {step.kernel.name: step.kernel for step in plan.steps if isinstance(step, Launch)}
         self._choices = {
-            name: [(each.cost, load(each, device)) for each in (kernel, *kernel.alternatives)]
+            name: (kernel, [load(each, device) for each in (kernel, *kernel.alternatives)])
             for name, kernel in kernels.items()
         }
         specs = {slot: spec for slot, spec in self.addresses.specs.items() if spec}
@@ -41,10 +47,9 @@ class LoadedPlan:
         return Outline(self.plan, self.addresses)
 
     def launchers(self, sizes: Sequence[int]) -> dict[str, Launcher]:
-        """For each kernel's name, of whichever of its alternatives costs least."""
         return {
-            name: min(choices, key=lambda choice: choice[0].evaluate(sizes))[1](sizes)
-            for name, choices in self._choices.items()
+            name: loaded[cheapest(kernel, sizes)](sizes)
+            for name, (kernel, loaded) in self._choices.items()
         }
 
     def layouts(self, sizes: Sequence[int]) -> dict[int, TensorLayout]:

@@ -122,7 +122,7 @@ def test_a_trial_survives_indices_that_are_out_of_range_and_the_winner_does_not(
     load_on_simulator(trial, None)(())(tensors)
     assert tensors[2].eq(1).all()
     with pytest.raises(IndexError):
-        load_on_simulator(real, None)(real.blocks.evaluate(), tensors, ())
+        load_on_simulator(real, None)(())(tensors)
 
 
 def test_a_scatter_is_not_tuned():

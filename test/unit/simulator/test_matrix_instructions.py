@@ -11,7 +11,7 @@ import torch
 from matrix_kernels import Writer, from_fragments, swizzled, tensor_map
 from tools.sass import disassemble
 
-from torch_mlc.runtime.launchers import GpuLauncher
+from torch_mlc.runtime.launchers import load_on_gpu
 from torch_mlc.runtime.simulated import load_on_simulator
 from torch_mlc.targets.description import find_target
 
@@ -38,13 +38,13 @@ def run(request):
 
     def simulate(k, needs=None):
         k.build("sm_90" if needs else "sm_80")
-        load_on_simulator(k.build("sim"), torch.device("cpu"))(k.blocks, k.tensors, ())
+        load_on_simulator(k.build("sim"), torch.device("cpu"))(())(k.tensors)
         return k.tensors[-1]
 
     def launch(k, needs=None):
         kernel, device = k.build(card(needs)), torch.device("cuda", 0)
-        tensors, launcher = [t.to(device) for t in k.tensors], GpuLauncher(kernel, device)
-        launcher(k.blocks, tensors, ())
+        tensors = [t.to(device) for t in k.tensors]
+        load_on_gpu(kernel, device)(())(tensors)
         return tensors[-1].cpu()
 
     return simulate if request.param == "sim" else launch

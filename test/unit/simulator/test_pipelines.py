@@ -36,7 +36,7 @@ class Pipeline:
         torch.manual_seed(0)
         data = torch.randint(-4, 5, (TILES, STEPS, 128, 16)).bfloat16()
         k = Roles(self, data, torch.zeros(self.cluster, TILES, 512)).k
-        load_on_simulator(k.build("sim"), torch.device("cpu"))(k.blocks, k.tensors, ())
+        load_on_simulator(k.build("sim"), torch.device("cpu"))(())(k.tensors)
         expected = (data[:, :, :64].float() @ data[:, :, 64:72].float().mT).sum(1).view(-1, 8)
         assert from_fragments(k.tensors[-1], 8).equal(expected.repeat(self.cluster, 1))
 

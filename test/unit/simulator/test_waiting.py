@@ -21,7 +21,7 @@ def kernel(threads=32, *, outputs=0, start=0, **launch):
 
 def run(k, report=None):
     with pytest.raises(KernelFault, match=report) if report else nullcontext():
-        load_on_simulator(k.build("sim"), torch.device("cpu"))(k.blocks, k.tensors, ())
+        load_on_simulator(k.build("sim"), torch.device("cpu"))(())(k.tensors)
     return k.tensors[-1].tolist()
 
 
