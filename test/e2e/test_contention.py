@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import torch_mlc
 from torch_mlc.indexing import as_expr
-from torch_mlc.plan import Kernel
+from torch_mlc.plan import Kernel, Launch
 from torch_mlc.runtime.cuda.driver import driver
 from torch_mlc.runtime.launchers import load_on_gpu
 from torch_mlc.targets.description import find_target
@@ -90,7 +90,7 @@ def padded(q, k, v, marks):
 
 
 def depthwise(x, w):
-    return F.conv2d(x.permute(0, 3, 1, 2), w, padding=3, groups=len(w))
+    return F.conv2d(x.permute(0, 3, 1, 2), w, padding=w.shape[-1] // 2, groups=len(w))
 
 
 def added_at(x, keys, values):
@@ -137,6 +137,7 @@ FAMILIES = {
     "rows in a cluster": (softmax, [(64, 262144)], BF16, "mlc.cluster_store"),
     "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
     "stencil": (depthwise, [(16, 28, 28, 192), (192, 1, 7, 7)], BF16, "math.fma"),
+    "stencil in bands": (depthwise, [(4, 28, 28, 96), (96, 1, 13, 13)], BF16, "math.fma"),
     "atomics": (added_at, [(1024, 64), (20000,), (20000, 64)], F32, "mlc.atomic_add"),
     "segments": (put_at, [(1024, 64), (20000,), (20000, 64)], F32, "scf.for"),
     "scan": (lambda x: x.cumsum(1), [(256, 8192)], F32, "gpu.shuffle"),
@@ -154,9 +155,8 @@ def neighbours():
         accesses = "\n".join(f"%read{n} = {access}" for n in range(16))
         text = NEIGHBOUR.format(accesses=accesses, threads=THREADS, nanoseconds=NANOSECONDS)
         binary = assemble(to_ptx(text, target), target)
-        kernel = load_on_gpu(Kernel("neighbour", binary, as_expr(blocks), THREADS), memory.device)(
-            ()
-        )
+        code = Kernel("neighbour", binary, as_expr(blocks), THREADS)
+        kernel = load_on_gpu(code, memory.device)(())
         # An SM divides its memory once for all its blocks, and ours need most of it as shared.
         carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         assert not driver.cuFuncSetAttribute(kernel.function.handle, carveout, 100)[0]
@@ -171,12 +171,28 @@ def test_neighbours_change_no_bit(family, neighbours):
     arguments = [torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes]
     compiled = torch_mlc.compile(function, arguments, library_calls=False)
     assert op in compiled.ir("gpu") or torch.cuda.get_device_capability() != (9, 0)
-    expected, differing = compiled(*arguments), dict.fromkeys(neighbours, 0)
+    check_beside(neighbours, lambda: compiled(*arguments))
+
+
+@pytest.mark.parametrize("head", [64, 128], ids=lambda head: f"cuda-{head}")
+def test_neighbours_change_no_bit_of_attentions_gradients(head, neighbours, plans):
+    *leaves, incoming = torch.randn(4, 2, 8, 1024, head, dtype=BF16, device="cuda")
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    compiled = torch.compile(causal, backend="mlc", options={"library_calls": False}, dynamic=False)
+    check_beside(
+        neighbours, lambda: torch.cat(torch.autograd.grad(compiled(*leaves), leaves, incoming))
+    )
+    launches = (step for step in plans[-1].steps if isinstance(step, Launch))
+    assert sum(step.kernel.name.startswith("chained_matmul") for step in launches) == 2
+
+
+def check_beside(neighbours, run):
+    expected, differing = run(), dict.fromkeys(neighbours, 0)
     assert expected.isfinite().all()
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, start in [*neighbours.items()] * ROUNDS:
             torch.cuda.synchronize()
             start()
-            results = [compiled(*arguments) for _ in range(CALLS)]
+            results = [run() for _ in range(CALLS)]
             differing[name] += sum(not torch.equal(result, expected) for result in results)
     assert not any(differing.values()), f"of {ROUNDS * CALLS} calls beside each: {differing}"

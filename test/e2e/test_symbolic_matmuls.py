@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from dataclasses import replace
 from functools import partial
 
 import pytest
