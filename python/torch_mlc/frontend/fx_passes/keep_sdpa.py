@@ -119,8 +119,9 @@ def whole_attention(
             return in_pytorch()
         with without_recording():  # For eager's errors, and its layout.
             eagers = in_pytorch().detach()
+            if is_strided and device == "cuda":
+                eagers = eagers.new_empty(eagers.shape)
         result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
-        eagers = eagers.new_empty(eagers.shape) if is_strided and device == "cuda" else eagers
         is_alike = not shows_layout or lie_alike(result, eagers)
         return result if is_alike else laid_out_as(result, eagers)
     if is_strided:
