@@ -7,9 +7,6 @@ import torch
 from torch_mlc.aten_facts import ATTENTION, draws_seeds
 from torch_mlc.plan import LibraryCall, Plan, TensorSpec
 
-# A captured call works on a copy of a tensor that moves. This much copies as fast as a launch.
-MAX_COPIED_BYTES = 1 << 20
-
 _Specs = tuple[TensorSpec | None, ...]
 
 # A graph would go on using memory that these libraries' plans and handles own, and may free.

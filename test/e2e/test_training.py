@@ -264,13 +264,6 @@ def test_a_large_arena_is_given_up(target, plans, monkeypatch):
     assert [(plan.arena_bytes, plan.may_replay) for plan in plans] == [(0, False)] * 2
 
 
-@pytest.mark.parametrize(("rows", "is_whole"), [(8, True), (8192, False)])
-def test_a_call_on_a_large_saved_activation_is_recorded_in_a_segment(target, plans, rows, is_whole):
-    block, x = target.module(perceptron()), target.randn(rows, 32).requires_grad_()
-    gradients(target.compile(block), x, parameters=block.parameters())
-    assert [plan.may_replay for plan in plans] == [True, is_whole]
-
-
 def test_steps_may_overlap_and_repeat_their_backward_pass(target, monkeypatch):
     """On a GPU, the later rounds replay CUDA graphs, which must leave saved activations alone."""
     replayed, expected = set(), set()

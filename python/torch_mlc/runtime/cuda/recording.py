@@ -13,13 +13,16 @@ from typing import Any
 
 import torch
 
-from torch_mlc.capture_rules import MAX_COPIED_BYTES, note_need_of_host, reasons_not_captured
+from torch_mlc.capture_rules import note_need_of_host, reasons_not_captured
 from torch_mlc.plan import Launch, LibraryCall
 from torch_mlc.runtime.addresses import ARENA
 from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
 from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph
 from torch_mlc.runtime.dispatch.gpu import GpuKernel, KernelNodes, Node
 from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
+
+# Copying this much takes about as long as starting a kernel.
+_MAX_COPIED_BYTES = 1 << 20
 
 _address = torch.Tensor.data_ptr
 
@@ -204,7 +207,7 @@ class _Builder:
             s for s, spec in step.outputs if spec and s not in made and s not in program.places
         ]
         sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs)]
-        if not all(0 < size <= MAX_COPIED_BYTES for size in sizes):
+        if not all(0 < size <= _MAX_COPIED_BYTES for size in sizes):
             return False
         if step.mutates and step.operands[0] in self.moving:
             return False
