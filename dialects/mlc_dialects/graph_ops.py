@@ -83,6 +83,35 @@ def _may_equal(left: Sequence[int], right: Sequence[int]) -> bool:
     return len(left) == len(right) and all(a == b or min(a, b) < 0 for a, b in pairs)
 
 
+def _convolution_errors(op: CheckedOp, result: Tensor) -> Iterator[str]:
+    image, filters = op.image.type, op.filters.type
+    if not 3 <= image.rank == filters.rank == result.rank <= 5:
+        yield "expects an image, filters and a result of one rank, from 3 to 5"
+    is_transposed = "output_padding" in op.attributes
+    least = {"stride": 1, "padding": 0, "dilation": 1}
+    for name, low in (least | {"output_padding": 0} if is_transposed else least).items():
+        if not _are_integers(op.attributes[name], image.rank - 2, low):
+            yield f"expects '{name}' to have {image.rank - 2} integers from {low} up"
+    if (groups := op.groups.value) < 1:
+        yield "expects at least one group"
+    if not all(each.has_static_shape for each in (image, filters, result)):
+        return
+    (batch, channels, *sizes), (first, second, *taps) = image.shape, filters.shape
+    inputs, outputs = (first, second * groups) if is_transposed else (second * groups, first)
+    if channels != inputs or first % groups:
+        yield "expects the groups to divide the channels"
+    pixels = []
+    for axis, (size, count) in enumerate(zip(sizes, taps, strict=True)):
+        step, pad, gap = (op.attributes[name][axis].value for name in least)
+        beyond = gap * (count - 1) - 2 * pad
+        if is_transposed:
+            pixels.append((size - 1) * step + beyond + op.attributes["output_padding"][axis].value)
+        else:
+            pixels.append((size - beyond - 1) // step)
+    if result.shape != (shape := [batch, outputs, *(last + 1 for last in pixels)]):
+        yield f"expects a result of the shape {shape}"
+
+
 class ViewOp(CheckedOp, name="view", traits=[Pure]):
     """`result[i] = source[map(i)]`: any transpose, reshape, slice or broadcast. It costs
     nothing, because it folds into the index maps of the kernels that use it.
@@ -232,32 +261,36 @@ class ConvolutionOp(CheckedOp, name="convolution", traits=[Pure]):
     convolved: Result[Tensor]
 
     def errors(self) -> Iterator[str]:
-        image, filters, result = self.image.type, self.filters.type, self.convolved.type
         for other in filter(None, (self.filters, self.bias, self.convolved)):
             yield from element_errors(self.image, other)
-        if not 3 <= image.rank == filters.rank == result.rank <= 5:
-            yield "expects an image, filters and a result of one rank, from 3 to 5"
-        is_transposed = "output_padding" in self.attributes
-        least = {"stride": 1, "padding": 0, "dilation": 1}
-        for name, low in (least | {"output_padding": 0} if is_transposed else least).items():
-            if not _are_integers(self.attributes[name], image.rank - 2, low):
-                yield f"expects '{name}' to have {image.rank - 2} integers from {low} up"
-        if self.groups.value < 1:
-            yield "expects at least one group"
-        yield from _buffer_errors(self.buffer, result)
-        if self.bias and not _may_equal(self.bias.type.shape, result.shape[1:2]):
+        yield from _convolution_errors(self, self.convolved.type)
+        yield from _buffer_errors(self.buffer, self.convolved.type)
+        if self.bias and not _may_equal(self.bias.type.shape, self.convolved.type.shape[1:2]):
             yield "expects a bias for each channel of the result"
-        if not is_transposed and all(t.has_static_shape for t in (image, filters, result)):
-            (batch, channels, *sizes), (outputs, inputs, *taps) = image.shape, filters.shape
-            axes = zip(sizes, taps, self.stride, self.padding, self.dilation, strict=True)
-            pixels = [
-                (size + 2 * pad.value - gap.value * (tap - 1) - 1) // step.value + 1
-                for size, tap, step, pad, gap in axes
-            ]
-            if channels != inputs * self.groups.value or outputs % self.groups.value:
-                yield "expects the groups to divide the channels"
-            if result.shape != [batch, outputs, *pixels]:
-                yield f"expects a result of the shape {[batch, outputs, *pixels]}"
+
+
+class FiltersGradientOp(CheckedOp, name="filters_gradient", traits=[Pure]):
+    """The gradient of an `mlc.convolution`'s filters, given the `gradient` of its result. The
+    values of `filters` are not read, but a library wants them. The unit attribute `tf32` is the
+    convolution's, and `channels_last` says that eager would compute in that layout."""
+
+    image: Operand[Tensor]
+    filters: Operand[Tensor]
+    gradient: Operand[Tensor]
+    stride: ir.ArrayAttr
+    padding: ir.ArrayAttr
+    dilation: ir.ArrayAttr
+    groups: ir.IntegerAttr
+    summed: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        yield from element_errors(self.image, self.filters)
+        yield from element_errors(self.image, self.gradient)
+        if self.summed.type != self.filters.type or "output_padding" in self.attributes:
+            yield "expects a result like the filters, of a convolution that is not transposed"
+        if not isinstance(self.summed.type.element_type, ir.FloatType):
+            yield "expects floats"
+        yield from _convolution_errors(self, self.gradient.type)
 
 
 class SdpaOp(CheckedOp, name="sdpa", traits=[Pure]):

@@ -8,12 +8,13 @@ OUT_VARIANTS = {
 }
 ATTENTION = "aten.scaled_dot_product_attention.default"
 CONVOLUTION = "aten.convolution.default"
+CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
 
 # The matmuls and convolutions that may be generated instead.
 MATMULS = {
     f"aten.{name}.default"
-    for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution")
-}
+    for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
+} | {CONVOLUTION, CONVOLUTION_BACKWARD}
 
 # A plan that draws random numbers starts with this call, for one seed for each of its random ops.
 SEEDS, SEED_RANGE = "aten.randint.low", [-(2**63), 2**63 - 1]

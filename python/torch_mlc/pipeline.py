@@ -36,12 +36,14 @@ from torch_mlc.passes.library.choose_library_calls import ChooseLibraryCalls
 from torch_mlc.passes.library.outline_library_calls import OutlineLibraryCalls
 from torch_mlc.passes.library.share_padded_copies import SharePaddedCopies
 from torch_mlc.passes.matching.expand_convolutions import ExpandConvolutions
+from torch_mlc.passes.matching.expand_filters_gradients import ExpandFiltersGradients
 from torch_mlc.passes.matching.expand_sdpa import ExpandSdpa
 from torch_mlc.passes.matching.form_attention import FormAttention
 from torch_mlc.passes.matching.form_chains import FormChains
 from torch_mlc.passes.matching.form_matmuls import FormMatmuls
 from torch_mlc.passes.matching.split_gated_matmuls import SplitGatedMatmuls
 from torch_mlc.passes.matching.split_reductions import SplitReductions
+from torch_mlc.passes.matching.split_transposed_convolutions import SplitTransposedConvolutions
 from torch_mlc.passes.nvvm.matrix_ops_to_nvvm import MatrixOpsToNvvm
 from torch_mlc.passes.nvvm.pool_shared_memory import PoolSharedMemory
 from torch_mlc.passes.nvvm.special_ops_to_nvvm import SpecialOpsToNvvm
@@ -86,6 +88,8 @@ _LIBRARY: list[Pass] = [
     SharePaddedCopies(),
 ]
 _MATCHING: list[Pass] = [
+    SplitTransposedConvolutions(),
+    ExpandFiltersGradients(),
     ExpandConvolutions(),
     ExpandSdpa(),
     Upstream("cse"),

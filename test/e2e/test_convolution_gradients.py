@@ -1,5 +1,7 @@
-"""An image's gradient is a generated convolution where it can be, and right everywhere."""
+"""A convolution's gradients, and transposed convolutions, as kernels and as library calls."""
 
+import itertools
+import random
 from functools import partial
 
 import pytest
@@ -11,41 +13,119 @@ from torch_mlc.plan import LibraryCall
 
 pytestmark = pytest.mark.usually_on("sim")
 
-# The function, the filters' shape, the settings, and whether the gradient leaves the library call.
+BF16 = torch.bfloat16
+
+# The function, the filters' shape, the settings, and whether the image's gradient is a kernel by
+# default.
 CASES = {
     "same": (F.conv2d, (8, 16, 3, 3), {"padding": 1}, True),
     "valid, uneven window": (F.conv2d, (8, 16, 2, 3), {}, True),
     "dilated": (F.conv2d, (8, 16, 3, 3), {"padding": (1, 3), "dilation": (1, 2)}, True),
-    "grouped": (F.conv2d, (24, 8, 3, 3), {"padding": 1, "groups": 2}, True),
+    "grouped": (F.conv2d, (32, 16, 3, 3), {"padding": 1, "groups": 2}, True),
+    "odd channels": (F.conv2d, (10, 3, 3, 2), {"groups": 2}, False),
     "depthwise": (F.conv2d, (16, 1, 5, 5), {"padding": 2, "groups": 16}, True),
-    "two filters a channel": (F.conv2d, (32, 1, 3, 3), {"groups": 16}, True),
+    "strided depthwise": (F.conv2d, (16, 1, 3, 3), {"stride": 2, "groups": 16}, False),
+    "two filters a channel": (F.conv2d, (32, 1, 3, 3), {"groups": 16}, False),
     "one axis": (F.conv1d, (8, 16, 4), {"padding": 3}, True),
+    "three axes": (F.conv3d, (8, 8, 2, 3, 2), {"stride": (1, 2, 2)}, False),
+    "strided": (F.conv2d, (8, 16, 3, 3), {"stride": 2, "padding": 1}, False),
+    "strided 1 x 1": (F.conv2d, (8, 16, 1, 1), {"stride": 2}, False),
+    "padded past the window": (F.conv2d, (8, 16, 3, 3), {"padding": 3}, True),
     "transposed": (F.conv_transpose2d, (16, 8, 4, 4), {"stride": 2, "padding": 1}, True),
-    "transposed, grouped": (F.conv_transpose2d, (16, 4, 3, 3), {"groups": 2, "dilation": 2}, True),
-    "strided": (F.conv2d, (8, 16, 3, 3), {"stride": (1, 2)}, False),
-    "padded past the window": (F.conv2d, (8, 16, 3, 3), {"padding": 3}, False),
-    "padded output": (F.conv_transpose2d, (16, 8, 3, 3), {"stride": 2, "output_padding": 1}, False),
+    "transposed, grouped": (F.conv_transpose2d, (32, 8, 3, 3), {"groups": 2, "dilation": 2}, True),
+    "padded output": (F.conv_transpose2d, (16, 8, 3, 3), {"stride": 2, "output_padding": 1}, True),
 }
 
 
-def gradient(function, first, *others):
-    first = first.detach().requires_grad_()
+def gradients(function, *arguments):
+    arguments = [x.detach().requires_grad_() for x in arguments]
     with torch.enable_grad():
-        result = function(first, *others)
+        result = function(*arguments)
     weights = torch.arange(result.numel(), device=result.device).view(result.shape) % 7 / 4 - 0.75
-    return torch.autograd.grad(result, first, weights.to(result))[0].contiguous()
+    found = torch.autograd.grad(result, arguments, weights.to(result))
+    return result.detach(), [gradient.contiguous() for gradient in found]
+
+
+def check(compiled, function, *arguments):
+    __tracebackhide__ = True
+    assert not compare_runs(*(partial(gradients, run) for run in (compiled, function)), arguments)
+
+
+def problem(target, case, dtype):
+    convolve, shape, settings, _ = CASES[case]
+    groups, is_transposed = settings.get("groups", 1), convolve is F.conv_transpose2d
+    inputs = shape[0] if is_transposed else shape[1] * groups
+    outputs = shape[1] * groups if is_transposed else shape[0]
+
+    def function(x, filters, bias):
+        return convolve(x * 2, filters, bias, **settings)
+
+    shapes = (2, inputs, 10, 7, 4)[: len(shape)], shape, (outputs,)
+    return function, *(target.randn(*each, dtype=dtype) for each in shapes)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_gradient_of_an_image(target, plans, case):
-    convolve, shape, settings, is_taken_out = CASES[case]
+def test_by_default(target, plans, case):
+    function, *arguments = problem(target, case, BF16)
+    check(target.compile(function), function, *arguments)
+    called = [step.function for step in plans[-1].steps if isinstance(step, LibraryCall)]
+    assert called.count("aten.convolution_backward.default") == 1
+    assert target.name == "cpu" or ("aten.convolution.default" in called) != CASES[case][3]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_generated(target, case):
+    function, *arguments = problem(target, case, BF16)
+    check(target.compile(function, generated=True), function, *arguments)
+
+
+@pytest.mark.usually_on("cpu")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("generated", [False, True])
+def test_float32_in_either_layout(target, layout, generated):
+    function, x, filters, bias = problem(target, "strided", torch.float32)
+    compiled = target.compile(function, generated=generated)
+    check(compiled, function, x.to(memory_format=layout), filters, bias)
+
+
+@pytest.mark.parametrize("pixels", [(64, 80), (71, 73)], ids=["even", "padded"])
+def test_many_pixels_are_split_across_blocks(target, plans, pixels):
+    x, filters = target.randn(2, 8, *pixels, dtype=BF16), target.randn(8, 8, 1, 1, dtype=BF16)
+    check(target.compile(lambda x, w: F.conv2d(x, w), generated=True), F.conv2d, x, filters)
+    parts = [spec.shape for step in plans[-1].steps for _, spec in step.outputs]
+    assert target.name == "cpu" or (10, 8, 8) in parts
+
+
+@pytest.mark.usually_on("cpu")
+@pytest.mark.parametrize("generated", [False, True])
+def test_a_strides_remainder_may_change(target, plans, generated):
+    def function(x, filters):
+        return F.conv2d(x, filters, stride=2, padding=1)
+
+    compiled = target.compile(function, generated=generated, dynamic=None)
+    for size in (8, 11, 14):
+        check(compiled, function, target.randn(2, 4, 6, size), target.randn(4, 4, 3, 3))
+    assert len(plans) == 4
+
+
+def settings_of_one_axis():
+    for taps, stride, dilation in itertools.product((1, 2, 3, 5), (1, 2, 3, 4), (1, 2, 3)):
+        for padding, extra in itertools.product((0, 1, 2, 4), range(max(stride, dilation))):
+            yield taps, {"stride": stride, "dilation": dilation, "padding": padding}, extra
+
+
+@pytest.mark.usually_on("cpu")
+def test_each_phase_gets_its_own_taps(target):
+    """An infinity would spread if it met a zero that stands for no tap."""
+    drawn = random.Random(0).sample([*settings_of_one_axis()], 40)
 
     def function(x, filters):
-        return convolve(x * 2, filters, **settings)
+        return [
+            F.conv_transpose1d(x, filters[..., :taps], output_padding=extra, **settings)
+            for taps, settings, extra in drawn
+        ]
 
-    x = target.randn(*(2, 16, 9, 7)[: len(shape)], dtype=torch.bfloat16)
-    runs = (partial(gradient, run) for run in (target.compile(function), function))
-    assert not compare_runs(*runs, (x, target.randn(*shape, dtype=torch.bfloat16)), {})
-    called = [step.function for step in plans[-1].steps if isinstance(step, LibraryCall)]
-    is_called = any("convolution_backward" in name for name in called)
-    assert target.name == "cpu" or is_called != is_taken_out
+    x, filters = target.randint(-3, 4, 1, 2, 11).double(), target.randint(1, 4, 2, 3, 5).double()
+    x[0, 0, 5] = torch.inf
+    found = target.compile(function, generated=True)(x, filters)
+    torch.testing.assert_close(found, function(x.cpu(), filters.cpu()), check_device=False)

@@ -121,12 +121,6 @@ def test_depthwise_is_one_kernel_that_reuses_its_window(lay):
     assert ptx.count(".entry") == 1 and 2 * ptx.count("ld.global") < ptx.count("fma.")
 
 
-def test_a_transposed_convolution_is_refused_with_its_reason():
-    arguments = torch.ones(1, 2, 3, 3), torch.ones(2, 2, 3, 3)
-    with pytest.raises(torch_mlc.CompileError, match="transposed convolutions are left"):
-        torch_mlc.compile(F.conv_transpose2d, arguments, library_calls=False)
-
-
 @pytest.mark.parametrize(
     ("sizes", "side"),
     [

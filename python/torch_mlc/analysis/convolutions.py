@@ -1,4 +1,4 @@
-"""The sizes and settings of an `mlc.convolution`."""
+"""The sizes and settings of an `mlc.convolution`, or of that behind an `mlc.filters_gradient`."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from torch_mlc.indexing import Expr, Shape
 from torch_mlc.ir.buffers import dtype_of
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import integers
+
+CONVOLUTION_OPS = ("mlc.convolution", "mlc.filters_gradient")
 
 
 class Convolution(NamedTuple):
@@ -28,22 +30,22 @@ class Convolution(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        return self.groups > 1 and self.inputs == 1 and not self.is_transposed
+        return self.groups > 1 and self.inputs == 1
 
 
 def convolution_of(op: ir.Operation, shapes: Shapes) -> Convolution:
-    attributes, (outputs, inputs, *taps) = op.attributes, shapes.of(named(op).filters)
-    groups = attributes["groups"].value
+    attributes, (first, second, *taps) = op.attributes, shapes.of(named(op).filters)
+    groups, is_transposed = attributes["groups"].value, "output_padding" in attributes
     return Convolution(
         dtype=dtype_of(op.result.type.element_type),
-        shape=shapes.of(op.result),
+        shape=shapes.of(op.result if op.name == "mlc.convolution" else named(op).gradient),
         groups=groups,
-        outputs=outputs // groups,
-        inputs=inputs,
+        outputs=second if is_transposed else first // groups,
+        inputs=first // groups if is_transposed else second,
         taps=tuple(taps),
         stride=integers(attributes["stride"]),
         padding=integers(attributes["padding"]),
         dilation=integers(attributes["dilation"]),
-        is_transposed="output_padding" in attributes,
+        is_transposed=is_transposed,
         allows_tf32="tf32" in attributes,
     )

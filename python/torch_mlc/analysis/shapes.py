@@ -128,7 +128,7 @@ class Shapes:
                 return read_buffer(op.attributes["buffer"], tensor.type).shape
             case "mlc.by_device" | "mlc.implicit_cast" | "mlc.scan" | "tensor.cast":
                 return self.of(operands[0])
-            case "mlc.gather" | "mlc.scatter":
+            case "mlc.gather" | "mlc.scatter" | "mlc.filters_gradient":
                 return self.of(operands[1])
             case "mlc.reduce_segments":
                 return self.of(operands[1])[0], *self.of(operands[0])[1:]

@@ -90,6 +90,21 @@ def pad_end(source: ir.Value, shape: Shape, sizes: Sequence[ir.Value]) -> ir.Val
     return view(source, shape, lambda point: point, sizes, padded=True)
 
 
+def pad(
+    source: ir.Value, own: Shape, first: int, margins: Sequence[int], sizes: Sequence[ir.Value]
+) -> ir.Value:
+    """From its `own` shape, with zeros on both sides of the axes from `first` on."""
+    if not any(margins):
+        return source
+    margins = (*[0] * first, *margins, *[0] * (len(own) - first - len(margins)))
+    shape = tuple(size + 2 * margin for size, margin in zip(own, margins, strict=True))
+
+    def inside(point: Index) -> list[Expr]:
+        return [i - margin for i, margin in zip(point, margins, strict=True)]
+
+    return view(source, shape, inside, sizes, padded=True)
+
+
 def broadcast(source: ir.Value, own: Shape, shape: Shape, sizes: Sequence[ir.Value]) -> ir.Value:
     """From its `own` shape, by NumPy's rule."""
     if own == shape:

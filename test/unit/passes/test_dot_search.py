@@ -48,7 +48,9 @@ def test_the_largest_prologues_fit(target, case):
 
 def test_only_a_deep_product_with_few_results_is_split():
     hopper = find_target("sm_90")
-    assert split_k(1, 128, 768, 3072, 2, hopper) == 4
-    assert split_k(1, 128, 768, 768, 2, hopper) == 1
-    assert split_k(1, 4096, 768, 3072, 2, hopper) == 1
-    assert split_k(1, 128, 768, 3073, 2, hopper) == 1
+    assert split_k(1, 128, 768, 3072, 2, hopper) == (4, 768)
+    assert split_k(1, 128, 768, 768, 2, hopper) == (1, 768)
+    assert split_k(1, 4096, 768, 3072, 2, hopper) == (1, 3072)
+    assert split_k(1, 128, 768, 3073, 2, hopper) == (1, 3073)
+    assert split_k(1, 64, 64, 200704, 2, hopper) == (112, 1792)
+    assert split_k(1, 64, 64, 20001, 2, hopper) == (19, 1088)

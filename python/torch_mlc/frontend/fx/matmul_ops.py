@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from torch_mlc.aten_facts import CONVOLUTION, MATMULS
+from torch_mlc.aten_facts import CONVOLUTION, CONVOLUTION_BACKWARD, MATMULS
 from torch_mlc.frontend.fx.metadata import traced_value
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.torch_private.flags import convolution_precision, cudnn_enabled, matmul_precision
@@ -30,9 +30,10 @@ def tf32_readers(graph: fx.Graph) -> list[Callable[[], bool]]:
 
 
 def _tf32_reader(node: fx.Node) -> Callable[[], bool] | None:
-    if traced_value(node).dtype != torch.float32:
+    is_backward = str(node.target) == CONVOLUTION_BACKWARD
+    if traced_value(node.all_input_nodes[0] if is_backward else node).dtype != torch.float32:
         return None
-    if str(node.target) == CONVOLUTION:
+    if is_backward or str(node.target) == CONVOLUTION:
         return convolutions_allow_tf32
     return None if op_name(node) in _GEMVS else _matmuls_allow_tf32
 

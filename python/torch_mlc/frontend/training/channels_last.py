@@ -26,24 +26,18 @@ _ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
     """The outputs of `forward` that follow its first `results` are the saved ones."""
     gradients: list[Any] = calls(backward.graph, aten.convolution_backward.default)
-    gradients = [
-        n for n in gradients if _suits_channels_last(_value(n.args[1]), n.args[7], n.args[9])
-    ]
-    if not gradients:
+    if not any(_suits_channels_last(_value(n.args[1]), n.args[9]) for n in gradients):
         return
     output, near = forward.graph.output_node(), _near_convolutions(forward.graph)
     outputs: list[Any] = flatten(output.args[0])
     taken = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     returned = {viewed_node(node) for node in outputs[:results] if isinstance(node, fx.Node)}
-    reordered: dict[fx.Node, fx.Node] = {}
     for position, node in enumerate(outputs):
         if node not in returned and node in near and node.name in taken:
             outputs[position] = copy = _reordered(Edit(output), node)
             if copy is not node:
-                reordered[_take_reordered(taken[node.name], _value(copy))] = taken[node.name]
+                _take_reordered(taken[node.name], _value(copy))
     output.args = (tuple(outputs),)
-    for gradient in gradients:
-        _call_channels_last(gradient, reordered)
     forward.recompile()
     backward.recompile()
 
@@ -65,7 +59,7 @@ def _near_convolutions(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if node.target is aten.convolution.default:
-            if _suits_channels_last(_value(node), node.args[6], node.args[8]):
+            if _suits_channels_last(_value(node), node.args[8]):
                 found.add(node)
         elif node.op == "call_function" and not found.isdisjoint(node.all_input_nodes):
             is_kept = not is_view(node) or node.target is aten.detach.default
@@ -82,32 +76,17 @@ def _is_image(value: Any) -> bool:
     )
 
 
-def _take_reordered(placeholder: fx.Node, value: torch.Tensor) -> fx.Node:
-    """Returns what stands for it in eager's order."""
+def _take_reordered(placeholder: fx.Node, value: torch.Tensor) -> None:
+    """Its users get a copy in eager's order."""
     first = next(node for node in placeholder.graph.nodes if node.op != "placeholder")
     placeholder.meta = {**placeholder.meta, "val": value}
     copy = Edit(first)(aten.clone.default, placeholder, memory_format=torch.contiguous_format)
     placeholder.replace_all_uses_with(copy, lambda user: user is not copy)
-    return copy
 
 
-def _call_channels_last(gradient: Any, reordered: dict[fx.Node, fx.Node]) -> None:
-    edit = Edit(gradient)
-    operands = tuple(reordered.get(x) or _reordered(edit, x) for x in gradient.args[:3])
-    if operands == gradient.args[:3]:
-        return
-    call = edit(gradient.target, *operands, *gradient.args[3:])
-    for old in list(gradient.users):
-        edit.replace(old, edit(old.target, call, old.args[1]))
-        if not old.users:
-            old.graph.erase_node(old)
-    if not gradient.users:
-        gradient.graph.erase_node(gradient)
-
-
-def _suits_channels_last(image: torch.Tensor, is_transposed: bool, groups: int) -> bool:
+def _suits_channels_last(image: torch.Tensor, groups: int) -> bool:
     """As for the forward pass's call. The flag only says which order is the faster."""
     is_f32 = image.dtype == torch.float32
     has_tensor_cores = image.dtype in FLOATS_16 or (is_f32 and convolutions_allow_tf32())
-    is_plain_f32 = is_f32 and image.ndim == 4 and groups == 1 and not is_transposed
+    is_plain_f32 = is_f32 and image.ndim == 4 and groups == 1
     return image.ndim in _ORDERS and (has_tensor_cores or is_plain_f32)

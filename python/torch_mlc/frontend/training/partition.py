@@ -17,7 +17,6 @@ from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.attention import recompute_attention
 from torch_mlc.frontend.training.channels_last import keep_channels_last
 from torch_mlc.frontend.training.comparisons import save_compared_values
-from torch_mlc.frontend.training.convolutions import split_gradients
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
@@ -64,7 +63,6 @@ def partition(
     with aot_config.patch(dict.fromkeys(_UNNEEDED, False) | budget):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if is_for_gpu:
-        split_gradients(backward)
         keep_channels_last(forward, backward, settings["num_fwd_outputs"])
     return forward, backward
 

@@ -34,8 +34,10 @@ class Calls:
         reason: str,
         keywords: Mapping[str, Any] = MappingProxyType({}),
         flags: Sequence[str] = (),
+        place: tuple[int, int] = (0, 1),
     ) -> ir.Value:
-        """The tensors among the arguments must be in memory."""
+        """The tensors among the arguments must be in memory. `place` has the number of the result,
+        and how many the function gives."""
         operands: list[ir.Value] = []
 
         def encoded(item: Any) -> Any:
@@ -45,12 +47,14 @@ class Calls:
             return {"operand": len(operands) - 1}
 
         given, flags = [*map(encoded, arguments)], (PURE, BORROWS, *flags)
+        specs = [result if number == place[0] else None for number in range(place[1])]
         call = self._functions.call(
-            function, operands, given, keywords, [result], reason=reason, flags=flags
+            function, operands, given, keywords, specs, reason=reason, flags=flags
         )
-        self.buffers.specs[call.result] = result
-        self._results.append(call.result)
-        return call.result
+        value: ir.Value = call.results[place[0]]
+        self.buffers.specs[value] = result
+        self._results.append(value)
+        return value
 
     def drop_copies(self) -> None:
         """To be called last, when the ops that the calls replace are gone."""

@@ -25,10 +25,10 @@ class Choice(NamedTuple):
 
 def choices_in(module: ir.Module, target: Target) -> list[Choice]:
     """`mlc.library_calls` allows calls, and each of its entries overrules the heuristic."""
-    shapes, given = Shapes(entry_function(module)), module.operation.attributes.get(LIBRARY_CALLS)
+    if (given := module.operation.attributes.get(LIBRARY_CALLS)) is None:
+        return []
+    shapes = Shapes(entry_function(module))
     problems = dict(problems_in(module, shapes))
-    if given is None:
-        problems = {op: p for op, p in problems.items() if p.kind == "transposed convolution"}
     fused = _fused_as_attention(module, problems, shapes) if target.is_gpu else set()
     choices = []
     for op, problem in problems.items():
@@ -36,7 +36,7 @@ def choices_in(module: ir.Module, target: Target) -> list[Choice]:
             choices.append(Choice(op, problem, forced, is_open=False))
         elif op not in fused:
             reason = heuristics.reason_to_call_library(problem, target)
-            if given is not None and str(problem) in given:
+            if str(problem) in given:
                 is_called = given[str(problem)].value
                 reason = (reason or "the autotuner chose the library") if is_called else None
             choices.append(Choice(op, problem, reason, is_open=True))

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.library import REASON
-from torch_mlc.ir.module import LIBRARY_CALLS, entry_function
+from torch_mlc.ir.module import LIBRARY_CALLS
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.passes.library.choices import choices_in
 from torch_mlc.targets.description import Target
@@ -26,13 +25,9 @@ class ChooseLibraryCalls(TargetPass):
     name = "mlc-choose-library-calls"
 
     def run_for(self, module: ir.Module, target: Target) -> None:
+        for choice in choices_in(module, target):
+            if choice.reason:
+                choice.op.attributes[REASON] = ir.StringAttr.get(choice.reason)
         attributes = module.operation.attributes
-        # A transposed convolution is a library call in any module.
-        if LIBRARY_CALLS in attributes or find_operations(
-            entry_function(module), ["mlc.convolution"]
-        ):
-            for choice in choices_in(module, target):
-                if choice.reason:
-                    choice.op.attributes[REASON] = ir.StringAttr.get(choice.reason)
         if LIBRARY_CALLS in attributes:  # Or each kernel's key in the cache would depend on it.
             del attributes[LIBRARY_CALLS]

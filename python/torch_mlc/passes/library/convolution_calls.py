@@ -1,4 +1,4 @@
-"""The library call for a convolution.
+"""The library calls for a convolution, and for the gradient of its filters.
 
 Tensor cores and oneDNN take images channels-last. Given another order, a library converts the
 operands and the result at each call. So the kernels between convolutions read and write that order,
@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.convolutions import Convolution, convolution_of
 from torch_mlc.analysis.memory import dense_spec
-from torch_mlc.aten_facts import CONVOLUTION
+from torch_mlc.aten_facts import CONVOLUTION, CONVOLUTION_BACKWARD
 from torch_mlc.indexing import (
     ONE,
     ZERO,
@@ -58,6 +58,23 @@ def call_convolution(calls: Calls, op: ir.Operation, reason: str) -> ir.Value:
     )
 
 
+def call_filters_gradient(calls: Calls, op: ir.Operation, reason: str) -> ir.Value:
+    found, given, buffers = convolution_of(op, calls.shapes), named(op), calls.buffers
+    rank, shape = len(found.taps), calls.shapes.of(op.result)
+    gains = calls.target.is_gpu and rank > 1 and _gains_by_channels_last(found, False, calls.target)
+    order = (0, *range(2, 2 + rank), 1) if gains or "channels_last" in op.attributes else None
+    gradient, image = (buffers.dense(each, order) for each in (given.gradient, given.image))
+    # If either of the image and the filters is channels-last, ATen computes in that layout.
+    filters = buffers.provide(
+        given.filters, lambda view: bool(order) or view.has_strides(dense_strides(shape))
+    )
+    lists = [[*each] for each in (found.stride, found.padding, found.dilation)]
+    settings = [None, *lists, False, [0] * rank, found.groups, [False, True, False]]
+    spec = dense_spec(shape, op.result.type.element_type, order)
+    arguments = [gradient, image, filters, *settings]
+    return calls.call(CONVOLUTION_BACKWARD, arguments, spec, reason, place=(1, 3))
+
+
 def _call(
     calls: Calls,
     op: ir.Operation,
@@ -98,7 +115,7 @@ def _as_two_dimensional(
 def _gains_by_channels_last(found: Convolution, is_last_in_eager: bool, target: Target) -> bool:
     if target.is_gpu:  # Exact f32 runs on no tensor core, and gains only where its neighbours do.
         has_tensor_cores = found.dtype in ("float16", "bfloat16") or found.allows_tf32
-        is_usual = len(found.taps) == 2 and found.groups == 1 and not found.is_transposed
+        is_usual = len(found.taps) == 2 and found.groups == 1
         return has_tensor_cores or (is_usual and found.dtype == "float32")
     if len(found.taps) != 2 or found.is_transposed:
         return False

@@ -16,8 +16,6 @@ _NARROW_HEAD, _FEW_ATTENTION_MACS, _MANY_SCORES = 64, 1 << 26, 1 << 28
 
 def reason_it_is_no_kernel(problem: LibraryProblem, target: Target) -> str | None:
     """Why it must be a library call, whatever the autotuner might find."""
-    if problem.kind == "transposed convolution":
-        return "transposed convolutions are left to PyTorch's libraries"
     if not target.is_gpu:
         what = "attention is" if problem.kind == "attention" else "matmuls and convolutions are"
         return f"on a CPU, {what} left to PyTorch's libraries"
@@ -30,6 +28,8 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
         return None
     if problem.kind == "attention":
         return _reason_to_call_attention(problem, target)
+    if problem.kind in ("transposed convolution", "filters' gradient"):
+        return f"a generated {problem.kind} has not been tuned"
     if not target.has_tuned_matmuls:
         return f"generated matmuls have not been tuned for {target.name}"
     if _is_small_f32(problem) or _is_weighted_sum(problem):

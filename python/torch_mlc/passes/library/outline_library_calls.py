@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.convolutions import CONVOLUTION_OPS
 from torch_mlc.ir.library import REASON
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import entry_function
@@ -11,7 +12,7 @@ from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.library.attention_calls import AttentionCalls
 from torch_mlc.passes.library.calls import Calls
-from torch_mlc.passes.library.convolution_calls import call_convolution
+from torch_mlc.passes.library.convolution_calls import call_convolution, call_filters_gradient
 from torch_mlc.passes.library.matmul_calls import call_matmul
 from torch_mlc.passes.library.matmuls import Epilogue, Matmul, matmul_of
 from torch_mlc.targets.description import Target
@@ -19,7 +20,7 @@ from torch_mlc.targets.description import Target
 _PURE = (
     "linalg.generic",
     "mlc.view",
-    "mlc.convolution",
+    *CONVOLUTION_OPS,
     "mlc.sdpa",
     "tensor.empty",
     "arith.constant",
@@ -67,7 +68,7 @@ class _Outliner:
         """The values that calls will replace. A matmul's come after its bias and its rounding."""
         if not isinstance(op.attributes[REASON], ir.StringAttr):
             raise error_at(op, f"'{REASON}' must be a string")
-        if op.name in ("mlc.convolution", "mlc.sdpa"):
+        if op.name in (*CONVOLUTION_OPS, "mlc.sdpa"):
             return [op.result]
         if (matmul := matmul_of(op, self._calls.shapes)) is None:
             raise error_at(op, f"'{op.name}' has '{REASON}', but no library computes it")
@@ -78,6 +79,8 @@ class _Outliner:
         reason = op.attributes[REASON].value
         if op.name == "mlc.convolution":
             result = call_convolution(self._calls, op, reason)
+        elif op.name == "mlc.filters_gradient":
+            result = call_filters_gradient(self._calls, op, reason)
         elif op.name == "mlc.sdpa":
             result = self._attention.call(op, reason)
         else:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.convolutions import convolution_of
+from torch_mlc.analysis.convolutions import CONVOLUTION_OPS, convolution_of
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
@@ -22,14 +22,17 @@ _MIN_HINT = 64
 # Copying an operand to a better layout pays if each of its elements is then used this many times.
 MIN_REUSE = 128
 
+_Convolution = Literal["convolution", "depthwise", "transposed convolution", "filters' gradient"]
+
 
 @dataclass(frozen=True)
 class LibraryProblem:
     """`batch` matmuls of `m` x `k` by `k` x `n`. For a convolution, those are its groups, its
-    pixels, and for one group its output channels, and its taps times its input channels. For
+    pixels, and for one group its output channels, and its taps times its input channels. The
+    filters' gradient sums over the pixels instead. For
     attention, they are its heads, queries, keys and head size."""
 
-    kind: Literal["matmul", "convolution", "depthwise", "transposed convolution", "attention"]
+    kind: _Convolution | Literal["matmul", "attention"]
     batch: int
     m: int
     n: int
@@ -72,7 +75,7 @@ def problems_in(module: ir.Module, shapes: Shapes) -> Iterator[tuple[ir.Operatio
     """Each op that a library could compute."""
     entry, specs = entry_function(module), None
     for op in operations(body(entry)):
-        if op.name == "mlc.convolution":
+        if op.name in CONVOLUTION_OPS:
             yield op, _convolution_problem(op, shapes)
         elif op.name == "mlc.sdpa":
             *batch, queries, _ = shapes.of(op.result)
@@ -89,7 +92,10 @@ def _convolution_problem(op: ir.Operation, shapes: Shapes) -> LibraryProblem:
     pixels = found.shape[0] * product(found.shape[2:])
     sizes = product([found.groups]), pixels, found.outputs, product(found.taps) * found.inputs
     tf32 = found.allows_tf32 and not found.is_depthwise
-    kind = "transposed convolution" if found.is_transposed else kind
+    if op.name == "mlc.filters_gradient":
+        kind, sizes = "filters' gradient", (sizes[0], sizes[3], sizes[2], pixels)
+    elif found.is_transposed and max(found.stride) > 1:  # Any other is a plain one, turned round.
+        kind = "transposed convolution"
     return LibraryProblem.of(kind, sizes, op.result.type.element_type, tf32=tf32)
 
 

@@ -64,7 +64,7 @@ class ExpandConvolutions(TargetPass):
         for op in ops:
             found = convolution_of(op, shapes)
             if found.is_transposed:
-                raise error_at(op, "a transposed convolution can only be a library call")
+                raise error_at(op, "run mlc-split-transposed-convolutions first")
             with ir.InsertionPoint(op), op.location:
                 result = _Expander(op, found, shapes).build(target)
             shapes.forget(op)
@@ -237,17 +237,7 @@ class _Expander:
         return op.result
 
     def _padded(self, image: ir.Value, first: int, padding: Sequence[int]) -> ir.Value:
-        """With zeros on both sides of the axes from `first` on."""
-        own = self._shapes.of(image)
-        if not any(padding):
-            return image
-        margins = (*[0] * first, *padding, *[0] * (len(own) - first - len(padding)))
-        shape = tuple(size + 2 * margin for size, margin in zip(own, margins, strict=True))
-
-        def inside(point: Index) -> list[Expr]:
-            return [i - margin for i, margin in zip(point, margins, strict=True)]
-
-        return graph_builder.view(image, shape, inside, self._shapes.sizes, padded=True)
+        return graph_builder.pad(image, self._shapes.of(image), first, padding, self._shapes.sizes)
 
     def _place(self, pixel: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
         """In the padded image."""

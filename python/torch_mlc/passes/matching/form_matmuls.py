@@ -16,7 +16,7 @@ from torch_mlc.analysis.contractions import (
     is_zero,
 )
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
-from torch_mlc.indexing import ZERO, Index, Shape, identity_index, product
+from torch_mlc.indexing import ZERO, Expr, Index, Shape, as_expr, identity_index, product
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
 from torch_mlc.ir.maps import apply_map
@@ -24,7 +24,7 @@ from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, operations, replace
 from torch_mlc.passes.matching.stored_operands import StoredOperands
-from torch_mlc.passes.scheduling.matmul_schedules import split_k
+from torch_mlc.passes.scheduling.matmul_schedules import FEW_SPLITS, split_k
 from torch_mlc.targets.description import Target
 
 # With a smaller K, a matmul is no more work than storing it.
@@ -70,11 +70,12 @@ class _Former:
         if may_be_empty or min(rows.high, columns.high) < 2 or k.high < _MIN_K:
             return
         itemsize, sizes = element_bytes(op.operands[0].type.element_type), self.shapes.sizes
-        splits = split_k(
+        splits, length = split_k(
             batch.hint, rows.hint, columns.hint, k.constant or 0, itemsize, self.target
         )
+        k = as_expr(length) if splits > 1 else k
         with ir.InsertionPoint(op), op.location:
-            operands = [self._operand(op, found, side, splits) for side in (M, N)]
+            operands = [self._operand(op, found, side, splits, k) for side in (M, N)]
             type_ = tensor_type((batch * splits, rows, columns), ir.F32Type.get())
             flags = {"tf32": ir.UnitAttr.get()} if found.allows_tf32 else {}
             matmul = builder.value("mlc.matmul", operands, type_, **flags)
@@ -82,21 +83,32 @@ class _Former:
         self.shapes.forget(op)
         replace(op, [total])
 
-    def _operand(self, op: ir.Operation, found: Contraction, side: int, splits: int) -> ir.Value:
-        number, k = int(side == N), found.extent(K) // splits
+    def _operand(
+        self, op: ir.Operation, found: Contraction, side: int, splits: int, k: Expr
+    ) -> ir.Value:
+        """`k` is the length of a part."""
+        number, sizes = int(side == N), self.shapes.sizes
         shape = (found.extent(BATCH) * splits, found.extent(side), k)
+
+        def unsplit(point: Index) -> Index:
+            batch, line, step = point
+            return batch // splits, line, batch % splits * k + step
 
         def index(point: Index) -> Index:
             batch, line, step = point
             place = (ZERO, line) if number else (line, ZERO)
-            loops = found.loop_index((batch // splits, *place, batch % splits * k + step))
-            return apply_map(indexing_maps(op)[number], loops)
+            return apply_map(indexing_maps(op)[number], found.loop_index((batch, *place, step)))
 
-        key = (op.operands[number], index(identity_index(shape)), shape)
-        if key not in self._operands:
-            view = graph_builder.view(op.operands[number], shape, index, self.shapes.sizes)
-            readers = found.extent(M + N - side).hint
-            self._operands[key] = self._stored.prepared(view, readers)
+        key = (op.operands[number], index(unsplit(identity_index(shape))), shape)
+        if key in self._operands:
+            return self._operands[key]
+        if k * splits == found.extent(K):
+            view = graph_builder.view(key[0], shape, lambda i: index(unsplit(i)), sizes)
+        else:
+            extents = tuple(map(found.extent, (BATCH, side, K)))
+            whole = graph_builder.view(key[0], extents, index, sizes)
+            view = graph_builder.view(whole, shape, unsplit, sizes, padded=True)
+        self._operands[key] = self._stored.prepared(view, found.extent(M + N - side).hint)
         return self._operands[key]
 
 
@@ -107,11 +119,16 @@ def _total(
     axes, initial = output_axes(op.result), op.operands[2]
     shape = tuple(found.loops[axis] for axis in axes)
 
-    def index(part: int, point: Index) -> Index:
+    def index(part: int | Expr, point: Index) -> Index:
         batch, row, column = found.matmul_index(op.result, point)
         return batch * splits + part, row, column
 
-    terms = [graph_builder.view(matmul, shape, partial(index, n), sizes) for n in range(splits)]
+    if splits > FEW_SPLITS:
+        whole = (*shape, as_expr(splits))
+        parts = graph_builder.view(matmul, whole, lambda i: index(i[-1], i[:-1]), sizes)
+        terms = [graph_builder.reduce_last("arith.addf", 0, parts, whole, sizes)]
+    else:
+        terms = [graph_builder.view(matmul, shape, partial(index, n), sizes) for n in range(splits)]
     terms += [] if is_zero(initial) else [initial]
     element, f32 = initial.type.element_type, matmul.type.element_type
     if len(terms) == 1 and element == f32:

@@ -55,7 +55,7 @@ def storage_for(
     is_small = product(shapes.of(operand)).hint <= _FEW_ELEMENTS
     if base.value in specs:
         is_fine = is_small or any(
-            _is_copyable(base, specs[base.value], axis) for axis in point[:0:-1]
+            can_be_copied(base, specs[base.value], axis) for axis in point[:0:-1]
         )
     else:
         is_fine = (is_small or readers <= _FEW_READERS) and not base.guards
@@ -68,16 +68,16 @@ def storage_for(
     # A copy that is made anyway, such as one for the backward pass, serves for both.
     for copy in users(base.value) if base.value not in specs else ():
         spec = specs.get(copy.result) if copy.name == "mlc.materialize" else None
-        if spec and any(_is_copyable(base, spec, axis) for axis in point[2 - is_narrow :]):
+        if spec and any(can_be_copied(base, spec, axis) for axis in point[2 - is_narrow :]):
             return Storage(base.value, spec)
     # Elements of two bytes can be read either way, so they are stored as they come.
     if is_narrow and base in bounded and base.value not in specs:
         spec = innermost(base, point[1], shapes)
-        if _is_copyable(base, spec, point[1]) and _comes_as(base.value, spec, specs, shapes):
+        if can_be_copied(base, spec, point[1]) and _comes_as(base.value, spec, specs, shapes):
             return Storage(base.value, spec)
     for level in reversed(bounded):
         spec = innermost(level, point[2], shapes)
-        if product(spec.shape).hint <= MAX_GROWTH * size and _is_copyable(level, spec, point[2]):
+        if product(spec.shape).hint <= MAX_GROWTH * size and can_be_copied(level, spec, point[2]):
             return Storage(level.value, spec)
     if base.value in specs:
         return None
@@ -106,7 +106,7 @@ def _comes_as(
     return False
 
 
-def _is_copyable(level: Level, spec: TensorSpec, axis: Expr) -> bool:
+def can_be_copied(level: Level, spec: TensorSpec, axis: Expr) -> bool:
     offset, itemsize = linearize(level.place, spec.strides), ITEMSIZES[spec.dtype]
     return spec.alignment == FULL_ALIGNMENT and is_copyable(offset, level.guards, axis, itemsize)
 

@@ -19,7 +19,8 @@ from torch_mlc.targets.description import Target
 _MAX_EPILOGUE_INSTRUCTIONS = 8192
 _MAX_COMPUTED_ELEMENTS = 8192
 _MAX_CANDIDATES = 10
-_MAX_SPLITS, _MIN_SPLIT_K = 8, 512
+# Beyond a few parts, each must be longer, since the sum of the parts is a reduction of its own.
+FEW_SPLITS, _MIN_SPLIT_K, _LONG_SPLIT_K = 8, 512, 1024
 
 
 def default_dot_schedule(kernel: FusedKernel, target: Target) -> DotSchedule:
@@ -44,12 +45,19 @@ def ranked_schedules(problem: MatmulProblem | AttentionProblem) -> list[DotSched
     return sorted(found, key=lambda schedule: cycles(problem, schedule))
 
 
-def split_k(batch: int, rows: int, columns: int, k: int, itemsize: int, target: Target) -> int:
-    """Into how many parts to split K, when the output has too few tiles to fill the GPU."""
-    tiles = batch * ceil_div(rows, 64) * ceil_div(columns, 64)
-    most = min(target.processors // tiles, k // _MIN_SPLIT_K, _MAX_SPLITS)
+def split_k(
+    batch: int, rows: int, columns: int, k: int, itemsize: int, target: Target
+) -> tuple[int, int]:
+    """Into how many parts to split K, when the output has too few tiles to fill the GPU, and the
+    length of one. A long K may need padding for that."""
+    tiles, step = batch * ceil_div(rows, 64) * ceil_div(columns, 64), 128 // itemsize
+    most = min(target.processors // tiles, k // _MIN_SPLIT_K, max(FEW_SPLITS, k // _LONG_SPLIT_K))
     # Parts of whole steps stay aligned, and need no mask.
-    return next((n for n in range(most, 2, -1) if k % (n * 128 // itemsize) == 0), 1)
+    splits = next((n for n in range(most, 2, -1) if k % (n * step) == 0), 1)
+    if k <= FEW_SPLITS * _LONG_SPLIT_K or 2 * splits > most:
+        return splits, k // splits
+    length = round_up(ceil_div(k, most), step)
+    return ceil_div(k, length), length
 
 
 def _schedules(problem: MatmulProblem) -> Iterator[DotSchedule]:
