@@ -8,12 +8,12 @@ from typing import Any
 
 from torch_mlc.driver.build import COUNTERS, start_early
 from torch_mlc.errors import CompileError, NotOneGraph
-from torch_mlc.explaining.graphs import Graph, graph_of, graphs_under_dynamo
+from torch_mlc.explaining.graphs import Graph, Parts, Passes, graph_of, graphs_under_dynamo
 from torch_mlc.explaining.page import page_of
 from torch_mlc.jit.direct.compiled_model import CompiledModel
 from torch_mlc.jit.recompiles import RECOMPILES, name_of
 from torch_mlc.options import parse_options
-from torch_mlc.report import GraphBreakReport, RecompileReport, Report
+from torch_mlc.report import RecompileReport, Report
 from torch_mlc.torch_private.dynamo import uncompiled
 
 
@@ -52,28 +52,40 @@ def explain(
     **options: Any,
 ) -> Report:
     """Compiles for inference as `compile` does, and reports each kernel with the ops fused into it,
-    and each library call with its reason. With `profile=True`, it also times each.
+    and each library call with its reason. With `profile=True`, it also times each. With
+    `backward=True`, it compiles for training, and the report has a second one as its `backward`.
 
-    A model that is not one graph, or that `torch.compile` has wrapped, is traced as that would, and
-    run once. The report then has its graph breaks too.
+    A model that is trained, is not one graph, or that `torch.compile` has wrapped, is traced as
+    that would, and run once. The report then has its graph breaks too.
     """
-    if not isinstance(profile := options.pop("profile", False), bool):
-        raise CompileError(f"profile must be True or False, not {profile!r}")
-    call = example_args, example_kwargs or {}
-    parts: list[Graph | GraphBreakReport] = []
-    inner = uncompiled(model)
-    if inner is model:
+    profile, trains = (_flag(options, name) for name in ("profile", "backward"))
+    call, inner = (example_args, example_kwargs or {}), uncompiled(model)
+    title = getattr(inner, "__name__", type(inner).__name__)
+    passes = None
+    if inner is model and not trains:
         with suppress(*[NotOneGraph] * ("dynamic_shapes" not in options)):
-            parts = [graph_of(*compile(model, *call, **options)._program_for(*call), profile)]
-    if not parts:
-        parts = graphs_under_dynamo(inner, call, parse_options(options), profile)
+            program = compile(model, *call, **options)._program_for(*call)
+            passes = Passes([graph_of(*program, profile)], [])
+    if passes is None:
+        chosen = parse_options(options)
+        passes = graphs_under_dynamo(inner, call, chosen, profile=profile, trains=trains)
+    if trains and not passes.backward:
+        raise CompileError(f"backward=True, but no result of {title} requires a gradient")
+    backward = _report_of(f"{title}, backward", passes.backward) if trains else None
+    own = tuple(entry for entry in RECOMPILES if entry.function == name_of(inner))
+    return _report_of(title, passes.forward, recompiles=own, backward=backward)
+
+
+def _flag(options: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := options.pop(name, False), bool):
+        raise CompileError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _report_of(title: str, parts: Parts, **fields: Any) -> Report:
     steps = [s for p in parts for s in (p.report().steps if isinstance(p, Graph) else [p])]
     target = next((p.compiled.target.name for p in parts if isinstance(p, Graph)), "no target")
-    own = tuple(entry for entry in RECOMPILES if entry.function == name_of(inner))
-    report, title = (
-        Report(target, tuple(steps), own),
-        getattr(inner, "__name__", type(inner).__name__),
-    )
+    report = Report(target, tuple(steps), **fields)
     return replace(report, _page=cache(partial(page_of, title, report, parts)))
 
 

@@ -65,6 +65,8 @@ class Report:
     """In the order in which they run."""
     recompiles: tuple[RecompileReport, ...] = ()
     """Those of the same function, so far in this process."""
+    backward: "Report | None" = None
+    """That of the backward pass, if it was asked for."""
     _page: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -92,7 +94,8 @@ class Report:
         return page and f'<iframe sandbox="allow-scripts" style="{size}" srcdoc="{page}"></iframe>'
 
     def __str__(self) -> str:
-        return "\n".join([*self._lines(), *map(str, self.recompiles)])
+        backward = [f"backward pass: {self.backward}"] if self.backward else []
+        return "\n".join([*self._lines(), *backward, *map(str, self.recompiles)])
 
     def _lines(self) -> Iterator[str]:
         kernels = _counted(len(self.kernels), "kernel")

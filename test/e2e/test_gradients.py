@@ -55,7 +55,7 @@ def look_up(x, y):
 
 
 PROGRAMS = [activations, normalizations, views, losses, attention, convolution, look_up]
-GENERATED = [activations, normalizations, views, losses]
+GENERATED = [activations, normalizations, views, losses, convolution]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from torch._higher_order_ops import hints_wrapper, scan
 from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops import scan
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
@@ -97,12 +97,20 @@ def test_a_region_is_compiled_once_for_all_its_uses(target):
     assert_close(found, torch.autograd.grad(function(*arguments), arguments))
 
 
-@pytest.mark.usually_on()
 def test_another_higher_order_op_is_left_to_pytorch(target):
+    def function(x):
+        return hints_wrapper(lambda x: x.sin() * 2, (x,), {}, hints={}) + 1
+
+    x = target.randn(9)
+    assert_close(target.compile(function)(x), x.sin() * 2 + 1)
+    call = target.explain(function, x).library_calls[-1]
+    assert call.op == "higher_order.hints_wrapper" and "PyTorch runs it" in call.reason
+
+
+def test_flex_attention_is_written_out(target):
     def function(q):
         return flex_attention(q, q, q * 2, lambda score, *_: score * 0) + 1
 
     q = target.randn(1, 2, 16, 16)
-    assert_close(target.compile(function)(q), 2 * q.mean(2, keepdim=True).expand_as(q) + 1)
-    call = target.explain(function, q).library_calls[-1]
-    assert call.op == "higher_order.flex_attention" and "PyTorch runs it" in call.reason
+    compiled = target.compile(function, generated=True)
+    assert_close(compiled(q), 2 * q.mean(2, keepdim=True).expand_as(q) + 1)

@@ -1,11 +1,11 @@
 """The compiled graphs of one call, and the breaks between them."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -23,6 +23,8 @@ from torch_mlc.measure.profiling import step_seconds
 from torch_mlc.options import Options
 from torch_mlc.report import GraphBreakReport, Report, report_of
 from torch_mlc.runtime.executable import Executable
+from torch_mlc.torch_private.modes import without_autocast
+from torch_mlc.torch_private.tracing import aot_config
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class Graph:
         return report_of(plan, graphs, self.seconds)
 
 
+Parts = list[Graph | GraphBreakReport]
+
+
+class Passes(NamedTuple):
+    """Each in the order in which it runs."""
+
+    forward: Parts
+    backward: Parts
+
+
 def graph_of(program: Functionalized, arguments: Sequence[Any], profile: bool) -> Graph:
     compiled = program.forward.specialize(arguments if program.keeps_arguments else [])
     if not profile:
@@ -51,35 +63,62 @@ def graph_of(program: Functionalized, arguments: Sequence[Any], profile: bool) -
         raise CompileError(f"kernels for {compiled.target.name} cannot be timed on CPU tensors")
     if not program.keeps_arguments:
         raise CompileError("a graph whose arguments overlap, or are of a subclass, cannot be timed")
+    return _timed(compiled, arguments, program.mutated)
 
+
+def _timed(compiled: Specialization, arguments: Sequence[Any], mutated: Container[int]) -> Graph:
     def copies() -> list[Any]:
-        own = [duplicate(x) if n in program.mutated else x for n, x in enumerate(arguments)]
+        own = [duplicate(x) if n in mutated else x for n, x in enumerate(arguments)]
         return own + compiled.filled_extras(own)
 
     executable = Executable(compiled.plan, compiled.device).at(compiled.sizes)
-    return Graph(compiled, step_seconds(executable, copies))
+    with torch.no_grad(), without_autocast():
+        return Graph(compiled, step_seconds(executable, copies))
 
 
-_FOUND = ContextVar[list[Graph | GraphBreakReport]]("found")
+def _backward_of(program: Functionalized, arguments: Sequence[Any], profile: bool) -> list[Graph]:
+    """With a gradient for every result that takes one. Timing it needs the saved activations, so
+    both passes then run once, on copies."""
+    if not profile or not program.backwards:
+        return [Graph(each.without().specialize([])) for each in program.backwards]
+    (backward,), found = program.backwards, []
+    backward.observer = lambda graph, given: found.append(
+        _timed(graph.specialize(given), given, ())
+    )
+    leaves = duplicate(arguments)
+    given = [x.clone() if n in program.mutated else x for n, x in enumerate(leaves)]
+    results = [*program.run(*given), *(given[n] for n in program.mutated)]
+    if results := [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]:
+        torch.autograd.backward(results, [torch.ones_like(x) for x in results])
+    return found
+
+
+_FOUND = ContextVar[Passes]("found")
 
 
 def graphs_under_dynamo(
     model: Callable[..., Any],
     call: tuple[Sequence[Any], Mapping[str, Any]],
     options: Options,
+    *,
     profile: bool,
-) -> list[Graph | GraphBreakReport]:
+    trains: bool,
+) -> Passes:
     """Only running a model shows which graphs follow a break. It runs in eager, on copies of the
     arguments, and all that it can reach is put back, with the random state."""
     refuse_unsuited_modules(model)
     args, kwargs = duplicate(call)
-    found: list[Graph | GraphBreakReport] = []
-    _FOUND.set(found)
+    token = _FOUND.set(found := Passes([], []))
     try:
-        with torch.no_grad(), torch.random.fork_rng(), same_random_numbers(), restoring(model):
+        with (
+            torch.set_grad_enabled(trains),
+            torch.random.fork_rng(),
+            same_random_numbers(),
+            restoring(model),
+        ):
             torch.compile(model, backend=_backend(options, profile))(*args, **kwargs)
     finally:
-        _FOUND.set([])
+        _FOUND.reset(token)
     return found
 
 
@@ -89,13 +128,16 @@ def _backend(options: Options, profile: bool) -> Callable[..., Any]:
         tighten_guards()
         end: Any = module.compile_subgraph_reason
         eager = fx.GraphModule(module, copy.deepcopy(module.graph))
-        program = functionalize(module, inputs, options)
+        with aot_config.patch(force_non_lazy_backward_lowering=True):
+            program = functionalize(module, inputs, options)
 
         def run(*arguments: Any) -> Any:
-            _FOUND.get().append(graph_of(program, arguments, profile))
+            forward, backward = _FOUND.get()
+            forward.append(graph_of(program, arguments, profile))
+            backward[:0] = _backward_of(program, arguments, profile)
             if end.graph_break:
                 places = tuple(f"{frame.filename}:{frame.lineno}" for frame in end.user_stack[-1:])
-                _FOUND.get().append(GraphBreakReport(_reason(end.reason), places))
+                forward.append(GraphBreakReport(_reason(end.reason), places))
             return eager(*arguments)
 
         return run

@@ -3,7 +3,7 @@ and a backward one. It also restores, around them, the aliasing and mutation tha
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +15,10 @@ from torch_mlc.frontend.fx_passes.foreach import unroll_foreach
 from torch_mlc.frontend.fx_passes.keep_sdpa import keep_attention_whole
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.fx_passes.stacked_scalars import stack_scalars
-from torch_mlc.frontend.training.memory import for_backward, for_forward
+from torch_mlc.frontend.training.memory import for_forward
 from torch_mlc.frontend.training.partition import partition
 from torch_mlc.frontend.training.unused_results import (
-    absent_gradients,
-    gradient_positions,
     passing_none,
-    without_gradients,
 )
 from torch_mlc.frontend.workarounds.aliasing import SharedStorage
 from torch_mlc.frontend.workarounds.eager_strides import (
@@ -43,10 +40,11 @@ from torch_mlc.frontend.workarounds.view_writes import (
     undo_expansions_exactly,
 )
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
+from torch_mlc.jit.backward_pass import BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
 from torch_mlc.jit.variant_builder import choose_target
 from torch_mlc.options import Options
-from torch_mlc.torch_private.modes import is_any_autocast_enabled, without_autocast
+from torch_mlc.torch_private.modes import is_any_autocast_enabled
 from torch_mlc.torch_private.tracing import (
     PlainTensorMeta,
     TracingContext,
@@ -61,6 +59,8 @@ class Functionalized:
     run: Callable[..., Sequence[Any]]
     """Takes and gives what the captured graph does."""
     forward: CompiledGraph
+    backwards: Sequence[BackwardPass]
+    """Empty until AOTAutograd hands over the backward graph, usually at its first call."""
     mutated: tuple[int, ...]
     """The positions of the arguments that may be written to."""
     keeps_arguments: bool
@@ -99,6 +99,7 @@ def functionalize(
     return Functionalized(
         lambda *arguments: inner.run(*merged.of_call(arguments)),
         inner.forward,
+        inner.backwards,
         mutated=everything,
         keeps_arguments=False,
         is_bare=False,
@@ -117,6 +118,7 @@ def _trace(
     merged: MergedArguments | None = None,
 ) -> Functionalized:
     forwards: list[tuple[CompiledGraph, int, Any, bool]] = []
+    backwards: list[BackwardPass] = []
 
     def compile_forward(
         graph: fx.GraphModule, traced: Sequence[Any], trains: bool = True
@@ -141,21 +143,10 @@ def _trace(
         return compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
-        unroll_foreach(graph)
-        seed_random_ops(graph)
-        positions = gradient_positions(graph.graph)
-
-        @cache
-        def without(absent: frozenset[int]) -> CompiledGraph:
-            own = without_gradients(graph, absent) if absent else graph
-            return CompiledGraph(own, options, partial(for_backward, own.graph))
-
-        def run_backward(arguments: list[Any]) -> list[Any]:
-            with without_autocast():
-                return without(absent_gradients(positions, arguments))(arguments)
-
+        backward = BackwardPass(graph, options)
+        backwards[:] = [backward]
         # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
-        return takes_a_list(torch.compiler.disable(run_backward))
+        return takes_a_list(torch.compiler.disable(backward.__call__))
 
     # By default the forward pass's autocast would govern the backward pass, which in eager runs
     # outside it. The gradients of a region in f32 would then be in half precision.
@@ -192,4 +183,4 @@ def _trace(
         and traced.grad_enabled_mutation is None
         and not is_any_autocast_enabled()
     )
-    return Functionalized(run, forward, tuple(mutated), keeps_arguments, is_bare)
+    return Functionalized(run, forward, backwards, tuple(mutated), keeps_arguments, is_bare)
