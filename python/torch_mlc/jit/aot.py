@@ -12,6 +12,7 @@ from torch import fx
 from torch_mlc.frontend.fx_passes.encoder_layers import write_out_encoder_layers
 from torch_mlc.frontend.fx_passes.flex_attention import write_out_flex_attention
 from torch_mlc.frontend.fx_passes.foreach import unroll_foreach
+from torch_mlc.frontend.fx_passes.keep_interpolation import keep_interpolation_whole
 from torch_mlc.frontend.fx_passes.keep_sdpa import keep_attention_whole
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.fx_passes.stacked_scalars import stack_scalars
@@ -80,6 +81,7 @@ def functionalize(
     keep_eager_strides(module)
     respell_changing_factors(module)
     take_eagers_shortcuts(module)
+    keep_interpolation_whole(module)
     close_tracing_gaps(module)
     everything = tuple(range(len(inputs)))
     groups = SharedStorage(inputs, everything).overlapping(inputs)

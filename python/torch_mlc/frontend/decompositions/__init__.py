@@ -23,6 +23,7 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     predicates,
     random_numbers,
     reductions,
+    resampling_gradients,
     scans,
     scatters,
     transcendental,

@@ -20,7 +20,7 @@ from torch_mlc.frontend.fx.dtypes import Number
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.fx.sizes import is_fixed
 from torch_mlc.frontend.tensors.tensor import Operand, Tensor, iota, maximum, minimum, where
-from torch_mlc.indexing import Index, as_expr
+from torch_mlc.indexing import Index, as_expr, ceil_div
 
 MAX_UNROLLED = 27
 _MIN_OVERLAP = 2
@@ -29,15 +29,20 @@ _Maxima = tuple[Tensor, Callable[[], Tensor]]
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """Along an axis of `size`, window `i` of `windows` has up to `cells`, `dilation` apart, from
-    `start(i)` to before `stop(i)`. These take an int, an index expression or a tensor."""
+    `start(i)` to before `stop(i)`. The last window that starts at or before a place is
+    `latest(place)`. These take an int, an index expression or a tensor."""
 
     size: int
     windows: int
     cells: int
     start: Callable[[Any], Any]
     stop: Callable[[Any], Any]
+    latest: Callable[[Any], Any]
+    overlap: int = 1
+    least_overlap: int = 1
+    """The most and the fewest windows that span one place, were there no ends."""
     dilation: int = 1
     is_ragged: bool = False
     """Whether some windows have fewer cells."""
@@ -48,27 +53,40 @@ class _Axis:
         return iota(shape, axis, torch.int64 if reach.high >= 2**31 else torch.int32)
 
 
-def _sliding(out: Layout, x: Tensor, rank: int, *settings: Sequence[int]) -> list[_Axis]:
+def sliding(out: Layout | Tensor, x: Tensor, rank: int, *settings: Sequence[int]) -> list[Axis]:
     """`settings` are the kernel size, stride, padding and dilation, for the last `rank` axes."""
 
-    def axis(size: int, windows: int, cells: int, stride: int, pad: int, dilation: int) -> _Axis:
-        reach = (cells - 1) * dilation + 1 - pad
-        start, stop = (lambda i: i * stride - pad), (lambda i: i * stride + reach)
-        return _Axis(size, windows, cells, start, stop, dilation)
+    def axis(size: int, windows: int, cells: int, stride: int, pad: int, dilation: int) -> Axis:
+        span = (cells - 1) * dilation + 1
+        start, stop = (lambda i: i * stride - pad), (lambda i: i * stride + span - pad)
+        overlaps = ceil_div(span, stride), span // stride
+        return Axis(
+            size, windows, cells, start, stop, lambda i: (i + pad) // stride, *overlaps, dilation
+        )
 
     per_axis = (list(given or settings[0]) * rank for given in settings)
     return list(map(axis, x.shape[-rank:], out.shape[-rank:], *per_axis))
 
 
-def _adaptive(x: Tensor, sizes: Sequence[int]) -> list[_Axis]:
-    def axis(size: int, windows: int) -> _Axis:
+def adaptive(x: Tensor, sizes: Sequence[int]) -> list[Axis]:
+    def axis(size: int, windows: int) -> Axis:
         size = operator.index(size)  # The windows differ in their cells.
         start, stop = (
             (lambda i: i * size // windows),
-            (lambda i: ((i + 1) * size - 1) // windows + 1),
+            (lambda i: ((i + 1) * size + windows - 1) // windows),
         )
+
+        def latest(place: Any) -> Any:
+            return ((place + 1) * windows - 1) // size
+
         cells = {stop(i) - start(i) for i in range(windows)}
-        return _Axis(size, windows, max(cells), start, stop, is_ragged=len(cells) > 1)
+        # The pattern repeats after so many places.
+        period = range(size // math.gcd(size, windows))
+        overlaps = {latest(place) + 1 - place * windows // size for place in period}
+        bounds = max(overlaps), min(overlaps)
+        return Axis(
+            size, windows, max(cells), start, stop, latest, *bounds, is_ragged=len(cells) > 1
+        )
 
     return list(map(axis, x.shape[-len(sizes) :], sizes))
 
@@ -77,7 +95,7 @@ class _Cells:
     """For every window, the cells from `first` on, as trailing axes of `counts` elements."""
 
     def __init__(
-        self, x: Tensor, axes: Sequence[_Axis], first: Sequence[int], counts: Sequence[int]
+        self, x: Tensor, axes: Sequence[Axis], first: Sequence[int], counts: Sequence[int]
     ) -> None:
         self._axes, self._first = axes, first
         self._shape = (*(axis.windows for axis in axes), *counts)
@@ -139,7 +157,7 @@ class _Cells:
 
 
 class _Windows:
-    def __init__(self, x: Tensor, axes: Sequence[_Axis]) -> None:
+    def __init__(self, x: Tensor, axes: Sequence[Axis]) -> None:
         counts, self._rank = [axis.cells for axis in axes], len(axes)
         if math.prod(counts) > MAX_UNROLLED:
             self._parts = [_Cells(x, axes, [0] * len(axes), counts)]
@@ -160,7 +178,7 @@ class _Windows:
 
 def _pooled(
     x: Tensor,
-    axes: Sequence[_Axis],
+    axes: Sequence[Axis],
     outside: Number,
     combine: Callable[[Tensor, Tensor], Tensor],
     reduction: Callable[[Tensor, Sequence[int]], Tensor],
@@ -168,21 +186,21 @@ def _pooled(
     """The result has axes of size one where the cells were."""
     cells = [axis.cells for axis in axes]
     is_large = is_fixed(*cells, *(axis.size for axis in axes)) and math.prod(cells) > MAX_UNROLLED
-    sliding = [a for a in axes if is_large and a.cells * a.windows > _MIN_OVERLAP * a.size]
-    if len(sliding) > 1:
-        first = [a if a is sliding[-1] else _unpooled(a.size) for a in axes]
+    overlapping = [a for a in axes if is_large and a.cells * a.windows > _MIN_OVERLAP * a.size]
+    if len(overlapping) > 1:
+        first = [a if a is overlapping[-1] else _unpooled(a.size) for a in axes]
         x = _pooled(x, first, outside, combine, reduction)
         x = x.reshape(x.shape[: -len(axes)])
-        rest = [_unpooled(a.windows) if a is sliding[-1] else a for a in axes]
+        rest = [_unpooled(a.windows) if a is overlapping[-1] else a for a in axes]
         return _pooled(x, rest, outside, combine, reduction)
     return _Windows(x, axes).fold(lambda c: c.filled(outside), combine, reduction)
 
 
-def _unpooled(size: int) -> _Axis:
-    return _Axis(size, size, 1, lambda i: i, lambda i: i + 1)
+def _unpooled(size: int) -> Axis:
+    return Axis(size, size, 1, lambda i: i, lambda i: i + 1, lambda i: i)
 
 
-def _max_pool(out: Layout, x: Tensor, axes: Sequence[_Axis]) -> _Maxima:
+def _max_pool(out: Layout, x: Tensor, axes: Sequence[Axis]) -> _Maxima:
     """As in eager, the index is that of the first maximum, or else of the last NaN."""
     x = operand(x, x.dtype, exact=True)
     lowest = -math.inf if x.is_float else torch.iinfo(x.dtype).min
@@ -207,21 +225,23 @@ def _max_pool(out: Layout, x: Tensor, axes: Sequence[_Axis]) -> _Maxima:
 
 
 def _average_pool(
-    out: Layout, x: Tensor, axes: Sequence[_Axis], margins: Sequence[int], divisor: int | None
+    out: Layout, x: Tensor, axes: Sequence[Axis], margins: Sequence[int], divisor: int | None
 ) -> Tensor:
     """Unless a `divisor` is given, the cells count that lie in the input or in its `margins`."""
     if not x.is_float:
         raise Declined("it averages integers")
     sums = _pooled(x.widened(), axes, 0, operator.add, total).reshape(out.shape)
-    if divisor is not None:
-        return sums / divisor
-    count = Tensor((), sums.dtype, 1)
+    return sums / (counted_cells(axes, margins, sums.dtype) if divisor is None else divisor)
+
+
+def counted_cells(axes: Sequence[Axis], margins: Sequence[int], dtype: torch.dtype) -> Tensor:
+    count = Tensor((), dtype, 1)
     for n, (axis, margin) in enumerate(zip(axes, margins, strict=True)):
-        count = count * _counted_cells(axis, margin, len(axes) - 1 - n).to(sums.dtype)
-    return sums / count
+        count = count * _counted_cells(axis, margin, len(axes) - 1 - n).to(dtype)
+    return count
 
 
-def _counted_cells(axis: _Axis, margin: int, later_axes: int) -> Tensor:
+def _counted_cells(axis: Axis, margin: int, later_axes: int) -> Tensor:
     low, high = -margin, axis.size + margin
     windows = range(axis.windows if is_fixed(axis.size, axis.windows) else 0)
     counts = {min(axis.stop(i), high) - max(axis.start(i), low) for i in windows}
@@ -234,13 +254,13 @@ def _counted_cells(axis: _Axis, margin: int, later_axes: int) -> Tensor:
 def _register(rank: int) -> None:
     @decomposes(f"max_pool{rank}d_with_indices")
     def max_pool(out: Layout, x: Tensor, *settings: Any) -> _Maxima:
-        return _max_pool(out, x, _sliding(out, x, rank, *settings[:4]))
+        return _max_pool(out, x, sliding(out, x, rank, *settings[:4]))
 
     @decomposes(f"avg_pool{rank}d")
     def average_pool(out: Layout, x: Tensor, *settings: Any) -> Tensor:
         size, stride, padding, _, counts_padding, divisor = settings
         margins = (list(padding) * rank)[:rank] if counts_padding else [0] * rank
-        axes = _sliding(out, x, rank, size, stride, padding, [1])
+        axes = sliding(out, x, rank, size, stride, padding, [1])
         return _average_pool(out, x, axes, margins, divisor)
 
 
@@ -250,9 +270,9 @@ _register(3)
 
 @decomposes("adaptive_max_pool2d adaptive_max_pool3d")
 def adaptive_max_pool(out: Layout, x: Tensor, sizes: Sequence[int]) -> _Maxima:
-    return _max_pool(out, x, _adaptive(x, sizes))
+    return _max_pool(out, x, adaptive(x, sizes))
 
 
 @decomposes("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_average_pool(out: Layout, x: Tensor, sizes: Sequence[int]) -> Tensor:
-    return _average_pool(out, x, _adaptive(x, sizes), [0] * len(sizes), None)
+    return _average_pool(out, x, adaptive(x, sizes), [0] * len(sizes), None)

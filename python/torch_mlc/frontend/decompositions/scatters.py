@@ -58,7 +58,7 @@ def _spread(values: Operand, x: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.reshape(tensor.shape[max(tensor.rank - len(shape), 0) :]).expand(shape)
 
 
-@decomposes("index_put.default")
+@decomposes("index_put.default _unsafe_index_put.default")
 def index_put(
     out: Layout, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor | Scatter:

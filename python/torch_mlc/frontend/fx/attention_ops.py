@@ -1,29 +1,17 @@
-"""Ops by which attention saves a few numbers for each row, and no tensor of all its scores.
-
-Kernels come from their decompositions. The functions here say what they mean, and serve for
-tracing, for `verify` and as a last resort.
-"""
+"""Ops by which attention saves a few numbers for each row, and no tensor of all its scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_mlc.frontend.fx.own_ops import LIBRARY, define
+
 aten = torch.ops.aten
 
-_LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _SETTINGS = "Tensor? attn_mask, bool is_causal, float scale"
-
-
-def _define(
-    schema: str, meaning: Callable[..., Any], fake: Callable[..., Any] | None = None
-) -> Any:
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, meaning, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mlc::{name}", fake or meaning, lib=_LIBRARY)
-    return getattr(torch.ops.mlc, name).default
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -105,30 +93,30 @@ def _backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
     return [*map(Tensor.copy_, _empty_backward(grad, *operands), found)]
 
 
-SOFTMAX_WITH_STATISTICS = _define(
+SOFTMAX_WITH_STATISTICS = define(
     "softmax_with_statistics(Tensor x, ScalarType kind, bool is_safe) -> (Tensor, Tensor, Tensor)",
     _softmax_with_statistics,
 )
-SOFTMAX_WEIGHTS = _define(
+SOFTMAX_WEIGHTS = define(
     "softmax_weights(Tensor x, Tensor largest, Tensor log_sum, ScalarType kind) -> Tensor", _weights
 )
-LOGITS_GRADIENT = _define(
+LOGITS_GRADIENT = define(
     "logits_gradient(Tensor grad, Tensor weights, Tensor mean, ScalarType kind) -> Tensor",
     _logits_gradient,
 )
 # A `bmm` whose result has this dtype.
-SCORES = _define(
+SCORES = define(
     "scores(Tensor self, Tensor mat2, ScalarType kind, bool is_recomputed) -> Tensor", _scores
 )
 
 # The queries, keys and values have one batch shape.
-TRAINED_ATTENTION = _define(
+TRAINED_ATTENTION = define(
     f"attention_forward(Tensor query, Tensor key, Tensor value, {_SETTINGS})"
     " -> (Tensor, Tensor, Tensor)",
     _forward,
     _empty_forward,
 )
-ATTENTION_BACKWARD = _define(
+ATTENTION_BACKWARD = define(
     "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor result,"
     f" Tensor largest, Tensor logsumexp, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
@@ -180,4 +168,4 @@ for _op, _gradient, _save in (
     (SCORES, _differentiate_scores, _save_factors),
     (SOFTMAX_WITH_STATISTICS, _differentiate_softmax, _save_softmax),
 ):
-    torch.library.register_autograd(_op, _gradient, setup_context=_save, lib=_LIBRARY)
+    torch.library.register_autograd(_op, _gradient, setup_context=_save, lib=LIBRARY)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_mlc.frontend.fx import own_ops
 from torch_mlc.torch_private.ops import OpOverload
 
-_LIBRARY = torch.library.Library("mlc", "FRAGMENT")
 _LOW = 0xFFFFFFFF
 
 
@@ -52,10 +52,8 @@ def _defines(parameters: str = "", dtype: torch.dtype | None = None) -> Callable
 
         name = values.__name__
         common = "Tensor seeds, int index, SymInt[] size, int[] order"
-        _LIBRARY.define(f"{name}({', '.join(filter(None, [common, parameters]))}) -> Tensor")
-        _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"mlc::{name}", allocate, lib=_LIBRARY)
-        return getattr(torch.ops.mlc, name).default
+        listed = ", ".join(filter(None, [common, parameters]))
+        return own_ops.define(f"{name}({listed}) -> Tensor", compute, allocate)
 
     return define
 

@@ -1,11 +1,10 @@
-"""Ops of our own that the joint graph's rewrites use. Kernels come from their decompositions. The
-functions here say what they mean, and serve for tracing, for `verify` and as a last resort."""
+"""Ops of our own that the joint graph's rewrites use."""
 
 import torch
 
-aten = torch.ops.aten
+from torch_mlc.frontend.fx.own_ops import define
 
-_LIBRARY = torch.library.Library("mlc", "FRAGMENT")
+aten = torch.ops.aten
 
 
 def _softmax_statistics(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -34,18 +33,12 @@ def _cross_entropy_backward(
     return aten._log_softmax_backward_data(for_logs, logs, min(1, x.ndim - 1), x.dtype)
 
 
-_LIBRARY.define("softmax_statistics(Tensor x, int dim) -> (Tensor, Tensor)")
-_LIBRARY.impl("softmax_statistics", _softmax_statistics, "CompositeExplicitAutograd")
-torch.library.register_fake("mlc::softmax_statistics", _softmax_statistics, lib=_LIBRARY)
-
-_LIBRARY.define(
+SOFTMAX_STATISTICS = define(
+    "softmax_statistics(Tensor x, int dim) -> (Tensor, Tensor)", _softmax_statistics
+)
+CROSS_ENTROPY_BACKWARD = define(
     "cross_entropy_backward(Tensor grad, Tensor x, Tensor largest, Tensor lse, Tensor target,"
-    " Tensor? weight, int reduction, int ignored, Tensor total_weight, bool is_half) -> Tensor"
+    " Tensor? weight, int reduction, int ignored, Tensor total_weight, bool is_half) -> Tensor",
+    _cross_entropy_backward,
+    lambda grad, x, *_: x.new_empty(x.shape),
 )
-_LIBRARY.impl("cross_entropy_backward", _cross_entropy_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "mlc::cross_entropy_backward", lambda grad, x, *_: x.new_empty(x.shape), lib=_LIBRARY
-)
-
-SOFTMAX_STATISTICS = torch.ops.mlc.softmax_statistics.default
-CROSS_ENTROPY_BACKWARD = torch.ops.mlc.cross_entropy_backward.default
