@@ -348,3 +348,29 @@ func.func @f(%x: tensor<9x4xf32>, %n: tensor<3x1xi64>) {
   %0 = "mlc.reduce_segments"(%x, %n, %n) {combiner = "arith.addf"} : (tensor<9x4xf32>, tensor<3x1xi64>, tensor<3x1xi64>) -> tensor<2x4xf32>
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<2x6x9xf16>, %w: tensor<12x6x3xf16>, %g: tensor<2x12x9xf16>) {
+  // expected-error @below {{expects a result of the shape [2, 12, 5]}}
+  %0 = "mlc.filters_gradient"(%x, %w, %g) {stride = [2], padding = [1], dilation = [1], groups = 1}
+    : (tensor<2x6x9xf16>, tensor<12x6x3xf16>, tensor<2x12x9xf16>) -> tensor<12x6x3xf16>
+  return
+}
+
+// -----
+
+func.func @f(%x: tensor<2x6x9xf16>, %w: tensor<12x6x3xf16>, %g: tensor<2x12x5xf16>) {
+  // expected-error @below {{expects a result like the filters}}
+  %0 = "mlc.filters_gradient"(%x, %w, %g) {stride = [2], padding = [1], dilation = [1], groups = 1}
+    : (tensor<2x6x9xf16>, tensor<12x6x3xf16>, tensor<2x12x5xf16>) -> tensor<6x12x3xf16>
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<1x4x6xf16>, %v: tensor<1x8x6xf16>) {
+  // expected-error @below {{expects weights of f32}}
+  %0 = "mlc.chained_matmul"(%s, %v) {visible = affine_map<(b, i, j) -> ()>} : (tensor<1x4x6xf16>, tensor<1x8x6xf16>) -> tensor<1x4x8xf32>
+  return
+}

@@ -61,6 +61,15 @@ def convolved(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).relu()
 
 
+def upsampled(x, w):
+    return F.conv_transpose2d(x.permute(0, 3, 1, 2), w, stride=2, padding=1)
+
+
+def filters_gradient(x, grad):
+    shape = grad.shape[-1], x.shape[-1], 3, 3
+    return torch.nn.grad.conv2d_weight(x.permute(0, 3, 1, 2), shape, grad.permute(0, 3, 1, 2))
+
+
 def written_attention(q, k, v):
     return (q @ k.mT / 8).softmax(-1) @ v
 
@@ -110,6 +119,13 @@ FAMILIES = {
     "wgmma": (linear, [(512, 1024), (1024, 1024)], BF16, "mlc.warpgroup_mma"),
     "wgmma, persistent": (linear, [(4096, 1024), (4096, 1024)], BF16, "nvvm.setmaxregister"),
     "convolution": (convolved, [(8, 28, 28, 128), (128, 3, 3, 128)], BF16, "mlc.copy_async"),
+    "transposed convolution": (
+        upsampled,
+        [(8, 28, 28, 128), (128, 64, 4, 4)],
+        BF16,
+        "mlc.copy_async",
+    ),
+    "filters' gradient": (filters_gradient, [(16, 30, 30, 64), (16, 28, 28, 64)], BF16, "mlc.copy_async"),
     "attention": (causal, [(2, 8, 1024, 64)] * 3, BF16, "mlc.warpgroup_mma_held"),
     "decoding attention": (
         F.scaled_dot_product_attention,

@@ -228,6 +228,23 @@ aten.native_batch_norm_backward(x, y, *batch_norm_state(y, False), False, 0.1, [
 aten.batch_norm_backward(x, y, *batch_norm_state(y), True, 0.1, [True] * 3, index[:0].byte())
 """
 
+WINDOW_GRADIENTS = """
+aten.unfold_backward(x, [3, 16], 1, 10, 2); F.fold(x, (4, 6), 2, stride=(2, 1))
+aten._adaptive_avg_pool2d_backward(x[:, :3, :4], y)
+aten._adaptive_avg_pool3d_backward(x[None, :2], y[None])
+aten.avg_pool3d_backward(x[None, :1, :2, :5], y[None], [2] * 3, [2] * 3, [0] * 3, False, True, 3)
+aten.adaptive_max_pool2d_backward(x[:, :2, :5], y, peaks(y))
+aten.adaptive_max_pool3d_backward(x[None, :, :2, :5], y[None], peaks(y[None], (1, 2, 2)))
+aten.max_pool3d_with_indices_backward(x[None], y[None], 1, 1, 0, 1, False, peaks(y[None], [1] * 3))
+aten.reflection_pad1d_backward(x, y[..., :6], [3, 1])
+aten.reflection_pad2d_backward(x, y[:, :3, :6], [3, 1, 0, 1])
+aten.reflection_pad3d_backward(x[None], y[None, :2], [0, 0, 0, 0, 1, 0])
+aten.replication_pad1d_backward(x, y[..., :1], [4, 5])
+aten.replication_pad2d_backward(x, y[:, :3, :6], [3, 1, 0, 1])
+aten.replication_pad3d_backward(x[None], y[None, :2], [0, 0, 0, 0, 1, 0])
+aten.convolution_backward(x[..., :8], y, weights(y), [4], [1], [0], [1], False, [0], 1, [True] * 3)
+"""
+
 FLOAT_TYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 INTEGER_TYPES = torch.int64, torch.int32, torch.int8, torch.uint8
 ONE_OF_A_KIND = torch.float32, torch.bfloat16, torch.int64, torch.bool
@@ -263,6 +280,7 @@ TABLES = {
     "losses": (LOSSES, (torch.float32, torch.bfloat16)),
     "gradients": (GRADIENTS, (torch.float32, torch.bfloat16)),
     "other_gradients": (OTHER_GRADIENTS, (torch.float32,)),
+    "window_gradients": (WINDOW_GRADIENTS, (torch.float32,)),
 }
 
 # Tracing makes these of other ops. The tests of models, of gradients and of conformance meet them.
@@ -270,7 +288,7 @@ MADE_BY_TRACING = """
 aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
 aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
 aten._fused_rms_norm_backward aten.native_group_norm_backward
-aten._batch_norm_with_update_functional aten.true_divide
+aten._batch_norm_with_update_functional aten.true_divide aten._unsafe_index_put.default
 """
 
 
@@ -278,8 +296,12 @@ def like(x):
     return {"dtype": x.dtype, "device": x.device}
 
 
-def peaks(x):
-    return F.max_pool2d(x, 2, return_indices=True)[1]
+def peaks(x, window=(2, 2)):
+    return (F.max_pool2d if len(window) == 2 else F.max_pool3d)(x, window, return_indices=True)[1]
+
+
+def weights(x):
+    return x[..., :4].permute(1, 2, 0).contiguous()
 
 
 def batch_norm_state(x, training=True):
@@ -294,7 +316,7 @@ def function_of(table):
     expressions = [part.strip() for line in table.strip().splitlines() for part in line.split(";")]
     entries = ", ".join(f"{expression!r}: {expression}" for expression in expressions)
     names = {"torch": torch, "F": F, "math": math, "like": like, "peaks": peaks}
-    names |= {"batch_norm_state": batch_norm_state}
+    names |= {"batch_norm_state": batch_norm_state, "weights": weights}
     names |= {"aten": torch.ops.aten, "prims": torch.ops.prims}
     return eval(f"lambda x, y, mask, index: {{{entries}}}", names)
 
