@@ -317,3 +317,9 @@ def test_the_halves_of_a_packed_gate_meet_in_the_epilogue(target, name, rows):
     x, w, b = randn(target, (1, rows, 64), (96, 64), (96,))
     w = laid(w, name == "glu")
     expect_kernels(target, target.check_generated(PACKED_GATES[name], x, w / 8, b), 1)
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize("shape", [(64, 64), (140, 64, 64), (3, 128, 320), (16, 32)], ids=str)
+def test_one_tile_may_be_both_operands(target, shape):
+    target.check_generated(lambda x: x @ x.mT, target.randn(*shape, dtype=torch.bfloat16))

@@ -52,7 +52,9 @@
 // CHECK-LABEL: module @exact_code attributes {mlc.blocks = affine_map<() -> (1024)>}
 // CHECK-NOT: scf.for
 // CHECK: "mlc.wait"
-// CHECK-COUNT-2: "mlc.fill"(
+// One tile is both operands, and so has one ring.
+// CHECK: "mlc.fill"(
+// CHECK-NOT: "mlc.fill"(
 // CHECK: "mlc.signal"({{.*}} {after = "stores"}
 
 // CHECK-LABEL: module @copy_code

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch_mlir import ir
 
 from torch_mlc.analysis.index_ranges import size_of
-from torch_mlc.indexing import ONE, ZERO, Expr
+from torch_mlc.indexing import ZERO
 from torch_mlc.ir import builder
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
@@ -26,10 +26,12 @@ from torch_mlc.passes.scheduling.dot_checks import (
 
 def check_program(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
     left, *right, _ = dots[0].operands
-    if len(dots) == 1:
-        check_schedule(program, left.type, right[0].type.shape[0], len(right))
-    elif held := held_dots(dots):
+    if held := held_dots(dots):
         check_attention_schedule(program, [named(d).lhs for d in dots if d not in held], held)
+        _check_key_loop(program, dots)
+    elif len(dots) == 1:
+        check_schedule(program, left.type, right[0].type.shape[0], len(right))
+        _check_sum(dots[0], program)
     else:
         raise error_at(dots[-1], "a program has one 'mlc.dot', or some that use the others' sums")
     for box in find_operations(program, ["mlc.load_box"]):
@@ -45,19 +47,20 @@ def check_program(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
             raise error_at(op, "a matmul's loads start early, and cannot read what it has stored")
 
 
-def trips_of(loop: ir.Operation | None, dot: ir.Operation, program: ir.Operation) -> Expr:
-    """Checks that the dot sums from zero, in a loop that counts up from zero, or in none."""
+def _check_sum(dot: ir.Operation, program: ir.Operation) -> None:
+    """A dot by itself sums from zero, in a loop that counts up from zero, or in none."""
+    loop = dot.parent if dot.parent.name == "scf.for" else None
     given: Sequence[ir.Value] = list(dot.operands)[-1:] if loop is None else loop.operands
     is_outermost = (loop or dot).parent == program
     match [constant_number(value) for value in given]:
         case [0] if loop is None and is_outermost:
-            return ONE
+            return
         case [0, _, 1, 0] if loop is not None and is_outermost:
             trips = size_of(named(loop).stop) or ZERO
             carried, final = body(loop).arguments[1], operations(body(loop))[-1]
             is_summed = carried in list(dot.operands)[-1:] and len(users(carried)) == 1
             if trips.low > 0 and is_summed and list(final.operands) == [dot.result]:
-                return trips
+                return
     raise error_at(dot, "a dot must sum from zero, in a loop of its own that counts up from zero")
 
 
@@ -70,7 +73,7 @@ def is_deferred(dot: ir.Operation) -> bool:
     return "stage" in dot.attributes and dot.attributes["stage"] == builder.integer_attr(1)
 
 
-def check_key_loop(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
+def _check_key_loop(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
     holder, held = dots[0].parent, held_dots(dots)
     loop = None if holder == program else holder
     is_plain = loop is None or (

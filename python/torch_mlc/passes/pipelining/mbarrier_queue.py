@@ -46,10 +46,8 @@ class MbarrierQueue:
             if way != BOX:
                 pipeline.signal(self._full, stage, way)
 
-    def acquire(self, count: Expr) -> ir.Value:
-        """Waits for a step's stage, and gives its number."""
+    def acquire(self, count: Expr) -> None:
         self._pipeline.wait(self._full, count % self.stages, count // self.stages)
-        return self._pipeline.index(count % self.stages)
 
     def release(self, stage: Expr) -> None:
         if self._empty is not None:

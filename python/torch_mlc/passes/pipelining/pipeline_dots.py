@@ -9,9 +9,8 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import DOT_SCHEDULE, tile_programs
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase, operations
-from torch_mlc.passes.pipelining.chain_pipeline import ChainPipeline
 from torch_mlc.passes.pipelining.checks import check_program
-from torch_mlc.passes.pipelining.matmul_pipeline import MatmulPipeline
+from torch_mlc.passes.pipelining.loop_pipeline import LoopPipeline
 from torch_mlc.targets.description import Target
 
 
@@ -46,9 +45,6 @@ def _split_into_roles(program: ir.Operation, target: Target) -> None:
         check_program(program, dots)
         *old, final = operations(body(program))
         with ir.InsertionPoint(final), dots[0].location:
-            if len(dots) == 1:
-                MatmulPipeline(program, dots[0], old, target).build()
-            else:
-                ChainPipeline(program, dots, old, target).build()
+            LoopPipeline(program, dots, old, target).build()
         for op in reversed(old):
             erase(op)
