@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 from torch_mlir import ir
 
 from mlc_dialects import LayoutAttr, ScheduleAttr, WarpLayoutAttr
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr
+from torch_mlc.indexing.linear_layouts import REST, LinearLayout
 from torch_mlc.ir.builder import integer_attr, integers_attr
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import SCHEDULE
@@ -58,15 +60,31 @@ class ThreadLayout:
         """The shape of the part of a tile that one thread holds."""
         return tuple(max(size // n, 1) for size, n in zip(shape, self.threads, strict=False))
 
-    def coordinate(self, axis: int, thread: Expr, local: int) -> Expr:
-        """Where along an axis a thread's `local`th element lies."""
+    @cache  # noqa: B019 - There are few layouts.
+    def along(self, axis: int) -> LinearLayout:
+        """From a `thread`'s position and the number of its `element` to the `place` on an axis."""
         if self.by_warps and axis == 0:
             down = WARP // self.threads[1]
-            turn, step = divmod(local, WARP_ROWS // down)
-            warp = turn * (self.threads[0] // down) + thread // down
-            return warp * WARP_ROWS + step * down + thread % down
-        repeat, lane = divmod(local, self.vector[axis])
-        return (thread + repeat * self.threads[axis]) * self.vector[axis] + lane
+            return LinearLayout.of(
+                ("thread", down, "place"),
+                ("element", WARP_ROWS // down, "place"),
+                ("thread", self.threads[0] // down, "place"),
+                ("element", REST, "place"),
+            )
+        return LinearLayout.of(
+            ("element", self.vector[axis], "place"),
+            ("thread", self.threads[axis], "place"),
+            ("element", REST, "place"),
+        )
+
+    def coordinate(self, axis: int, thread: Expr, local: int) -> Expr:
+        """Where along an axis a thread's `local`th element lies."""
+        return self.along(axis)(thread=thread)["place"] + self.along(axis)(element=local)["place"]
+
+    def holder(self, axis: int, place: int) -> tuple[int, int]:
+        """The inverse of `coordinate`."""
+        found = self.along(axis).inverse(place=place)
+        return found["thread"], found["element"]
 
     def transposed(self) -> "ThreadLayout":
         return ThreadLayout(self.vector[::-1], self.threads[::-1], self.strides[::-1])

@@ -1,8 +1,8 @@
 """One step of a matmul, by each of the three kinds of instruction.
 
-All keep the sums in one layout. A thread holds two rows, 8 apart, of each slab of 16 rows that its
-warp has, and two neighbours out of every 8 columns. The instructions want the four sums of such a
-16 x 8 fragment together, while a tile's vector is in row-major order.
+All keep the sums in the tensor cores' layout. An instruction wants the registers of one fragment
+together, while a tile's vector is in row-major order. Going through a fragment's layout and back
+through the tile's gives the permutation.
 """
 
 import itertools
@@ -10,6 +10,7 @@ import itertools
 from torch_mlir import ir
 
 from torch_mlc.indexing import Expr
+from torch_mlc.indexing.linear_layouts import REST, LinearLayout
 from torch_mlc.ir import builder
 from torch_mlc.ir.schedule import WARP, WARP_ROWS
 from torch_mlc.passes.distribution import vectors
@@ -18,6 +19,18 @@ from torch_mlc.passes.gpu.stage_buffers import Ring
 from torch_mlc.plan import FULL_ALIGNMENT
 
 _MAX_CHAIN = 32
+
+# Of a warp's 16 rows. It is that of the sums, and of a left operand in half precision.
+_FRAGMENT = LinearLayout.of(
+    ("register", 2, "column"),
+    ("lane", 4, "column"),
+    ("lane", 8, "row"),
+    ("register", 2, "row"),
+    ("register", REST, "column"),
+)
+# Which 16 bytes each lane addresses in `ldmatrix`: a line of one of four matrices.
+_LEFT_MATRICES = LinearLayout.of(("lane", 8, "line"), ("lane", 2, "lower"), ("lane", 2, "deeper"))
+_RIGHT_MATRICES = LinearLayout.of(("lane", 8, "line"), ("lane", 2, "deeper"), ("lane", 2, "lower"))
 
 
 class Dot:
@@ -33,14 +46,22 @@ class Dot:
             self._slabs = range(lhs.rows // self._slab_rows)
         else:
             self._slabs = range(2 * vectors.length_of(lhs) // rhs.k)
-        width = rhs.rows // 4
         self._fragment_order = [
-            (2 * slab + row) * width + pair + column
+            position
             for slab in self._slabs
-            for pair in range(0, width, 2)
-            for row in (0, 1)
-            for column in (0, 1)
+            for position in self._positions(slab, 0, rhs.rows, rhs.rows)
         ]
+
+    def _positions(self, slab: int, start: int, columns: int, width: int) -> list[int]:
+        """For each register of some columns of a slab, where it lies in this thread's vector of a
+        tile of that `width`."""
+        layout, found = self._thread.layout, []
+        for register in range(columns * WARP_ROWS // WARP):
+            place = _FRAGMENT(register=register)
+            _, row = layout.holder(0, slab * self._slab_rows + place["row"])
+            _, column = layout.holder(1, start + place["column"])
+            found.append(row * (width // layout.threads[1]) + column)
+        return found
 
     def by_warpgroups(self, sums: ir.Value) -> ir.Value:
         lhs, rhs, indices = self._lhs, self._rhs, self._thread.indices
@@ -70,7 +91,7 @@ class Dot:
         for k in range(0, rhs.k, 2 * rhs.piece):
             lefts = [self._fragment(slab, k) for slab in self._slabs]
             for fragment in range(0, fragments, 2):
-                both = self._matrices(rhs, 8 * fragment, k, rows_first=False)
+                both = self._matrices(rhs, 8 * fragment, k, _RIGHT_MATRICES)
                 for which in (0, 1):
                     right = vectors.pick(both, range(which * half, (which + 1) * half))
                     for slab, left in enumerate(lefts):
@@ -114,10 +135,8 @@ class Dot:
         """Of the left operand. Two fragments of sums, side by side, are held just as it must be."""
         if isinstance(self._lhs, Ring):
             row = self._warp * WARP_ROWS + slab * self._slab_rows
-            return self._matrices(self._lhs, row, k, rows_first=True)
-        width = self._rhs.k // 4
-        pairs = ((2 * slab + row) * width + k // 4 + n for n in (0, 2) for row in (0, 1))
-        return vectors.pick(self._lhs, [pair + column for pair in pairs for column in (0, 1)])
+            return self._matrices(self._lhs, row, k, _LEFT_MATRICES)
+        return vectors.pick(self._lhs, self._positions(slab, k, 16, self._rhs.k))
 
     def _from_neighbours(self, held: ir.Value, rows: int, k: int) -> ir.Value:
         """Four steps of K of each of this thread's rows, from the lanes that hold them."""
@@ -125,21 +144,22 @@ class Dot:
         mode = {"mode": ir.Attribute.parse("#gpu<shuffle_mode idx>")}
         scalars = []
         for row, step in itertools.product(range(rows), range(k, k + 4)):
-            own = vectors.element_at(held, row * width + step // 8 * 2 + step % 2)
-            lane = self._thread.position[0] % 8 * 4 + step % 8 // 2
+            across, column = self._thread.layout.holder(1, step)
+            own, lane = vectors.element_at(held, row * width + column), self._lane(across)
             operands = [own, self._thread.indices.integer(lane, 32), builder.constant(i32, WARP)]
             results = [own.type, builder.integer_type(1)]
             scalars.append(builder.create("gpu.shuffle", operands, results, mode).results[0])
         return vectors.from_elements(scalars)
 
-    def _matrices(self, ring: Ring, row: Expr | int, k: int, *, rows_first: bool) -> ir.Value:
-        """Four matrices, which cover 16 rows and 32 bytes of K. Eight lanes address each."""
-        down, across = self._thread.position
-        lane = down % 8 * 4 + across
-        line, inner, outer = lane % 8, lane // 8 % 2, lane // 16
-        lower, deeper = (inner, outer) if rows_first else (outer, inner)
-        place = [lower * 8 + row, deeper * ring.piece + k]
-        place[ring.transposed] += line
+    def _lane(self, across: Expr | int) -> Expr:
+        """Of those that share this thread's rows."""
+        return self._thread.position[0] % 8 * 4 + across
+
+    def _matrices(self, ring: Ring, row: Expr | int, k: int, order: LinearLayout) -> ir.Value:
+        """Four matrices, which cover 16 rows and 32 bytes of K."""
+        own = order(lane=self._lane(self._thread.position[1]))
+        place = [own["lower"] * 8 + row, own["deeper"] * ring.piece + k]
+        place[ring.transposed] += own["line"]
         index = ring.index(self._thread.indices, self._stage, *place)
         flags = {"transposed": ir.UnitAttr.get()} if ring.transposed else {}
         type_ = vectors.vector_type(ring.piece, ring.element)

@@ -18,6 +18,7 @@ from torch_mlir import ir
 
 from mlc_dialects import MatrixAttr, TensorMapAttr
 from torch_mlc.indexing import Expr, as_expr, variable
+from torch_mlc.indexing.linear_layouts import REST, LinearLayout
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.operands import named
@@ -28,7 +29,7 @@ from torch_mlc.passes.distribution.indices import Indices
 from torch_mlc.passes.distribution.thread import Thread
 from torch_mlc.plan import FULL_ALIGNMENT
 
-_LINES = 8
+_LINES, _BANKS_BYTES = 8, 128
 _MAX_BOX = 256
 
 
@@ -56,15 +57,30 @@ class Ring:
 
     def plain(self, stage: Expr, row: Expr | int, k: Expr | int) -> Expr:
         """Where an element would lie without the swizzle."""
-        line, along = map(as_expr, (k, row) if self.transposed else (row, k))
-        within = (along // self.line * self.lines + line) * self.line + along % self.line
+        within = self._panels(row=as_expr(row), k=as_expr(k))["offset"]
         return stage * self.rows * self.k * (self.stages > 1) + within
+
+    @property
+    def _panels(self) -> LinearLayout:
+        line, along = ("k", "row") if self.transposed else ("row", "k")
+        return LinearLayout.of(
+            (along, self.line, "offset"), (line, self.lines, "offset"), (along, REST, "offset")
+        )
+
+    @property
+    def _exchange(self) -> LinearLayout:
+        """From an offset to what the swizzle XORs it with."""
+        return LinearLayout.of(
+            ("offset", _BANKS_BYTES // self.itemsize, "ignored"),
+            ("zero", self.piece, "bits"),
+            ("offset", self.line // self.piece, "bits"),
+        )
 
     def index(self, indices: Indices, stage: Expr, row: Expr | int, k: Expr | int) -> ir.Value:
         plain, period = self.plain(stage, row, k), _LINES * self.line
         # Few of a thread's accesses differ in this part, so they share its arithmetic.
         low = plain % period
-        exchange = low * self.itemsize // 128 * self.piece
+        exchange = self._exchange(offset=low)["bits"]
         moved = builder.value("arith.xori", [indices.integer(e, 32) for e in (low, exchange)])
         swizzled = variable(f"swizzled {low}", period)
         indices.define(swizzled, builder.cast("arith.index_cast", moved, ir.IndexType.get()))

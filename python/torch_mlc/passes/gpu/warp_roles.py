@@ -265,14 +265,12 @@ class RoleDistributor(GpuDistributor):
         )
 
     def _slice(self, op: ir.Operation) -> ir.Value:
-        (whole,), threads = op.operands, self.thread.layout.threads
+        (whole,), layout = op.operands, self.thread.layout
         start = [op.attributes[name].value for name in ("row", "column")]
-        if start[0] % (2 * threads[0]) or start[1] % (2 * threads[1]):
+        if start[0] % (2 * layout.threads[0]) or start[1] % (2 * layout.threads[1]):
             raise error_at(op, "a slice must start where the layout repeats")
-        width, (top, left) = (
-            self.thread.held(whole.type)[1],
-            (start[0] // threads[0], start[1] // threads[1]),
-        )
+        (_, top), (_, left) = map(layout.holder, (0, 1), start)
+        width = self.thread.held(whole.type)[1]
         held = self.thread.elements(op.result.type)
         return vectors.pick(self.values[whole], [(top + r) * width + left + c for r, c in held])
 
