@@ -125,7 +125,12 @@ FAMILIES = {
         BF16,
         "mlc.copy_async",
     ),
-    "filters' gradient": (filters_gradient, [(16, 30, 30, 64), (16, 28, 28, 64)], BF16, "mlc.copy_async"),
+    "filters' gradient": (
+        filters_gradient,
+        [(16, 30, 30, 64), (16, 28, 28, 64)],
+        BF16,
+        "mlc.copy_async",
+    ),
     "attention": (causal, [(2, 8, 1024, 64)] * 3, BF16, "mlc.warpgroup_mma_held"),
     "decoding attention": (
         F.scaled_dot_product_attention,

@@ -75,7 +75,7 @@ def functionalize(
 ) -> Functionalized:
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     write_out_encoder_layers(module)
-    keep_attention_whole(module, partial(_generates_attention, options))
+    keep_attention_whole(module, partial(_generates_attention, options), options.library_calls)
     write_out_flex_attention(module)
     replace_idle_expansions(module)
     keep_eager_strides(module)

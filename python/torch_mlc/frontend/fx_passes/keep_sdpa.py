@@ -23,21 +23,26 @@ from torch_mlc.torch_private.modes import is_under_functorch
 from torch_mlc.torch_private.tracing import without_recording
 
 _SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
+_MATH = torch.ops.aten._scaled_dot_product_attention_math.default
 # With wider heads, the registers do not hold the sums of both the keys' and the values' gradients.
 _MAX_TRAINED_HEAD = 128
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.device], bool]) -> None:
+def keep_attention_whole(
+    module: fx.GraphModule, generates: Callable[[torch.device], bool], may_call: bool
+) -> None:
     """Rewrites a graph that AOTAutograd is about to trace, and the regions that it checkpoints.
-    `generates` tells whether attention's gradients are to be our kernels on a device."""
+    `generates` tells whether attention's gradients are to be our kernels on a device. What those do
+    not take is written out, unless it `may_call` the library."""
     calls = [node for node in module.graph.nodes if node.op in ("call_function", "call_method")]
     # Under `sdpa_kernel(...)` the user chooses the implementation, and only tracing sees that.
     if any("sdpa_kernel" in getattr(node.target, "__name__", "") for node in calls):
         return
     for node in calls:
         if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-            keep_attention_whole(getattr(module, str(node.all_input_nodes[0].target)), generates)
+            region = getattr(module, str(node.all_input_nodes[0].target))
+            keep_attention_whole(region, generates, may_call)
     attentions = [node for node in calls if node.target in _SPELLINGS]
     for node in attentions:
         keywords: dict[str, Any] = {
@@ -45,7 +50,7 @@ def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.devi
             **node.kwargs,
         }
         keywords["shows_layout"] = not _is_laid_out_anew(node)
-        keywords["generates"] = generates(_device_of(node))
+        keywords |= {"generates": generates(_device_of(node)), "may_call": may_call}
         with module.graph.inserting_before(node):
             kept = module.graph.call_function(whole_attention, (), keywords)
         kept.meta = node.meta
@@ -54,15 +59,19 @@ def keep_attention_whole(module: fx.GraphModule, generates: Callable[[torch.devi
     layers = [node for node in calls if node.target is F.multi_head_attention_forward]
     for node in layers:
         node.target = _multi_head_attention
-        node.update_kwarg("generates", generates(_device_of(node)))
+        node.kwargs = {
+            **node.kwargs,
+            "generates": generates(_device_of(node)),
+            "may_call": may_call,
+        }
     if attentions or layers:
         module.recompile()
 
 
-def _multi_head_attention(*arguments: Any, generates: bool, **keywords: Any) -> Any:
+def _multi_head_attention(*arguments: Any, generates: bool, may_call: bool, **keywords: Any) -> Any:
     """Dynamo does not look inside this function of torch's."""
     own = F.multi_head_attention_forward
-    attention = partial(whole_attention, shows_layout=False, generates=generates)
+    attention = partial(whole_attention, shows_layout=False, generates=generates, may_call=may_call)
     names = vars(F) | {"scaled_dot_product_attention": attention}
     names["has_torch_function"] = lambda _: False  # Or tracing's mode would call the original.
     return FunctionType(own.__code__, names, argdefs=own.__defaults__)(*arguments, **keywords)
@@ -92,6 +101,7 @@ def whole_attention(
     enable_gqa: bool = False,
     shows_layout: bool = True,
     generates: bool = False,
+    may_call: bool = True,
 ) -> torch.Tensor:
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
@@ -103,7 +113,7 @@ def whole_attention(
         scale=scale,
         enable_gqa=enable_gqa,
     )
-    if (needs_gradients and not generates) or dropout_p or is_transformed or is_subclass:
+    if is_transformed or is_subclass:
         return in_pytorch()
     device = query.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -114,14 +124,18 @@ def whole_attention(
         ]
     # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
     is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
-    if needs_gradients:
-        if not _suits_kernels(tensors, scale):
+    if needs_gradients or dropout_p:
+        is_fused = generates and not dropout_p and _suits_kernels(tensors, scale)
+        if may_call and not is_fused:
             return in_pytorch()
         with without_recording():  # For eager's errors, and its layout.
             eagers = in_pytorch().detach()
             if is_strided and device == "cuda":
                 eagers = eagers.new_empty(eagers.shape)
-        result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
+        if is_fused:
+            result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
+        else:
+            result = _written_out(tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         is_alike = not shows_layout or lie_alike(result, eagers)
         return result if is_alike else laid_out_as(result, eagers)
     if is_strided:
@@ -162,6 +176,15 @@ def _trained(
         operands[number] = x.expand(*batch, -1, -1)
     scale = 1 / math.sqrt(tensors[0].shape[-1]) if scale is None else float(scale)
     result: torch.Tensor = TRAINED_ATTENTION(*operands, mask, is_causal, scale)[0]
+    return result
+
+
+def _written_out(tensors: Sequence[torch.Tensor], *settings: Any, **keywords: Any) -> torch.Tensor:
+    mask = tensors[3] if len(tensors) > 3 else None
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -math.inf).to(tensors[0].dtype)
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        result: torch.Tensor = _MATH(*tensors[:3], mask, *settings, **keywords)[0]
     return result
 
 
