@@ -226,3 +226,28 @@ def test_flex_attention(target, plans):
             check(target, function, *arguments, reference=written_out)
     assert [kernels(plan, "chained_matmul") for plan in plans] == [0, 2]
     assert largest(plans) < 4 * 136 * 136 * 2
+
+
+@pytest.mark.usually_on("cpu", "sim")
+@pytest.mark.parametrize("function", [causal, padded, with_a_bias])
+def test_what_has_no_kernel_is_written_out_where_no_call_is_allowed(target, function):
+    check(target, function, *operands(target, 20, 20, head=8, dtype=torch.float32))
+
+
+@pytest.mark.usually_on("cpu")
+def test_the_gradient_drops_the_weights_that_the_result_did(target):
+    """With the identity for values, the result is the weights."""
+    q, k, _ = operands(target, 64, 64, dtype=torch.float32)
+    v = torch.eye(64, device=target.device).repeat(1, 2, 1, 1).requires_grad_()
+    weights = target.compile(lambda *x: sdpa(*x, dropout_p=0.25), generated=True)(q, k, v)
+    is_kept = weights != 0
+    assert abs(is_kept.float().mean() - 0.75) < 0.03
+    torch.testing.assert_close(weights, sdpa(q, k, v) * is_kept / 0.75)
+    torch.testing.assert_close(torch.autograd.grad(weights.sum(), v)[0][..., 0], weights.sum(-2))
+
+
+def test_a_mask_whose_keys_are_not_neighbours(target):
+    def function(q, k, v, bias):
+        return sdpa(q, k, v, bias.permute(2, 0, 1)).transpose(1, 2).reshape(1, 80, -1)
+
+    check(target, function, *operands(target), target.randn(80, 80, 2, dtype=torch.bfloat16))

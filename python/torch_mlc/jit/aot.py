@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_mlc.frontend.fx_passes.attention_sinks import take_out_sinks
 from torch_mlc.frontend.fx_passes.encoder_layers import write_out_encoder_layers
 from torch_mlc.frontend.fx_passes.flex_attention import write_out_flex_attention
 from torch_mlc.frontend.fx_passes.foreach import unroll_foreach
@@ -83,6 +84,7 @@ def functionalize(
     take_eagers_shortcuts(module)
     keep_interpolation_whole(module)
     close_tracing_gaps(module)
+    take_out_sinks(module)
     everything = tuple(range(len(inputs)))
     groups = SharedStorage(inputs, everything).overlapping(inputs)
     try:
