@@ -18,7 +18,7 @@ def logits_of(q, k, sinks, hidden=-torch.inf):
 
 
 def shifted(q, k, v, sinks):
-    both = torch.cat(logits_of(q, k, sinks, torch.finfo(q.dtype).min), dim=-1)
+    both = torch.cat(logits_of(q, k, sinks, torch.finfo(torch.bfloat16).min), dim=-1)
     both = both - both.max(dim=-1, keepdim=True).values
     weights = F.softmax(both, dim=-1, dtype=both.dtype)[..., :-1]
     return torch.matmul(F.dropout(weights, 0.0).to(v.dtype), v)

@@ -89,6 +89,9 @@ def _factors(term: Term) -> Iterator[Term]:
     if term.name in ("arith.mulf", "arith.negf", "arith.divf"):
         for operand in term.operands[: 1 if term.name == "arith.divf" else 2]:
             yield from _factors(operand)
+    elif term.name in ("arith.addf", "arith.subf"):  # As when the LSE has a gradient too.
+        left, right = ([*_factors(operand)] for operand in term.operands)
+        yield from (factor for factor in left if factor in right)
     elif (side := _nonzero_side(term)) is not None:
         yield from _factors(term.operands[side])
 

@@ -12,6 +12,11 @@
 // RUN: sed 's/0xFF800000/-1.0e4/' %s | %{form} | FileCheck %s --check-prefix=DIMMED
 // DIMMED: "mlc.chained_matmul"{{.*}}visible = affine_map<(d0, d1, d2) -> ()>
 
+// A sum is hidden only where both of its terms are.
+// DEFINE: %{square} = %w = arith.mulf %2, %2 : f32
+// RUN: sed 's/%3 = arith.truncf %2/%{square} %x = arith.addf %w, %2 : f32 %3 = arith.truncf %x/' %s | %{form} | FileCheck %s
+// RUN: sed 's/%3 = arith.truncf %2/%{square} %x = arith.addf %w, %%shift : f32 %3 = arith.truncf %x/' %s | %{form} | FileCheck %s --check-prefix=DIMMED
+
 // The weights are used transposed, so the keys are the rows, and the mask is turned round.
 // CHECK: %[[K:.*]] = "mlc.view"(%arg1)
 // CHECK: %[[Q:.*]] = "mlc.view"(%arg0)

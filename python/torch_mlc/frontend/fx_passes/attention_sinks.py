@@ -67,7 +67,8 @@ def _following(node: fx.Node, *names: str) -> Iterator[fx.Node]:
 
 
 def _sink_at(join: Any) -> _Sink | None:
-    parts, whole = next(iter(join.args), []), example_tensor(join)
+    parts: Any = join.args[0] if join.args else ()
+    whole = example_tensor(join)
     if len(parts) != 2 or whole is None or whole.ndim < 3 or not whole.is_floating_point():
         return None
     replaced = [join, *_following(join, *_CASTS)]
