@@ -26,7 +26,8 @@ def test_it_reports_the_plans_that_training_runs(target, plans):
         report = torch_mlc.explain(model, (x,), backward=True, **target.options)
     assert report.steps == forward.steps and report.backward.steps == backward.steps
     assert any("aten.gelu_backward" in kernel.torch_ops for kernel in report.backward.kernels)
-    assert str(report).endswith(f"\nbackward pass: {backward}")
+    ending = [f"\nbackward pass: {backward}", *map(str, report.recompiles)]
+    assert str(report).endswith("\n".join(ending))
     assert target.explain(model, x).backward is None
 
 
