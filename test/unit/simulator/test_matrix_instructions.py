@@ -352,16 +352,19 @@ def test_boxes_assemble_for_later_cards(target):
 
 def test_a_cuda_graph_is_pointed_at_other_boxes():
     target = card(needs="has_tma")
-    from torch_mlc.runtime.cuda.driver import CudaKernel, create_stream
-    from torch_mlc.runtime.cuda.graph import CudaGraph, KernelNode
+    from torch_mlc.runtime.cuda.driver import create_stream
+    from torch_mlc.runtime.cuda.graph import CudaGraph
+    from torch_mlc.runtime.dispatch.gpu import KernelNodes, Node
 
     sources = [integers(16, 64, dtype=BF16, most=250) for _ in range(3)]
-    kernel = CudaKernel(box_kernel(sources[0], sources[0], [(0, 0)], (16, 64)).build(target), 0)
+    built = box_kernel(sources[0], sources[0], [(0, 0)], (16, 64)).build(target)
+    kernel = load_on_gpu(built, torch.device("cuda", 0))(())
     on_card, outs = [source.cuda() for source in sources], output(3, 1024, dtype=BF16).cuda()
     graph = CudaGraph(create_stream(0), 0)
-    node = KernelNode(graph, kernel, 1, [0, 0], [0, 1])
+    kernel.launch([0, 0], graph.stream)
+    nodes = KernelNodes([Node(graph.last_node(), kernel, [(1, 0), (2, 0)])])
     graph.finish()
     for source, out in zip(on_card, outs, strict=True):
-        node.point_at([source.data_ptr(), out.data_ptr()])
+        nodes.point_at(graph.executable, [source.data_ptr(), out.data_ptr()])
         graph.launch(torch.cuda.current_stream().cuda_stream)
     assert_equal(outs.cpu().flatten(), swizzled(torch.stack(sources), 128))
