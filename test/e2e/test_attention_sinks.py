@@ -87,3 +87,22 @@ def times_a_vector(q, k, v, sinks):
 def test_near_misses(target, function):
     q, k, v = operands(target, 8, 8, head=8, dtype=torch.float32)
     check(target, function, q, k, v, sinks_for(target, q))
+
+
+@pytest.mark.usually_on("cpu")
+@pytest.mark.parametrize("place", range(3), ids=["logits", "softmax", "weights"])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int32, torch.float8_e4m3fn, torch.bfloat16], ids=str
+)
+def test_a_cast_that_loses_more_than_the_result_is_kept(target, dtype, place):
+    def function(q, k, v, sinks):
+        x = torch.cat(logits_of(q, k, sinks, -9), -1)
+        for number, step in enumerate(
+            [lambda x: x, lambda x: x.softmax(-1), lambda x: x[..., :-1]]
+        ):
+            x = step(x).to(dtype).float() if number == place else step(x)
+        return x @ v
+
+    q, k, v = operands(target, 8, 8, head=8, dtype=torch.float32)
+    arguments = q, k, v, sinks_for(target, q)
+    torch.testing.assert_close(target.compile(function)(*arguments), function(*arguments))

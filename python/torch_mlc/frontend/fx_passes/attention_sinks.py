@@ -81,8 +81,8 @@ def _sink_at(join: Any) -> _Sink | None:
     kept = next(_following(replaced[-1], "getitem", "narrow"), None)
     if kept is None or (start := _dropped_column(replaced[-1], kept)) is None:
         return None
-    *_, weights = kept, *_following(kept, *_LINEAR)
-    matmul = next(_following(weights, "matmul", "bmm"), None)
+    weights = [kept, *_following(kept, *_LINEAR)]
+    matmul = next(_following(weights[-1], "matmul", "bmm"), None)
     logits, sink = parts[::-1] if start else parts
     tensors: list[Any] = [*map(example_tensor, (logits, sink, kept, matmul))]
     is_plain = all(x is not None and not hasattr(x, "__tensor_flatten__") for x in tensors)
@@ -95,9 +95,17 @@ def _sink_at(join: Any) -> _Sink | None:
         and statically_known_true(tensors[0].numel() > 0)
         and all(x.is_floating_point() for x in tensors)
         and whole.device == tensors[3].device
-        and len({_wants_gradient(node) for node in (join, kept, weights)}) == 1
+        and all(_holds(node, tensors[3].dtype) for node in (*replaced, *weights))
+        and len({_wants_gradient(node) for node in (join, kept, weights[-1])}) == 1
     )
     return _Sink(logits, sink, [*replaced, kept], matmul) if fits else None
+
+
+def _holds(node: fx.Node, dtype: torch.dtype) -> bool:
+    """A cast that loses more than the result's dtype does can be neither dropped nor passed."""
+    own = getattr(example_tensor(node), "dtype", dtype)
+    is_index = _is(node, "getitem") and not node.users
+    return is_index or own == dtype or (own.is_floating_point and own.itemsize > dtype.itemsize)
 
 
 def _wants_gradient(node: fx.Node) -> bool:
