@@ -1,5 +1,6 @@
 """Attention's backward pass is generated, for each spelling, and saves no tensor of scores."""
 
+import time
 from functools import partial
 from unittest import mock
 
@@ -251,3 +252,18 @@ def test_a_mask_whose_keys_are_not_neighbours(target):
         return sdpa(q, k, v, bias.permute(2, 0, 1)).transpose(1, 2).reshape(1, 80, -1)
 
     check(target, function, *operands(target), target.randn(80, 80, 2, dtype=torch.bfloat16))
+
+
+def test_a_score_function_that_reuses_its_terms_compiles_quickly(target, plans):
+    """There are 3 ** 13 paths from the weights to the scores."""
+
+    def function(q, k, v):
+        scores = q @ k.mT / 8
+        for _ in range(13):
+            scores = scores - scores * scores / 256
+        return scores.softmax(-1) @ v
+
+    start = time.process_time()
+    check(target, function, *operands(target, head=16))
+    assert time.process_time() - start < 60
+    assert target.name == "cpu" or kernels(plans[1], "chained_matmul") == 2

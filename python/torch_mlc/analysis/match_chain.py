@@ -4,6 +4,7 @@ of them, and a contraction of that. Each of attention's three gradients is one."
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from torch_mlir import ir
 
@@ -82,18 +83,24 @@ def _is_recomputed(term: Term) -> bool:
     return op is not None and RECOMPUTED in op.attributes
 
 
-def _factors(term: Term) -> Iterator[Term]:
+def _factors(weight: Term) -> list[Term]:
     """Terms whose being zero makes this one so. As in the forward pass, a hidden score counts for
     nothing, even beside a factor that is not finite."""
-    yield (term := term.uncast())
-    if term.name in ("arith.mulf", "arith.negf", "arith.divf"):
-        for operand in term.operands[: 1 if term.name == "arith.divf" else 2]:
-            yield from _factors(operand)
-    elif term.name in ("arith.addf", "arith.subf"):  # As when the LSE has a gradient too.
-        left, right = ([*_factors(operand)] for operand in term.operands)
-        yield from (factor for factor in left if factor in right)
-    elif (side := _nonzero_side(term)) is not None:
-        yield from _factors(term.operands[side])
+
+    @cache  # Terms are shared, so there may be exponentially many paths to one.
+    def of(term: Term) -> list[Term]:
+        term, inner = term.uncast(), []
+        if term.name in ("arith.mulf", "arith.negf", "arith.divf"):
+            for operand in term.operands[: 1 if term.name == "arith.divf" else 2]:
+                inner += of(operand)
+        elif term.name in ("arith.addf", "arith.subf"):  # As when the LSE has a gradient too.
+            left, right = map(of, term.operands)
+            inner = [factor for factor in left if factor in right]
+        elif (side := _nonzero_side(term)) is not None:
+            inner = of(term.operands[side])
+        return [*dict.fromkeys([term, *inner])]
+
+    return of(weight)
 
 
 def _nonzero_side(term: Term) -> int | None:
