@@ -1,7 +1,7 @@
 """Adding nodes to a traced graph, with the metadata that the importer reads."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,21 @@ def add_node(
 def redirect(node: fx.Node, call: PythonCall, arguments: Sequence[Any]) -> None:
     """Makes the node call the first of `arguments` on the rest."""
     node.target, node.args = call, tuple(arguments)
+
+
+def graph_modules(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """Itself, and the bodies of its higher-order ops."""
+    return [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+
+
+def retarget(module: fx.GraphModule, matches: Callable[[Any], bool], target: Any) -> None:
+    """In all of its graphs, calls `target` in place of each function that `matches`."""
+    for each in graph_modules(module):
+        nodes = [node for node in each.graph.nodes if matches(node.target)]
+        for node in nodes:
+            node.target = target
+        if nodes:
+            each.recompile()
 
 
 def traced_copy(node: fx.Node, layout: torch.memory_format) -> torch.Tensor:

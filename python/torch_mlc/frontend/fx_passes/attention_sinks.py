@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_mlc.frontend.fx.attention_ops import SOFTMAX_WITH_STATISTICS
 from torch_mlc.frontend.fx.examples import example_tensor, storage_of
+from torch_mlc.frontend.fx.graph_edits import graph_modules
 from torch_mlc.frontend.fx.origins import op_name
 
 _CASTS = ("to", "float", "half", "bfloat16", "type_as")
@@ -37,7 +38,7 @@ class _Sink(NamedTuple):
 
 def take_out_sinks(module: fx.GraphModule) -> None:
     """Rewrites Dynamo's graph."""
-    modules = [each for each in module.modules() if isinstance(each, fx.GraphModule)]
+    modules = graph_modules(module)
     if any(op_name(node).endswith(_TRANSFORMS) for each in modules for node in each.graph.nodes):
         return
     for each in modules:

@@ -9,17 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from torch_mlc.frontend.fx.attention_ops import SCORES, SOFTMAX_WITH_STATISTICS
+from torch_mlc.frontend.fx.graph_edits import retarget
 from torch_mlc.frontend.fx_passes.keep_sdpa import laid_out_as
 from torch_mlc.torch_private.ops import HigherOrderOperator, indexing_by_scalars
 
 
 def write_out_flex_attention(module: fx.GraphModule) -> None:
-    for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
-        nodes = [n for n in each.graph.nodes if _is_flex_attention(n.target)]
-        for node in nodes:
-            node.target = _flex_attention
-        if nodes:
-            each.recompile()
+    retarget(module, _is_flex_attention, _flex_attention)
 
 
 def _is_flex_attention(target: Any) -> bool:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 
+from torch_mlc.frontend.fx.graph_edits import retarget
 from torch_mlc.frontend.fx.own_ops import define
 from torch_mlc.torch_private.modes import is_under_functorch
 from torch_mlc.torch_private.tensors import suggest_memory_format
@@ -20,12 +21,7 @@ _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubi
 
 
 def keep_interpolation_whole(module: fx.GraphModule) -> None:
-    for each in (m for m in module.modules() if isinstance(m, fx.GraphModule)):
-        nodes = [node for node in each.graph.nodes if node.target is F.interpolate]
-        for node in nodes:
-            node.target = interpolate
-        if nodes:
-            each.recompile()
+    retarget(module, lambda target: target is F.interpolate, interpolate)
 
 
 def interpolate(

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import fx
 
 from torch_mlc.frontend.fx.examples import storage_of
+from torch_mlc.frontend.fx.graph_edits import graph_modules
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.torch_private.tensors import pytree
 from torch_mlc.torch_private.tracing import scan_op
 
 
 def close_tracing_gaps(module: fx.GraphModule) -> None:
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+    for part in graph_modules(module):
         nodes = [node for node in part.graph.nodes if node.op == "call_function"]
         changes = [(node, wrapper) for node in nodes if (wrapper := _wrapper_for(node))]
         for node, wrapper in changes:
