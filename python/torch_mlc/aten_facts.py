@@ -9,6 +9,7 @@ OUT_VARIANTS = {
 ATTENTION = "aten.scaled_dot_product_attention.default"
 CONVOLUTION = "aten.convolution.default"
 CONVOLUTION_BACKWARD = "aten.convolution_backward.default"
+RECURRENT = [f"aten.{name}.input" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")]
 
 # The matmuls and convolutions that may be generated instead.
 MATMULS = {

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from torch_mlc.aten_facts import ATTENTION, draws_seeds
+from torch_mlc.aten_facts import ATTENTION, RECURRENT, draws_seeds
 from torch_mlc.plan import LibraryCall, Plan, TensorSpec
 
 _Specs = tuple[TensorSpec | None, ...]
@@ -12,7 +12,7 @@ _Specs = tuple[TensorSpec | None, ...]
 # A graph would go on using memory that these libraries' plans and handles own, and may free.
 _WITH_OWN_STATE = (
     *("fft", "linalg", "cholesky", "lu_", "triangular_solve", "geqrf", "ormqr", "sparse", "cslt"),
-    *("rnn", "ctc_loss"),
+    *("cudnn_rnn", "ctc_loss"),
 )
 _READS_ON_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -55,8 +55,8 @@ def _reason(call: LibraryCall, operands: _Specs, used: set[int]) -> str | None:
         return "its library keeps memory of its own"
     packet, overload = getattr(torch.ops.aten, name), call.function.split(".")[2]
     tags = {*getattr(packet, overload).tags}
-    # Attention comes here only without dropout.
-    if torch.Tag.nondeterministic_seeded in tags and call.function != ATTENTION:
+    # Attention and recurrent layers come here only without dropout.
+    if torch.Tag.nondeterministic_seeded in tags and call.function not in (ATTENTION, *RECURRENT):
         return "it may draw random numbers"
     has_mask = any(spec and spec.dtype in ("bool", "uint8") for spec in operands)
     waits = name.startswith("index_put") and has_mask

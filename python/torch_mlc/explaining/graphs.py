@@ -17,6 +17,7 @@ from torch_mlc.jit.direct.capture import same_random_numbers
 from torch_mlc.jit.direct.capture_errors import refuse_unsuited_modules
 from torch_mlc.jit.direct.reachable import restoring
 from torch_mlc.jit.guards import tighten_guards
+from torch_mlc.jit.recurrent_layers import trace_recurrent_layers_for
 from torch_mlc.jit.specialization import Specialization
 from torch_mlc.measure.accuracy import duplicate
 from torch_mlc.measure.profiling import step_seconds
@@ -142,6 +143,8 @@ def _backend(options: Options, profile: bool) -> Callable[..., Any]:
 
         return run
 
+    if options.library_calls:
+        trace_recurrent_layers_for(backend)
     return backend
 
 

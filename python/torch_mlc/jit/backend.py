@@ -15,6 +15,7 @@ from torch_mlc.jit.aot import Functionalized, functionalize
 from torch_mlc.jit.dynamo_fixes import fix_dynamo
 from torch_mlc.jit.guards import tighten_guards
 from torch_mlc.jit.list_arguments import compile_with_lists_unpacked
+from torch_mlc.jit.recurrent_layers import trace_recurrent_layers_for
 from torch_mlc.options import Options, parse_options
 from torch_mlc.torch_private.tracing import TracingContext
 
@@ -48,6 +49,9 @@ def mlc_backend(
         return gm(*arguments)
 
     return callable_of(program, example_inputs, in_pytorch)
+
+
+trace_recurrent_layers_for(mlc_backend)
 
 
 def callable_of(

@@ -9,7 +9,7 @@ from torch._dynamo import compiled_autograd, convert_frame, variables
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.callback import callback_handler
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.eval_frame import TorchPatcher
+from torch._dynamo.eval_frame import TorchPatcher, innermost_backend
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, unimplemented
 from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
 from torch._dynamo.guards import _get_closure_vars as get_closure_vars
@@ -27,7 +27,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
-from torch._dynamo.variables.torch import get_overridable_functions
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, get_overridable_functions
 from torch.utils._device import _device_constructors as device_constructors
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "InstructionTranslator",
     "LoggingLoggerVariable",
     "TorchDynamoException",
+    "TorchInGraphFunctionVariable",
     "TorchPatcher",
     "TypeSource",
     "UserDefinedObjectVariable",
@@ -59,6 +60,7 @@ __all__ = [
     "get_guard_fail_reason_helper",
     "get_metrics_context",
     "get_overridable_functions",
+    "innermost_backend",
     "install_guard",
     "tls",
     "unimplemented",
@@ -66,6 +68,8 @@ __all__ = [
 ]
 
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
+function_handlers = TorchInGraphFunctionVariable._get_handlers
+"""Gives the one table of the functions that Dynamo traces in a way of their own."""
 
 modified_variables: Callable[[Any], list[Any]] = methodcaller("_get_modified_vars")
 metrics_of: Callable[[Any], dict[str, Any]] = attrgetter("_metrics")

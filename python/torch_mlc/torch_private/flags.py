@@ -8,6 +8,7 @@ deterministic_algorithms = _C._get_deterministic_algorithms
 fills_uninitialized_memory = _C._get_deterministic_fill_uninitialized_memory
 matmul_precision = partial(_C._get_fp32_precision_getter, "cuda", "matmul")
 convolution_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
+recurrent_precision = partial(_C._get_fp32_precision_getter, "cuda", "rnn")
 cudnn_enabled = _C._get_cudnn_enabled
 cudnn_benchmark = _C._get_cudnn_benchmark
 cudnn_deterministic = _C._get_cudnn_deterministic

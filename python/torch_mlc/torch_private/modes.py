@@ -8,5 +8,9 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_under_functorch = torch._C._are_functorch_transforms_active
 
 
+def is_in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled

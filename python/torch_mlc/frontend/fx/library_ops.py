@@ -11,6 +11,7 @@ from torch import fx
 from torch_mlc.aten_facts import ATTENTION
 from torch_mlc.frontend.fx.metadata import is_plain_tensor, traced_value
 from torch_mlc.frontend.fx.origins import op_name
+from torch_mlc.frontend.fx.recurrent_ops import KEPT_RECURRENT
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
 from torch_mlc.ir.library import AWAITS, BORROWS, MUTATES, PURE, STARTS
 from torch_mlc.plan import PYTHON
@@ -21,6 +22,7 @@ from torch_mlc.torch_private.tensors import is_alias_of
 STARTS_STORAGE = "mlc_starts_storage"
 
 _OPERATOR_NAMES = {function: name for name, function in OPERATORS.items()}
+_KEPT = {KEPT_ATTENTION: ATTENTION} | {op: name for name, op in KEPT_RECURRENT.items()}
 
 # Views whose schemas do not say so.
 _UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes")
@@ -80,8 +82,8 @@ def is_foreign(node: fx.Node) -> bool:
 
 def function_name(target: Any) -> str | None:
     """The name under which the runtime finds `target`, if there is one."""
-    if target is KEPT_ATTENTION:
-        return ATTENTION
+    if target in _KEPT:
+        return _KEPT[target]
     if isinstance(target, PythonCall):
         return PYTHON + target.name
     return str(target) if isinstance(target, OpOverload) else _OPERATOR_NAMES.get(target)
@@ -174,6 +176,8 @@ def reason_not_generated(node: fx.Node) -> str:
         return "it waits for a collective"
     if is_foreign(node):
         return "it is a custom op"
+    if node.target in KEPT_RECURRENT.values():
+        return "a recurrent layer's loop is left to PyTorch's libraries"
     if "convolution" in name:
         return "this kind of convolution is left to PyTorch's libraries"
     if "attention" in name:
