@@ -46,6 +46,7 @@ from torch_mlc.passes.matching.split_reductions import SplitReductions
 from torch_mlc.passes.matching.split_transposed_convolutions import SplitTransposedConvolutions
 from torch_mlc.passes.nvvm.matrix_ops_to_nvvm import MatrixOpsToNvvm
 from torch_mlc.passes.nvvm.pool_shared_memory import PoolSharedMemory
+from torch_mlc.passes.nvvm.predicate_accesses import PredicateAccesses
 from torch_mlc.passes.nvvm.special_ops_to_nvvm import SpecialOpsToNvvm
 from torch_mlc.passes.nvvm.tensor_maps_by_value import TensorMapsByValue
 from torch_mlc.passes.pipelining.pipeline_dots import PipelineDots
@@ -128,6 +129,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             ],
             "nvvm": [
                 PoolSharedMemory(),
+                PredicateAccesses(),
                 MatrixOpsToNvvm(),
                 SpecialOpsToNvvm(),
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),

@@ -24,6 +24,12 @@ def copies_of(function, *arguments):
     return ir_at(linalg, find_target("sm_90"), "fused").count("mlc.apart")
 
 
+def test_a_few_long_columns_are_split_though_they_are_read_again():
+    x = last(torch.empty(3, 640, 160, 160, dtype=torch.bfloat16))
+    compiled = torch_mlc.compile(lambda x: x * x.mean((2, 3), keepdim=True), (x,), target="sm_90")
+    assert compiled.inference.plan.steps[0].kernel.blocks.hint >= find_target("sm_90").processors
+
+
 def test_a_long_row_that_lies_crosswise_is_copied():
     def function(x, y):
         return (x - y * (x * y).mean((2, 3), keepdim=True)).contiguous()

@@ -11,7 +11,7 @@ from torch_mlc.plan import LibraryCall
 
 pytestmark = [
     pytest.mark.usually_on("cpu"),
-    pytest.mark.filterwarnings("error:RNN module weights"),
+    pytest.mark.filterwarnings("ignore:RNN module weights"),  # Those of the reference's copy.
     pytest.mark.filterwarnings("error:torch-mlc launches step by step"),
 ]
 
@@ -46,6 +46,13 @@ def test_a_layer_is_one_call_that_a_graph_can_hold(target, plans, kind):
         target.check(model, target.randn(3, 4, 5), compiled=compiled)
     assert calls_in(plans) == [f"aten.{kind.replace('projected', 'lstm')}.input"]
     assert not reasons_not_captured(plans[0])
+
+
+def test_a_call_whose_result_is_only_returned_can_be_held_too(host, plans):
+    layer = host.module(LAYERS["lstm"]())
+    with torch.no_grad():
+        host.compile(lambda x: layer(x)[0])(host.randn(3, 4, 5))
+    assert calls_in(plans) and not reasons_not_captured(plans[0])
 
 
 def test_a_state_is_carried_without_a_batch(target):

@@ -212,6 +212,21 @@ def test_any_call_that_only_queues_work_is_part_of_the_graph(launches, call):
     assert len(launches) == HAS_POOLS
 
 
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("width", [7, 512])
+def test_a_recurrent_layer_is_not_run_from_the_host(launches, width):
+    layer = nn.LSTM(width, width, 2, batch_first=True).eval()
+    layer.flatten_parameters()
+    compiled, inputs = torch.compile(layer, backend="mlc"), torch.randn(8, 16, 40, width)
+    for x in inputs[:-1]:
+        close(compiled(x), layer(x))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = compiled(inputs[-1])
+    close(result, layer(inputs[-1]))
+    assert replayed(launches)
+    assert not HAS_POOLS or "aten::lstm" not in {event.name for event in profile.events()}
+
+
 def test_a_call_that_waits_for_the_gpu_is_found_out(launches):
     first, second = stack(), stack()
 

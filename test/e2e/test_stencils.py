@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from tools.sass import disassemble
 
 import torch_mlc
+from torch_mlc.plan import Launch
 
 BF16 = torch.bfloat16
 
@@ -39,6 +41,23 @@ def test_a_large_depthwise_convolution_is_computed_in_patches(name):
     arguments = operands(torch.empty, (64, 16, 61, 59), torch.channels_last, BF16)
     compiled = torch_mlc.compile(STENCILS[name], arguments, target="sm_90", library_calls=False)
     assert "mlc.jam" in compiled.ir("fused")
+
+
+def kernels_of(function, *arguments):
+    plan = torch_mlc.compile(function, arguments, target="sm_90").inference.plan
+    return [step.kernel for step in plan.steps if isinstance(step, Launch)]
+
+
+def test_a_window_is_not_held_in_registers():
+    x, w = torch.empty(31, 56, 57, 96, dtype=BF16).movedim(3, 1), torch.empty(96, 1, 7, 7).to(BF16)
+    sass = disassemble(kernels_of(lambda x, w: F.conv2d(x, w, None, 1, 3, 1, 96), x, w)[-1].binary)
+    assert sass.registers <= 128 and not sass.stack_bytes
+
+
+@pytest.mark.parametrize(("batch", "copies"), [(32, 1), (1, 0)])
+def test_filters_are_copied_with_the_channels_last_if_that_pays(batch, copies):
+    x, w = torch.empty(batch, 28, 28, 192).movedim(3, 1).half(), torch.empty(192, 1, 7, 7).half()
+    assert len(kernels_of(lambda x, w: F.conv2d(x, w, None, 1, 3, 1, 192), x, w)) == 1 + copies
 
 
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
@@ -93,7 +112,7 @@ def test_a_window_too_large_for_one_kernel(target, window, dtype):
 
 @pytest.mark.parametrize(
     ("side", "after", "patched"),
-    [(13, torch.relu, 2), (9, torch.mean, 1), (7, torch.nn.AvgPool2d(4), 1)],
+    [(15, torch.relu, 2), (9, torch.mean, 1), (7, torch.nn.AvgPool2d(4), 1)],
     ids=["in bands", "before a reduction", "before a pool"],
 )
 def test_a_large_window_keeps_its_patches(side, after, patched):

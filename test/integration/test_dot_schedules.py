@@ -306,6 +306,17 @@ def test_default_kernel_uses_tensor_cores_and_does_not_spill(name, target):
     assert sass.stack_bytes == 0
 
 
+def test_a_tile_leaves_registers_for_what_the_epilogue_loads():
+    def function(x, w, residual, mask):
+        total = x @ w + residual
+        return total, torch.where(mask, 0, total)
+
+    x, w = torch.empty(8192, 672).half(), torch.empty(672, 672).half()
+    compiled = torch_mlc.compile(function, (x, w, x.clone(), x > 0), target="sm_90")
+    (step,) = compiled.inference.plan.steps
+    assert disassemble(step.kernel.binary).stack_bytes <= 32
+
+
 @pytest.mark.parametrize("target", [name for name in TARGET_NAMES[1:-1] if name not in OPCODES])
 def test_a_product_assembles_for_every_other_gpu(target):
     sass = assemble(*FULL_SIZE["small"], target)

@@ -32,7 +32,7 @@ from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import DEFAULT_GPU, Target
 
 LARGE_BYTES = 16 << 20
-_LANES_OF_AN_SM, _PROFILE_TRIES = 128, 3
+_LANES_OF_AN_SM, _PROFILE_TRIES = 128, 8
 _MAX_WASTE, _MIN_BUSY_SHARE, _MAX_ERROR = 4, 0.5, 0.1
 
 Graph = tuple[Specialization, list[Any]]
@@ -108,7 +108,9 @@ def check_results(program: Program, x: torch.Tensor, found: list[torch.Tensor]) 
 def _distance(found: torch.Tensor, expected: torch.Tensor) -> float:
     if (found.isnan() & expected.isfinite()).any():
         return math.inf
-    gap, size = (y.float().nan_to_num(0, 0, 0).norm() for y in (found - expected, expected))
+    gap, size = (
+        y.detach().float().nan_to_num(0, 0, 0).norm() for y in (found - expected, expected)
+    )
     return float(gap / size) if gap else 0.0
 
 

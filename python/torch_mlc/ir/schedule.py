@@ -22,6 +22,8 @@ WARP = 32
 WARP_ROWS = 16
 # The threads that fit on an SM when each has the 64 registers that a wide row needs.
 RESIDENT_THREADS = 1024
+# And when each has the 128 that let a stencil's loads run ahead of its sums.
+JAMMED_THREADS = 512
 # The shared memory through which a block's tiles may change their layout.
 CROSSING_BYTES = 64 * 1024
 _MIN_CROSSED = 16

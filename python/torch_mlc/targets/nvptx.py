@@ -13,6 +13,7 @@ from torch_mlc.targets.libdevice import link_libdevice
 
 _TRIPLE = "nvptx64-nvidia-cuda"
 _MAX_SPILLED_BYTES = 256
+_RESIDENT_BLOCKS = re.compile(r"^\.minnctapersm (?!1$)\d+$", re.MULTILINE)
 # Where only the lower half of such a sum is used, ptxas 12.9 drops a constant term.
 _PACKED_SUM = re.compile(r"\badd\.([su]16)x2\s+(\S+), (\S+), (\S+);")
 _BY_HALVES = (
@@ -42,12 +43,16 @@ def assemble(ptx: str, target: Target) -> bytes:
     _require_gpu(target)
     cubin, report = _run_ptxas(ptx, target)
     # Short of registers, ptxas may fall back to 32 of them and spill the rest: 25 times slower.
-    if _spilled_bytes(report) > _MAX_SPILLED_BYTES:
-        cubin, report = _run_ptxas(ptx, target, "--minnctapersm=1")
-    # Of a value in a register's upper half, ptxas 12.9 and 13.4 can spill the lower half instead.
-    if _spilled_bytes(report) and spills_halves(cubin):
+    if _spilled_bytes(report) > _MAX_SPILLED_BYTES or _may_be_wrong(cubin, report):
+        cubin, report = _run_ptxas(_RESIDENT_BLOCKS.sub("", ptx), target, "--minnctapersm=1")
+    if _may_be_wrong(cubin, report):
         cubin, _ = _run_ptxas(ptx, target, "--opt-level=0")
     return cubin
+
+
+def _may_be_wrong(cubin: bytes, report: str) -> bool:
+    """Of a value in a register's upper half, ptxas 12.9 and 13.4 can spill the lower half."""
+    return bool(_spilled_bytes(report)) and spills_halves(cubin)
 
 
 def _spilled_bytes(report: str) -> int:

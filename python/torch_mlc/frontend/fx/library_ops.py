@@ -158,9 +158,9 @@ def _effects(target: Any) -> list[str]:
 
 
 def is_common(node: fx.Node) -> bool:
-    """Whether it is a matmul, a convolution or attention."""
+    """Whether it is a matmul, a convolution, attention or a recurrent layer."""
     name = op_name(node)
-    return name in _MATMULS or "convolution" in name or "attention" in name
+    return node.target in _KEPT or name in _MATMULS or "convolution" in name or "attention" in name
 
 
 def reason_not_generated(node: fx.Node) -> str:

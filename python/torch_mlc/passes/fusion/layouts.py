@@ -21,6 +21,7 @@ from torch_mlc.analysis.kernel.placement import (
     place,
     preferred_orders,
 )
+from torch_mlc.analysis.kernel.summary import MIN_STENCIL
 from torch_mlc.indexing import Shape, dense_strides, product
 from torch_mlc.ir import graph_builder
 from torch_mlc.ir.module import APART
@@ -96,7 +97,9 @@ class _Layouts:
         limit = self._target.costs.launch_cycles + memory_cycles(moved, moved, self._target)
         axes = kernel.row, kernel.column
         ways = {tuple(abs(p.step(a, _MIN_AXIS).hint) <= 2 * _MIN_AXIS for a in axes) for p in large}
-        is_mixed = len(ways) > 1
+        # Small filters matter too, where each lane reads all the taps of another.
+        taps = (p for p in kernel.patterns if len(p.shifts) > 1 and p not in large)
+        is_mixed = len(ways) > 1 or any(p.step(kernel.row).hint > 1 for p in taps)
         return (is_mixed or kernel.rereads_rows) and self._cycles(node, {}) > _NEAR * limit
 
     def _options(self, node: Node) -> Iterator[_Change]:
@@ -107,17 +110,26 @@ class _Layouts:
             readers = [each for each in readers if each is not self._node_of.get(value)]
             others = {*self._readers[value]} - {*readers}
             shared = {*_users_in([*others], value)}
-            if (ops := _users_in(readers, value)) and shared.isdisjoint(ops):
+            if (
+                (ops := _users_in(readers, value))
+                and shared.isdisjoint(ops)
+                and self._matters(value, node)
+            ):
                 yield from (self._as_read(value, spec, readers) for spec in self._orders(value))
         for anchor in self._costs.stored(node.anchors):
-            if anchor.op.name == "mlc.materialize" and node not in self._readers[anchor.value]:
+            is_result = anchor.op.name == "mlc.materialize" and self._matters(anchor.value, node)
+            if is_result and node not in self._readers[anchor.value]:
                 yield from (self._as_written(anchor, spec) for spec in self._orders(anchor.value))
+
+    def _matters(self, value: ir.Value, node: Node) -> bool:
+        """Whether it is large, or a stencil's filters."""
+        reads = {index for a in node.anchors for read, index in a.reads if read == value}
+        elements = product(self._groups.shapes.of(value)).hint
+        return 16 * elements >= _MIN_POINTS or len(reads) >= MIN_STENCIL
 
     def _orders(self, value: ir.Value) -> Iterator[TensorSpec]:
         """The innermost axis moves out, or another moves in."""
         spec = self._groups.drafts.spec_of(value)
-        if 16 * product(spec.shape).hint < _MIN_POINTS:
-            return
         axes = sorted(range(len(spec.shape)), key=lambda axis: -spec.strides[axis].hint)
         ones = [axis for axis in axes if spec.shape[axis] == 1]
         if len(ones) == len(axes):

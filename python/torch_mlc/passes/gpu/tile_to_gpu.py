@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from torch_mlc.indexing import ceil_div
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import dot_schedule_of
 from torch_mlc.ir.maps import apply_map, map_attr
-from torch_mlc.ir.module import BLOCKS, DOT_SCHEDULE, SCHEDULE, THREADS, tile_programs
+from torch_mlc.ir.module import BLOCKS, DOT_SCHEDULE, JAM, SCHEDULE, THREADS, tile_programs
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import attributes_of, body, erase, operations
-from torch_mlc.ir.schedule import RESIDENT_THREADS, schedule_of
+from torch_mlc.ir.schedule import JAMMED_THREADS, RESIDENT_THREADS, WARP, schedule_of
 from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.passes.distribution.thread import Thread
 from torch_mlc.passes.gpu.block import Block
@@ -42,10 +43,13 @@ class TileToGpu(Pass):
 def _build_rows(program: ir.Operation) -> None:
     schedule = schedule_of(program)
     cluster, threads = schedule.cluster, schedule.thread_count // schedule.cluster
-    # Left alone, ptxas would take so many registers that one block fills an SM.
+    # Left alone, ptxas gives a kept row too many registers, and a stencil too few.
     stashes = any(op.name == "mlc.stash" for op in operations(body(program)))
-    kernel = _empty_kernel(program, threads, cluster, max(RESIDENT_THREADS // threads, 1) * stashes)
+    resident = RESIDENT_THREADS * stashes or JAMMED_THREADS * (JAM in program.attributes)
+    kernel = _empty_kernel(program, threads, cluster, ceil_div(resident, max(threads, WARP)))
     attributes = kernel.parent.attributes
+    if JAM in program.attributes:
+        attributes[JAM] = program.attributes[JAM]
     if cluster > 1 and isinstance(blocks := attributes.get(BLOCKS), ir.AffineMapAttr):
         counts = [count * cluster for count in apply_map(blocks.value)]
         attributes[BLOCKS] = map_attr(counts, (), size_symbols(blocks.value.n_symbols))

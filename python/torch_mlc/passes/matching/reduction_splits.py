@@ -26,7 +26,7 @@ from torch_mlc.indexing import (
     round_up,
 )
 from torch_mlc.passes.scheduling.drafts import Drafts
-from torch_mlc.passes.scheduling.kernel_usage import LINE
+from torch_mlc.passes.scheduling.kernel_usage import LINE, usage_of
 from torch_mlc.passes.scheduling.search import TIE, best_choice
 from torch_mlc.plan import FULL_ALIGNMENT
 from torch_mlc.targets.description import Target
@@ -134,9 +134,13 @@ class Reduction:
         narrowest = min(pattern.itemsize for pattern in whole.patterns)
         is_apart = self._inner != self._reduced and self._inner
         is_short = is_apart and product(d.size for d in self._inner).hint * itemsize < 4 * LINE
-        # With a kept axis amid the reduced ones, a norm cannot share the kernel anyway.
-        gain = _FUSED_GAIN if whole.is_gemv or (is_reread and not is_short) else TIE
         unsplit = best_choice(whole, target)
+        # A norm would not share a kernel whose columns leave half of the card idle, and with a kept
+        # axis amid the reduced ones it cannot.
+        is_idle = all(p.step(whole.row) == 1 for p in whole.patterns if p.streams) and (
+            2 * usage_of(unsplit.kernel, unsplit.schedule, target).blocks <= target.processors
+        )
+        gain = _FUSED_GAIN if whole.is_gemv or (is_reread and not (is_idle or is_short)) else TIE
         # The model is kind to blocks that share lines, so a tie goes to parts that read whole ones.
         if gain == TIE and self._is_column_major and unsplit.schedule.tile[0] * narrowest < LINE:
             gain = 1

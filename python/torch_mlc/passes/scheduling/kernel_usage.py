@@ -12,7 +12,14 @@ from typing import NamedTuple
 from torch_mlc.analysis.kernel.access_patterns import Pattern
 from torch_mlc.analysis.kernel.summary import Summary
 from torch_mlc.indexing import Expr, ceil_div, round_up
-from torch_mlc.ir.schedule import CROSSING_BYTES, WARP, Schedule, Sizes, ThreadLayout
+from torch_mlc.ir.schedule import (
+    CROSSING_BYTES,
+    JAMMED_THREADS,
+    WARP,
+    Schedule,
+    Sizes,
+    ThreadLayout,
+)
 from torch_mlc.passes.scheduling.row_schedules import stashed_tiles
 from torch_mlc.targets.description import Target
 
@@ -118,8 +125,8 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     filled = min(columns / max(across * tile[1], 1), 1) * min(rows / tile[0], 1)
     fetched = filled / max(min(columns / tile[1], 1) * min(rows / tile[0], 1), 1e-9)
     passes = max((pattern.passes for pattern in kernel.patterns), default=1) if rereads else 1
-    registers = _registers(kernel, schedule, loaded, steps)
-    room = min(_MAX_REGISTERS, _SM_REGISTERS // threads)
+    room = min(_MAX_REGISTERS, _SM_REGISTERS // max(threads, JAMMED_THREADS * bool(kernel.jam)))
+    registers = _registers(kernel, schedule, loaded, steps, room)
     spilled = max(registers - room, 0) * _SPILL
     resident = min(
         _SM_REGISTERS // (threads * min(round_up(int(registers), 8), room)), _SM_THREADS // threads
@@ -177,15 +184,13 @@ def _is_kept(kernel: Summary, schedule: Schedule, steps: int, target: Target) ->
     return stashed_tiles(steps, threads, sizes * held, target, has_weights=True) > 0
 
 
-def _registers(kernel: Summary, schedule: Schedule, loaded: float, steps: int) -> float:
+def _registers(kernel: Summary, schedule: Schedule, loaded: float, steps: int, room: int) -> float:
     elements = math.prod(_held(schedule))
     if kernel.jam:  # The patch's sums, and the weights of the window's rows that it spans.
         *outer, _ = [count for count in kernel.jam if count > 1]
         taps = min(len(p.shifts) for p in kernel.patterns if p.is_load and len(p.shifts) > 1)
-        live = 1.5 * math.prod(kernel.jam) + math.prod(outer) * math.sqrt(taps)
-        # Of so many, ptxas keeps a vector of halves widened, in two registers.
-        copies = min(elements, 2) if loaded > _MANY_LOADED else 1
-        return max(2 * _BASE_REGISTERS + elements * live, _HELD_SHARE * loaded * copies)
+        live = math.prod(kernel.jam) + math.prod(outer) * math.sqrt(taps)
+        return max(_BASE_REGISTERS + elements * live, min(2 * _BASE_REGISTERS + loaded, room))
     if loaded > _MANY_LOADED:
         return _BASE_REGISTERS + _HELD_SHARE * loaded
     streams = sum(pattern.streams and pattern.is_load for pattern in kernel.patterns)

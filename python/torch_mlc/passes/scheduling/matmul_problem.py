@@ -70,6 +70,8 @@ class MatmulProblem:
     instructions: int = 4
     column_instructions: int = 0
     """Those of them that are the same for every row, as a batch norm's factors are."""
+    loaded_registers: int = 0
+    """What a thread needs for the epilogue's loads of one slice."""
 
     @property
     def warp_instruction(self) -> str:
@@ -155,7 +157,16 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         transposed=(left[2], right[2]),
         instructions=sum(map(instruction_count, after)) + 3 * len(kernel.stores),
         column_instructions=sum(map(instruction_count, by_column)),
+        loaded_registers=_loaded_registers(kernel, batch * rows * columns),
     )
+
+
+def _loaded_registers(kernel: FusedKernel, results: int) -> int:
+    """It has 32 elements of each input that is as large as the result. Only halves are packed."""
+    read = {value for a in kernel.anchors.values() if not a.is_matmul for value, _ in a.reads}
+    large = (v for v in kernel.inputs if v in read and product(kernel.shapes.of(v)).hint >= results)
+    sizes = (element_bytes(value.type.element_type) for value in large)
+    return sum(32 if size == 1 else 8 * size for size in sizes)
 
 
 def _is_copied(kernel: FusedKernel, operand: Operand, target: Target) -> bool:

@@ -18,6 +18,8 @@ from torch_mlc.targets.description import Target
 # The epilogue is unrolled. A longer one would miss the instruction cache, and be slow to compile.
 _MAX_EPILOGUE_INSTRUCTIONS = 8192
 _MAX_COMPUTED_ELEMENTS = 8192
+# Of a consumer's 232. With more for sums and loads, it spills.
+_MAX_TILE_REGISTERS = 224
 _MAX_CANDIDATES = 10
 # Beyond a few parts, each must be longer, since the sum of the parts is a reduction of its own.
 FEW_SPLITS, _MIN_SPLIT_K, _LONG_SPLIT_K = 8, 512, 1024
@@ -120,6 +122,7 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     computed = sum(count * k for count, is_copied in lines if not is_copied)
     return (
         held <= (room if all(problem.boxes) else min(room, 128))
+        and (held <= 128 or held + problem.loaded_registers <= _MAX_TILE_REGISTERS)
         and (
             held <= 64
             or held // problem.matmuls * problem.instructions <= _MAX_EPILOGUE_INSTRUCTIONS

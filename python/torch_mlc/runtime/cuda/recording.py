@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from torch_mlc.aten_facts import RECURRENT
 from torch_mlc.capture_rules import note_need_of_host, reasons_not_captured
 from torch_mlc.plan import Launch, LibraryCall
 from torch_mlc.runtime.addresses import ARENA
@@ -23,6 +24,7 @@ from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
 
 # Copying this much takes about as long as starting a kernel.
 _MAX_COPIED_BYTES = 1 << 20
+_RECURRENT_LAUNCHES = 64  # At the least, for so large an operand.
 
 _address = torch.Tensor.data_ptr
 
@@ -207,7 +209,8 @@ class _Builder:
             s for s, spec in step.outputs if spec and s not in made and s not in program.places
         ]
         sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs)]
-        if not all(0 < size <= _MAX_COPIED_BYTES for size in sizes):
+        launches = _RECURRENT_LAUNCHES if step.function in RECURRENT else 1
+        if not all(0 < size <= launches * _MAX_COPIED_BYTES for size in sizes):
             return False
         if step.mutates and step.operands[0] in self.moving:
             return False
