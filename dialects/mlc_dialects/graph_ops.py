@@ -62,8 +62,8 @@ def _matmul_errors(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
         yield "expects operands of f16, bf16 or f32, and a result of f32"
 
 
-def _key_loop_errors(op: CheckedOp) -> Iterator[str]:
-    weights, values, *span = (operand.type for operand in op.operands)
+def _key_loop_errors(op: CheckedOp, span: Sequence[Tensor]) -> Iterator[str]:
+    weights, values = (operand.type for operand in list(op.operands)[:2])
     yield from _matmul_errors(weights, values, op.results[0].type)
     if [(end.rank, str(end.element_type)) for end in span] not in ([], [(2, "i32")] * 2):
         yield "expects a span of two matrices of i32, or none"
@@ -372,15 +372,17 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
     A key is left out where any result of `visible(b, i, j)` is negative. A row that has no key
     above -inf gives NaN, or zeros with the unit attribute `safe`.
 
-    The optional `span` is two tensors of i32, `first` and `stop`, with an element for each batch
-    and each 128 rows. They promise that other keys have no weight in those rows.
+    The `optional` operands are a span, and then factors. Either may be left out. The span is two
+    tensors of i32, `first` and `stop`, with an element for each batch and each 128 rows. They
+    promise that other keys have no weight in those rows. The factors have the type of the logits,
+    and multiply the weights after those are normalised, as dropout does.
 
     The optional `statistics` are two tensors of one column: each row's greatest scaled logit, and
     its sum of weights relative to that. A backward pass computes the weights again from them."""
 
     logits: Operand[Tensor]
     values: Operand[Tensor]
-    span: Sequence[Operand[Tensor]]
+    optional: Sequence[Operand[Tensor]]
     scale: ir.FloatAttr
     visible: ir.AffineMapAttr
     output: Result[Tensor]
@@ -391,7 +393,10 @@ class AttentionOp(CheckedOp, name="attention", traits=[Pure]):
         logits, (output, lse, *statistics) = self.operands[0].type, (r.type for r in self.results)
         if lse != output or str(logits.element_type) != "f32":
             yield "expects logits of f32, and two results of one type"
-        yield from _key_loop_errors(self)
+        span = [operand.type for operand in list(self.operands)[2:]]
+        if len(span) % 2 and span[-1].rank == 3 and span.pop() != logits:
+            yield "expects factors of the type of the logits"
+        yield from _key_loop_errors(self, span)
         by_row = [*output.shape[:2], 1], output.element_type
         if [(each.shape, each.element_type) for each in statistics] not in ([], [by_row] * 2):
             yield "expects two statistics of f32 for each row, or none"
@@ -415,7 +420,7 @@ class ChainedMatmulOp(CheckedOp, name="chained_matmul", traits=[Pure]):
     output: Result[Tensor]
 
     def errors(self) -> Iterator[str]:
-        yield from _key_loop_errors(self)
+        yield from _key_loop_errors(self, [operand.type for operand in list(self.operands)[2:]])
         if str(self.operands[0].type.element_type) != "f32":
             yield "expects weights of f32"
 

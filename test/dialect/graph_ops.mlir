@@ -335,6 +335,14 @@ func.func @f(%q: !x, %k: tensor<3x96x64xbf16>, %v: !x) {
 
 // -----
 
+func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>) {
+  // expected-error @below {{expects factors of the type of the logits}}
+  %0:2 = "mlc.attention"(%s, %v, %v) {scale = 1.0, visible = affine_map<(b, i, j) -> ()>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>, tensor<1x8x6xf16>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)
+  return
+}
+
+// -----
+
 func.func @f(%s: tensor<1x4x6xf32>, %v: tensor<1x8x6xf16>, %n: tensor<1x1xi32>) {
   // expected-error @below {{expects a span of two matrices of i32, or none}}
   %0:2 = "mlc.attention"(%s, %v, %n) {scale = 1.0, visible = affine_map<(b, i, j) -> ()>} : (tensor<1x4x6xf32>, tensor<1x8x6xf16>, tensor<1x1xi32>) -> (tensor<1x4x8xf32>, tensor<1x4x8xf32>)

@@ -195,16 +195,39 @@ def test_neighbours_change_no_bit(family, neighbours):
     check_beside(neighbours, lambda: compiled(*arguments))
 
 
-@pytest.mark.parametrize("head", [64, 128], ids=lambda head: f"cuda-{head}")
-def test_neighbours_change_no_bit_of_attentions_gradients(head, neighbours, plans):
+@pytest.mark.parametrize(("head", "dropout"), [(64, 0), (128, 0), (64, 0.1)], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_attentions_gradients(head, dropout, neighbours, plans):
+    def function(*operands):
+        return F.scaled_dot_product_attention(*operands, dropout_p=dropout, is_causal=True)
+
+    def gradients():
+        torch.manual_seed(0)
+        return torch.cat(torch.autograd.grad(compiled(*leaves), leaves, incoming))
+
     *leaves, incoming = torch.randn(4, 2, 8, 1024, head, dtype=BF16, device="cuda")
     leaves = [leaf.requires_grad_() for leaf in leaves]
-    compiled = torch.compile(causal, backend="mlc", options={"library_calls": False}, dynamic=False)
-    check_beside(
-        neighbours, lambda: torch.cat(torch.autograd.grad(compiled(*leaves), leaves, incoming))
+    compiled = torch.compile(
+        function, backend="mlc", options={"library_calls": False}, dynamic=False
     )
+    check_beside(neighbours, gradients)
     launches = (step for step in plans[-1].steps if isinstance(step, Launch))
     assert sum(step.kernel.name.startswith("chained_matmul") for step in launches) == 2
+
+
+RESAMPLINGS = {
+    "interpolation": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
+    "adaptive pool": lambda x: F.adaptive_avg_pool2d(x, 13),
+    "max pool": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "reflection": lambda x: F.pad(x, (2, 2, 2, 2), "reflect"),
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLINGS, ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_a_resamplings_gradient(name, neighbours):
+    x = torch.randn(8, 32, 40, 40, device="cuda", requires_grad=True)
+    result = torch.compile(RESAMPLINGS[name], backend="mlc", options={"library_calls": False})(x)
+    incoming = torch.randn_like(result)
+    check_beside(neighbours, lambda: torch.autograd.grad(result, x, incoming, retain_graph=True)[0])
 
 
 def check_beside(neighbours, run):

@@ -129,15 +129,45 @@ def _written_out(draft: Draft, query: str, key: str, value: str, is_masked: bool
             f"{scores} + {zeros}.masked_fill(~{visible}, -torch.inf)",
         )
         scores = draft.add(rng.choice(spellings))
-    if draft.chance(0.2):
+    if draft.chance(0.15):
+        weights = _with_a_sink(draft, scores)
+    elif draft.chance(0.2):
         powers = draft.add(f"({scores} - {scores}.amax(-1, True)).exp()", Freedom.CANCELLATION)
         weights = f"({powers} / {powers}.sum(-1, True))"
     else:
         weights = f"{scores}.softmax(-1, dtype={rng.choice((None, torch.float32))})"
     weights = draft.add(f"{weights}.to({dtype})", Freedom.CANCELLATION)
+    if draft.chance(0.2):
+        weights = _dropped(draft, weights)
     spellings = (
         f"{weights} @ {value}",
         f"torch.einsum('bhij,bhjd->bihd', {weights}, {value}).contiguous()",
         f"{value}.mT @ {weights}.mT",
     )
     draft.add(rng.choice(spellings), Freedom.CANCELLATION)
+
+
+def _with_a_sink(draft: Draft, scores: str) -> str:
+    """One more column in the softmax. Now and then two, or the wrong one is dropped."""
+    (batch, heads, rows, _), count = draft[scores].shape, 1 + draft.chance(0.15)
+    sinks = draft.new([heads, 1, count], draft[scores].dtype, is_plain=True)
+    parts, is_last = [scores, f"{sinks}.expand({batch}, -1, {rows}, -1)"], draft.chance(0.7)
+    both = draft.add(f"torch.cat([{', '.join(parts if is_last else parts[::-1])}], -1)")
+    kept = f":-{count}" if is_last != draft.chance(0.15) else f"{count}:"
+    return f"{both}.softmax(-1, dtype={draft.rng.choice((None, torch.float32))})[..., {kept}]"
+
+
+def _dropped(draft: Draft, weights: str) -> str:
+    """As by dropout, but under a mask that is given. Some are not quite that."""
+    shape = [1 if draft.chance(0.3) else size for size in draft[weights].shape]
+    kept, factor = draft.new(shape, torch.bool), draft.rng.choice((1.25, 2, 10, 0.5, -2))
+    spellings = (
+        f"{weights} * {kept} * {factor}",
+        f"{weights} * {kept} * {factor}",
+        f"{factor} * ({kept} * {weights})",
+        f"{weights} * ({kept}.to({weights}.dtype) * {factor})",
+        f"{weights} * {kept} * {kept}.flip(-1)",
+        f"{weights} * ({weights} >= 0)",
+        f"{weights} * ({kept}.to({weights}.dtype) + 1)",
+    )
+    return draft.add(draft.rng.choice(spellings), Freedom.ROUNDING)

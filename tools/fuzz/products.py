@@ -79,7 +79,13 @@ def convolution(draft: Draft) -> None:
     )
     _limit(draft[x].numel() * math.prod(taps) * outputs // groups)
     # Whether infinity times the padding is NaN differs between libraries, so filters are finite.
-    weight = draft.new([outputs, channels // groups, *taps], draft[x].dtype, is_plain=True)
+    is_transposed = draft.chance(0.25)
+    shape = [channels, outputs // groups] if is_transposed else [outputs, channels // groups]
+    weight = draft.new([*shape, *taps], draft[x].dtype, is_plain=True)
     bias = _factor(draft, x, [outputs]) if draft.chance(0.5) else None
-    settings = f"{stride}, {padding}, {dilation}, {groups}"
-    draft.add(f"F.conv{len(places)}d({x}, {weight}, {bias}, {settings})", Freedom.CANCELLATION)
+    name, settings = "conv", f"{stride}, {padding}, {dilation}, {groups}"
+    if is_transposed:
+        _limit(draft[x].numel() * math.prod((*taps, *stride)) * outputs // groups)
+        extra = tuple(map(rng.randrange, stride))
+        name, settings = "conv_transpose", f"{stride}, {padding}, {extra}, {groups}, {dilation}"
+    draft.add(f"F.{name}{len(places)}d({x}, {weight}, {bias}, {settings})", Freedom.CANCELLATION)

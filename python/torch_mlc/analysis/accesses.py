@@ -50,6 +50,16 @@ def is_reduction(op: ir.Operation) -> bool:
     return op.name == "linalg.generic" and bool(reduced_axes(op))
 
 
+def span_of(op: ir.Operation) -> list[ir.Value]:
+    """Of a loop over keys, the two ends of its keys, if data gives them."""
+    return list(op.operands)[2:4] if len(op.operands) > 3 else []
+
+
+def factors_of(op: ir.Operation) -> ir.Value | None:
+    """What attention's weights are multiplied by, if anything."""
+    return op.operands[len(op.operands) - 1] if len(op.operands) % 2 else None
+
+
 def can_fail(op: ir.Operation) -> bool:
     """Whether it has to check an index or a divisor, or has a loop whose length is data."""
     names = (inner.name for inner in nested_operations(op))
@@ -194,8 +204,10 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
     elif op.name in (*MATMUL_OPS, "mlc.scores"):
         batch, row, column, *rest = point
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
-        ends = [(batch, row // SPAN_ROWS)] * 2
-        yield from zip(op.operands, ((batch, row, k), (batch, column, k), *ends), strict=False)
+        yield from zip(op.operands, ((batch, row, k), (batch, column, k)), strict=False)
+        yield from ((end, (batch, row // SPAN_ROWS)) for end in span_of(op))
+        if (factors := factors_of(op)) is not None:
+            yield factors, (batch, row, k)
     elif op.name == SEGMENTS:
         terms, *bounds = op.operands
         ranges = range(bounds[0].type.shape[1])

@@ -39,12 +39,14 @@ from torch_mlc.indexing import (
 )
 from torch_mlc.ir.builder import FLOAT_EQUAL
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import producer, users
+from torch_mlc.ir.rewriting import producer, used_values, users
 
 # The least shared memory of any GPU holds a step of such queries and keys.
 MAX_HEAD = 640
 _MIN_HEAD = 2
 _MAX_OPS = 256
+# A weight is up to one before it is normalised, and must still fit in f16 once it is scaled.
+MAX_DROPOUT, _MAX_DROPOUT_FACTOR = 0.999, 1024
 _PURE_OPS = ("linalg.generic", "mlc.view")
 # No score makes up for this, which is above the least number of every float but f16.
 FAR_BELOW = -1e38
@@ -91,6 +93,13 @@ class Statistics(NamedTuple):
     readers: list[ir.Operation]
 
 
+class Dropout(NamedTuple):
+    """A weight is multiplied by `factor` where `kept`, a bool, is true, and else by zero."""
+
+    kept: Term
+    factor: float
+
+
 @dataclass(frozen=True)
 class Attention:
     """The weights are the softmax of `logit` over the keys at which no guard is negative. Among
@@ -105,6 +114,7 @@ class Attention:
     logit: Term
     guards: Guards
     is_safe: bool
+    dropout: Dropout | None
     statistics: Statistics | None
 
     @property
@@ -116,16 +126,19 @@ class Attention:
 def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
     """`op` is to be the second contraction."""
     for found, row_kind, axes, weight, value in orientations(op, terms):
+        weight, dropout = _before_dropout(weight)
         if (softmax := _softmax(weight, axes.key, terms)) is None:
             continue
         logit, is_safe, *reductions = softmax
         for first in products_in(islice(logit.walk(), _MAX_OPS), axes, terms):
             rest, guards = _masks(logit, first.score, axes)
             parts = found, row_kind, axes, first, value, within(rest, guards), guards, is_safe
+            if dropout and _follows(dropout.kept, first.op):
+                continue
             if _serves_only(first.op, [op]):
-                return Attention(*parts, None)
+                return Attention(*parts, dropout, None)
             if statistics := _statistics(first.op, op, reductions, value, axes, terms):
-                return Attention(*parts, statistics)
+                return Attention(*parts, dropout, statistics)
     return None
 
 
@@ -150,6 +163,51 @@ def orientations(
 def _factors(contraction: ir.Operation, loops: Index, terms: Terms) -> list[Term]:
     pairs = zip(contraction.operands, indexing_maps(contraction)[:2], strict=False)
     return [terms.at(operand, apply_map(affine_map, loops)) for operand, affine_map in pairs]
+
+
+def _before_dropout(weight: Term) -> tuple[Term, Dropout | None]:
+    """Splits off one mask and any constants, in whatever order they are applied."""
+    rest, factors = _before_rounding(weight), list[Term]()
+    while rest.name == "arith.mulf":
+        left, right = map(_before_rounding, rest.operands)
+        if not (found := _dropout_factors(right) or _dropout_factors(left)):
+            break
+        rest, factors = left if _dropout_factors(right) else right, factors + found
+    masks = [term.operands[0] for term in factors if term.number is None]
+    scale = math.prod(term.number for term in factors if term.number is not None)
+    if len(masks) == 1 and scale <= _MAX_DROPOUT_FACTOR:
+        return rest, Dropout(masks[0], scale)
+    return weight, None
+
+
+def _before_rounding(term: Term) -> Term:
+    while term.name in ("arith.extf", "arith.truncf") and term.type.width >= 16:
+        (term,) = term.operands
+    return term
+
+
+def _dropout_factors(term: Term) -> list[Term]:
+    """If it is a mask, a constant of one or more, or the product of two such."""
+
+    def is_factor(each: Term) -> bool:
+        source = each.operands[0] if each.name == "arith.uitofp" else None
+        is_mask = source is not None and str(source.type) == "i1" and source.place is not None
+        return is_mask or (each.number is not None and each.number >= 1)
+
+    parts = [*map(_before_rounding, term.operands)] if term.name == "arith.mulf" else [term]
+    return parts if all(map(is_factor, parts)) else []
+
+
+def _follows(term: Term, op: ir.Operation) -> bool:
+    """Whether its tensor is computed from the op's result."""
+    assert term.place is not None
+    seen, pending = set[ir.Operation](), [term.place[0]]
+    while pending:
+        source = producer(pending.pop())
+        if source is not None and source not in seen and not source.is_before_in_block(op):
+            seen.add(source)
+            pending += used_values(source)
+    return op in seen
 
 
 def _softmax(weight: Term, key: Expr, terms: Terms) -> tuple[Term, bool, Term, Term] | None:

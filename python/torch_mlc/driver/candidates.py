@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import span_of
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.driver.jobs import Candidates, Schedules
 from torch_mlc.driver.splitting import part_of
@@ -39,7 +40,7 @@ def _candidates(module: ir.Module, target: Target) -> Candidates:
     # Made-up indices collide, which makes a scatter's time and its result meaningless.
     scatters = tied_operands(function) or any(anchor.scatters for anchor in kernel.anchors.values())
     # So do made-up spans to attention.
-    has_span = any(each.is_attention and len(each.op.operands) > 2 for each in kernel.matmuls)
+    has_span = any(each.is_attention and span_of(each.op) for each in kernel.matmuls)
     has_size_hints = len(size_arguments(function)) == len(listed_symbols(module))
     can_time = not (scatters or has_span) and has_size_hints and kernel.rows != 0
     if can_time and not has_alternatives(kernel):

@@ -37,6 +37,15 @@
 // SPAN: "mlc.attention"{{.*}}, tensor<1x128xi32>, tensor<1x128xi32>) ->
 // WHOLE: "mlc.attention"{{.*}}xbf16>) ->
 
+// Dropout becomes the factors, unless its mask follows from the scores.
+// DEFINE: %{drop} = sed 's/%%1 = arith.truncf %%0 : f32 to bf16/%%m = arith.uitofp %%kept : i1 to f32 %%d = arith.mulf %%0, %%m : f32 %%e = arith.mulf %%eight, %%d : f32 %%1 = arith.truncf %%e : f32 to bf16/'
+// RUN: %{drop} %s | mlc-opt --mlc-bind-sizes --mlc-form-attention | FileCheck %s --check-prefix=DROP
+// DROP: arith.constant 8.0
+// DROP: arith.select
+// DROP: "mlc.attention"{{.*}}xbf16>, tensor<1x96x96xf32>) ->
+// RUN: %{drop} %s | sed 's/%%m = arith.uitofp %%kept/%%c = arith.cmpf ogt, %%power, %%total : f32 %%m = arith.uitofp %%c/' \
+// RUN:   | mlc-opt --mlc-bind-sizes --mlc-form-attention | FileCheck %s --check-prefix=NONE
+
 // It does not fire on a CPU, if the weights are needed too, if they are normalised along the other
 // axis, if the shift is no maximum, or if the heads are too wide.
 // RUN: %{form}=target=cpu | FileCheck %s --check-prefix=NONE
@@ -60,7 +69,7 @@
 !row = tensor<96xf32>
 !out = tensor<96x32xf32>
 
-func.func @main(%q: !q, %k: !q, %v: !v) -> (!out, !out) {
+func.func @main(%q: !q, %k: !q, %v: !v, %mask: tensor<96x96xi1>) -> (!out, !out) {
   %hidden = arith.constant 0xFF800000 : f32
   %eight = arith.constant 8.0 : f32
   %zeros = arith.constant dense<0.0> : !s
@@ -101,8 +110,8 @@ func.func @main(%q: !q, %k: !q, %v: !v) -> (!out, !out) {
     linalg.yield %0 : f32
   } -> !row
   %empty = tensor.empty() : !p
-  %weights = linalg.generic {indexing_maps = [#each, #total, #each], iterator_types = ["parallel", "parallel"]} ins(%powers, %totals : !s, !row) outs(%empty : !p) {
-  ^bb0(%power: f32, %total: f32, %_: bf16):
+  %weights = linalg.generic {indexing_maps = [#each, #total, #each, #each], iterator_types = ["parallel", "parallel"]} ins(%powers, %totals, %mask : !s, !row, tensor<96x96xi1>) outs(%empty : !p) {
+  ^bb0(%power: f32, %total: f32, %kept: i1, %_: bf16):
     %0 = arith.divf %power, %total : f32
     %1 = arith.truncf %0 : f32 to bf16
     linalg.yield %1 : bf16

@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from torch_mlc.frontend.decompositions.reductions import greatest, total
 from torch_mlc.frontend.decompositions.registry import decomposes
+from torch_mlc.frontend.fx.attention_ops import dropout_threshold
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.fx.sizes import fixed
 from torch_mlc.frontend.tensors.contraction import contract
@@ -64,12 +65,16 @@ def attention_forward(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
+    query_words: Tensor | None,
+    key_words: Tensor | None,
     is_causal: bool,
     scale: float,
+    dropout: float,
 ) -> Sequence[Tensor]:
     fixed(query.shape[-1] * value.shape[-1])
     logits = _masked(_times_transposed(query, key) * scale, mask, is_causal)
     weights, *statistics = softmax_with_statistics(out, logits, None, is_safe=mask is not None)
+    weights = _dropping(query_words, key_words, dropout)(weights)
     return _times_transposed(weights.to(value.dtype), _transposed(value)), *statistics
 
 
@@ -84,8 +89,11 @@ def attention_backward(
     maximum: Tensor,
     log_sum: Tensor,
     mask: Tensor | None,
+    query_words: Tensor | None,
+    key_words: Tensor | None,
     is_causal: bool,
     scale: float,
+    dropout: float,
 ) -> Sequence[Tensor | Callable[[], Tensor]]:
     fixed(query.shape[-1] * value.shape[-1])
     scores = _times_transposed(query, key, is_recomputed=True)
@@ -99,7 +107,8 @@ def attention_backward(
         approximate = ir.Attribute.parse("#arith.fastmath<afn>")
         weights = scalar_op("math.exp2", _masked(exponent, mask, is_causal), fastmath=approximate)
     mean = total(grad.widened() * result.widened(), [grad.rank - 1])
-    for_weights = _times_transposed(grad, value, is_recomputed=True)
+    dropped = _dropping(query_words, key_words, dropout)
+    for_weights = dropped(_times_transposed(grad, value, is_recomputed=True))
     rounded = (weights * (for_weights - mean)).to(value.dtype)
 
     def for_mask() -> Tensor:
@@ -109,9 +118,19 @@ def attention_backward(
     return (
         _times_transposed(rounded, _transposed(key)) * scale,
         _times_transposed(_transposed(rounded), _transposed(query)) * scale,
-        _times_transposed(_transposed(weights.to(value.dtype)), _transposed(grad)),
+        _times_transposed(_transposed(dropped(weights).to(value.dtype)), _transposed(grad)),
         Tensor((), torch.float32, 0) if mask is None else for_mask,
     )
+
+
+def _dropping(
+    query_words: Tensor | None, key_words: Tensor | None, dropout: float
+) -> Callable[[Tensor], Tensor]:
+    if query_words is None or key_words is None:
+        return lambda x: x
+    kept = query_words * key_words < dropout_threshold(dropout)
+    factors = kept.to(torch.float32) * (1 / (1 - dropout))  # One select, and one product a use.
+    return lambda x: x * factors
 
 
 def _masked(logits: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:

@@ -73,6 +73,11 @@ _draws("integers")(lambda stream: stream.integers())
 _draws("uniform")(lambda stream, dtype: stream.fractions())
 
 
+@_draws("odd_words")
+def odd_words(stream: _Stream, which: int) -> Tensor:
+    return (stream.words(lambda i: 2 * i + which) | 1).to(torch.int32)
+
+
 @_draws("normal")
 def normal(stream: _Stream, dtype: torch.dtype) -> Tensor:
     length = stream.fractions(lambda i: i // 2 * 2)

@@ -11,7 +11,25 @@ from torch_mlc.frontend.fx.own_ops import LIBRARY, define
 
 aten = torch.ops.aten
 
-_SETTINGS = "Tensor? attn_mask, bool is_causal, float scale"
+_SETTINGS = (
+    "Tensor? attn_mask, Tensor? query_words, Tensor? key_words, bool is_causal, float scale,"
+    " float dropout"
+)
+
+
+def dropout_threshold(dropout: float) -> int:
+    """A weight is kept if the product of its query's and its key's words is below this.
+
+    The words are random, odd and of 32 bits, so their products are uniform too, and independent
+    along any row or column. That takes one instruction, where Philox would take ten or more.
+    """
+    return min(round((1 - dropout) * 2**32) - 2**31, 2**31 - 1)
+
+
+def _factors(query_words: Tensor | None, key_words: Tensor | None, dropout: float) -> Any:
+    if query_words is None or key_words is None:
+        return 1
+    return (query_words * key_words < dropout_threshold(dropout)) / (1 - dropout)
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -68,7 +86,10 @@ def _empty_forward(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Sequen
 
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Sequence[Tensor]:
-    weights, *rows = _softmax_with_statistics(_logits(query, key, *settings), value.dtype, True)
+    mask, query_words, key_words, is_causal, scale, dropout = settings
+    logits = _logits(query, key, mask, is_causal, scale)
+    weights, *rows = _softmax_with_statistics(logits, torch.float32, True)
+    weights = (weights * _factors(query_words, key_words, dropout)).to(value.dtype)
     return _like(query, value.shape[-1]).copy_(weights @ value), *rows
 
 
@@ -80,14 +101,17 @@ def _empty_backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
 
 
 def _backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
-    query, key, value, out, maximum, log_sum, mask, is_causal, scale = operands
+    query, key, value, out, maximum, log_sum, mask = operands[:7]
+    query_words, key_words, is_causal, scale, dropout = operands[7:]
+    factors = _factors(query_words, key_words, dropout)
     weights = _weights(_logits(query, key, mask, is_causal, scale), maximum, log_sum, torch.float32)
     mean = (_wide(grad) * out).sum(-1, keepdim=True)
-    for_logits = _logits_gradient(_wide(grad) @ _wide(value).mT, weights, mean, torch.float32)
+    for_weights = _wide(grad) @ _wide(value).mT * factors
+    for_logits = _logits_gradient(for_weights, weights, mean, torch.float32)
     found = (
         for_logits @ _wide(key) * scale,
         for_logits.mT @ _wide(query) * scale,
-        weights.mT @ _wide(grad),
+        (weights * factors).mT @ _wide(grad),
         for_logits if mask is not None else for_logits.new_zeros(()),
     )
     return [*map(Tensor.copy_, _empty_backward(grad, *operands), found)]
@@ -125,17 +149,17 @@ ATTENTION_BACKWARD = define(
 
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    *tensors, mask, ctx.is_causal, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output, mask)
+    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
     ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate_attention(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
-    *saved, mask = ctx.saved_tensors
-    *gradients, for_logits = ATTENTION_BACKWARD(grad, *saved, mask, ctx.is_causal, ctx.scale)
-    is_trained = ctx.needs_input_grad[3]
+    saved = ctx.saved_tensors
+    *gradients, for_logits = ATTENTION_BACKWARD(grad, *saved, *ctx.settings)
+    mask, is_trained = saved[6], ctx.needs_input_grad[3]
     for_mask = for_logits.sum_to_size(mask.shape).to(mask.dtype) if is_trained else None
-    return *gradients, for_mask, None, None
+    return *gradients, for_mask, *[None] * 5
 
 
 def _save_factors(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -69,6 +69,12 @@ def integers(seed: Tensor, count: int) -> Tensor:
     return _integers(seed, count)
 
 
+@_defines("int which", torch.int32)
+def odd_words(seed: Tensor, count: int, which: int) -> Tensor:
+    """One seed gives two independent series, for `which` of 0 and 1."""
+    return (stream(seed, 2 * count)[which::2] | 1).to(torch.int32)
+
+
 @_defines("ScalarType dtype")
 def uniform(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     """From 0 up to 1, in f32 or f64."""
@@ -97,4 +103,4 @@ def _fractions(seed: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     return (stream(seed, count) >> 8).to(dtype) * 2.0**-24
 
 
-DRAWS = frozenset((bernoulli, integers, uniform, normal))
+DRAWS = frozenset((bernoulli, integers, odd_words, uniform, normal))

@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from torch_mlc.analysis.match_attention import MAX_DROPOUT
 from torch_mlc.frontend.fx.attention_ops import TRAINED_ATTENTION
 from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
 from torch_mlc.frontend.fx.traced_ops import lie_alike
 from torch_mlc.torch_private.modes import is_under_functorch
-from torch_mlc.torch_private.tracing import without_recording
+from torch_mlc.torch_private.tracing import compile_config, without_recording
 
 _SPELLINGS = (F.scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default)
 _MATH = torch.ops.aten._scaled_dot_product_attention_math.default
@@ -125,7 +126,7 @@ def whole_attention(
     # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
     is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
     if needs_gradients or dropout_p:
-        is_fused = generates and not dropout_p and _suits_kernels(tensors, scale)
+        is_fused = generates and _is_drawn_here(dropout_p) and _suits_kernels(tensors, scale)
         if may_call and not is_fused:
             return in_pytorch()
         with without_recording():  # For eager's errors, and its layout.
@@ -133,7 +134,7 @@ def whole_attention(
             if is_strided and device == "cuda":
                 eagers = eagers.new_empty(eagers.shape)
         if is_fused:
-            result = _trained(tensors, eagers.shape[:-2], is_causal, scale)
+            result = _trained(tensors, eagers.shape[:-2], is_causal, scale, dropout_p)
         else:
             result = _written_out(tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         is_alike = not shows_layout or lie_alike(result, eagers)
@@ -164,8 +165,18 @@ def _suits_kernels(tensors: Sequence[torch.Tensor], scale: float | None) -> bool
     )
 
 
+def _is_drawn_here(dropout: float) -> bool:
+    """With `fallback_random`, the user asks for eager's own numbers."""
+    is_usual = isinstance(dropout, float) and 0 < dropout <= MAX_DROPOUT
+    return not dropout or (is_usual and not compile_config.fallback_random)
+
+
 def _trained(
-    tensors: Sequence[torch.Tensor], batch: Sequence[int], is_causal: bool, scale: float | None
+    tensors: Sequence[torch.Tensor],
+    batch: Sequence[int],
+    is_causal: bool,
+    scale: float | None,
+    dropout: float,
 ) -> torch.Tensor:
     """Keys and values are repeated by views, so autograd sums their gradients."""
     operands, mask = [*tensors[:3]], tensors[3] if len(tensors) > 3 else None
@@ -175,8 +186,15 @@ def _trained(
             x = shared.flatten(-4, -3)
         operands[number] = x.expand(*batch, -1, -1)
     scale = 1 / math.sqrt(tensors[0].shape[-1]) if scale is None else float(scale)
-    result: torch.Tensor = TRAINED_ATTENTION(*operands, mask, is_causal, scale)[0]
+    shapes = (*batch, operands[0].shape[-2], 1), (*batch, 1, operands[1].shape[-2])
+    words = (_odd_words(shape, tensors[0].device) if dropout else None for shape in shapes)
+    settings = is_causal, scale, float(dropout)
+    result: torch.Tensor = TRAINED_ATTENTION(*operands, mask, *words, *settings)[0]
     return result
+
+
+def _odd_words(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device) | 1
 
 
 def _written_out(tensors: Sequence[torch.Tensor], *settings: Any, **keywords: Any) -> torch.Tensor:

@@ -5,6 +5,7 @@ only each row's statistics, and the result: the sum over the keys of `weights * 
 that over the columns of `result * grad_result` (FlashAttention's identity).
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torch_mlc.analysis.match_attention import MAX_DROPOUT
 from torch_mlc.analysis.match_chain import MAX_CHAINED_HEAD
 from torch_mlc.frontend.decompositions import is_pointwise
 from torch_mlc.frontend.fx.attention_ops import (
@@ -21,12 +23,15 @@ from torch_mlc.frontend.fx.attention_ops import (
     SCORES,
     SOFTMAX_WEIGHTS,
     SOFTMAX_WITH_STATISTICS,
+    TRAINED_ATTENTION,
+    dropout_threshold,
 )
 from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.library_ops import is_view
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.frontend.fx.origins import op_name
-from torch_mlc.frontend.fx.traced_ops import Edit, calls, without_aliases
+from torch_mlc.frontend.fx.random_ops import bernoulli, odd_words
+from torch_mlc.frontend.fx.traced_ops import Edit, calls, named_arguments, without_aliases
 
 aten = torch.ops.aten
 
@@ -46,12 +51,23 @@ class _Attention(NamedTuple):
     """The softmax's."""
     for_weights: fx.Node
     """The matmul that gives the weights' gradient."""
+    dropout: Any
+    """The gradient of any dropout between those two."""
 
 
 def recompute_attention(graph: fx.Graph, forward: set[fx.Node]) -> None:
     for gradient in calls(graph, aten._softmax_backward_data.default):
         if (found := _attention_of(gradient, forward)) is not None:
             _rewrite(found, forward)
+    for attention in calls(graph, TRAINED_ATTENTION):
+        given = named_arguments(attention)
+        _save(*filter(None, (given["query_words"], given["key_words"])))
+
+
+def _save(*words: fx.Node) -> None:
+    """Dropout's words are few, and are read at every step of a kernel."""
+    for node in words:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _attention_of(gradient: Any, forward: set[fx.Node]) -> _Attention | None:
@@ -59,7 +75,9 @@ def _attention_of(gradient: Any, forward: set[fx.Node]) -> _Attention | None:
     softmax = weights.args[0] if weights.target is operator.getitem else weights
     if not _is_softmax(softmax) or gradient.args[2] not in (-1, weights.meta["val"].ndim - 1):
         return None
-    for_weights = _source(gradient.args[0])
+    for_weights, dropout = _source(gradient.args[0]), None
+    if for_weights.target is aten.native_dropout_backward.default:
+        for_weights, dropout = _source(for_weights.args[0]), for_weights
     if for_weights.target is not aten.bmm.default or not _has_rows_of(for_weights, weights):
         return None
     for scores in _matmuls_before(softmax):
@@ -68,12 +86,12 @@ def _attention_of(gradient: Any, forward: set[fx.Node]) -> _Attention | None:
             continue
         (result,), values = ends, for_weights.args[1]
         is_by_autograd = (
-            _source(result.args[0]) is weights
+            _before_dropout(result.args[0], dropout, weights) is weights
             and op_name(values) == "aten.transpose"
             and without_aliases(values.args[0]) is result.args[1]
         )
         if is_by_autograd and _has_rows_of(result.args[0], weights):
-            return _Attention(scores, chain, softmax, result, gradient, for_weights)
+            return _Attention(scores, chain, softmax, result, gradient, for_weights, dropout)
     return None
 
 
@@ -92,6 +110,25 @@ def _source(node: Any) -> Any:
     while op_name(node).removeprefix("aten.") in _SAME_NUMBERS and _keeps_size(node):
         node = node.args[0]
     return node
+
+
+def _before_dropout(node: Any, gradient: Any, weights: fx.Node) -> Any:
+    """The source of the node. With a dropout's `gradient`, None unless the node is that dropout's
+    result, as `seed_random_ops` spells it."""
+    scaled = _source(node)
+    if gradient is None:
+        return scaled
+    kept, factor = without_aliases(gradient.args[1]), gradient.args[2]
+    if kept.target is not bernoulli or not _has_rows_of(kept, weights):
+        return None
+    if not 1 - MAX_DROPOUT <= kept.args[-1] < 1 or scaled.target is not aten.mul.Tensor:
+        return None
+    masked, is_alike = (
+        scaled.args[0],
+        isinstance(scaled.args[1], float) and math.isclose(scaled.args[1], factor),
+    )
+    is_masked = masked.target is aten.mul.Tensor and masked.args[1] is kept
+    return _source(masked.args[0]) if is_alike and is_masked else None
 
 
 def _keeps_size(node: Any) -> bool:
@@ -165,6 +202,8 @@ def _suits_a_kernel(scores: Any, result: fx.Node) -> bool:
 
 def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
     chain, softmax, gradient = found.chain, found.softmax, found.gradient
+    if found.dropout is not None:
+        _draw_by_lines(without_aliases(found.dropout.args[1]))
     kind, logits = gradient.args[1].meta["val"].dtype, softmax.args[0]
     edit, with_statistics = Edit(softmax), softmax
     if softmax.target is not SOFTMAX_WITH_STATISTICS:
@@ -196,6 +235,20 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
     _rewrite_gradient(found, statistics[0])
 
 
+def _draw_by_lines(kept: Any) -> None:
+    """Replaces dropout's mask by one that each kernel can afford to compute again."""
+    edit, (seeds, index, (*batch, rows, keys), _, probability) = Edit(kept), kept.args
+    order = [*range(len(batch) + 2)]
+    sizes = [*batch, rows, 1], [*batch, 1, keys]
+    words = [edit(odd_words, seeds, index, size, order, n) for n, size in enumerate(sizes)]
+    _save(*words)
+    products = edit(aten.mul.Tensor, *words)
+    mask = edit(aten.lt.Scalar, products, dropout_threshold(1 - probability))
+    for node in (products, mask):
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    kept.replace_all_uses_with(mask)
+
+
 def _rewrite_gradient(found: _Attention, maximum: fx.Node) -> None:
     edit, (_, weights, _, dtype) = Edit(found.gradient), found.gradient.args
     grad, values = found.for_weights.args
@@ -207,5 +260,8 @@ def _rewrite_gradient(found: _Attention, maximum: fx.Node) -> None:
 
     factors = (edit(aten._to_copy.default, x, dtype=torch.float32) for x in (grad, found.result))
     mean = shaped(edit(aten.sum.dim_IntList, edit(aten.mul.Tensor, *factors), [-1], True), maximum)
-    for_weights = shaped(edit(SCORES, grad, values, torch.float32, True), weights)
-    edit.replace(found.gradient, edit(LOGITS_GRADIENT, for_weights, weights, mean, dtype))
+    for_weights = edit(SCORES, grad, values, torch.float32, True)
+    if (dropout := found.dropout) is not None:
+        for_weights = edit(dropout.target, shaped(for_weights, dropout), *dropout.args[1:])
+    for_logits = edit(LOGITS_GRADIENT, shaped(for_weights, weights), weights, mean, dtype)
+    edit.replace(found.gradient, for_logits)

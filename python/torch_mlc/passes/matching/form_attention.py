@@ -7,7 +7,7 @@ from functools import partial
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.match_attention import Attention, Product, Statistics, attention_of
+from torch_mlc.analysis.match_attention import Attention, Dropout, Product, Statistics, attention_of
 from torch_mlc.analysis.scalar_trees import Term, Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ONE, ZERO, Index, Shape, Symbol, dense_strides, linearize
@@ -36,6 +36,7 @@ class FormAttention(TargetPass):
     It does not if anything else uses the scores or the weights, but the rows' maxima and sums may
     have other users. Where the rows are too few to keep the GPU busy, parts of the keys become a
     batch, and a reduction joins them.
+    The weights may pass through dropout, with any mask that does not follow from the scores.
     A constant by which half-precision queries or keys are scaled moves to the scores.
     Where a mask of data may hide enough keys, small kernels first find the span that it leaves.
     Where the width of the heads is symbolic, it only lists those sizes in `mlc.wants_fixed`.
@@ -108,7 +109,22 @@ def _build(
         attributes["safe"] = ir.UnitAttr.get()
     types = [tensor_type((batch, rows, found.axes.sizes[3]), f32)] * 2
     types += [tensor_type((batch, rows, ONE), f32)] * (2 if found.statistics else 0)
-    return builder.create("mlc.attention", [logits, values, *span], types, attributes)
+    factors = [_factors(found.dropout, arrangement, shapes)] if found.dropout else []
+    return builder.create("mlc.attention", [logits, values, *span, *factors], types, attributes)
+
+
+def _factors(dropout: Dropout, arrangement: Arrangement, shapes: Shapes) -> ir.Value:
+    f32, shape, lines = (
+        ir.F32Type.get(),
+        arrangement.shape,
+        (arrangement.old.row, arrangement.old.key),
+    )
+
+    def factor(is_kept: ir.Value) -> ir.Value:
+        return builder.select(is_kept, *(builder.constant(f32, n) for n in (dropout.factor, 0)))
+
+    kept = arrangement.view(dropout.kept, lines, shapes.sizes)
+    return graph_builder.pointwise([kept], tensor_type(shape, f32), shape, shapes.sizes, factor)
 
 
 def _narrowed(found: Attention) -> Product:

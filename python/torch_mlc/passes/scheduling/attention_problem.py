@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import SPAN_ROWS
+from torch_mlc.analysis.accesses import SPAN_ROWS, span_of
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.operands import through_views
@@ -72,7 +72,7 @@ def attention_parts(kernel: FusedKernel) -> AttentionParts:
             scores[value] = ScoreOperands(*operands)
     op = kernel.matmuls[0].op
     guards = apply_map(op.attributes["visible"].value, (kernel.batch, kernel.row, key))
-    span = tuple(_end_of(kernel, end) for end in list(op.operands)[2:])
+    span = tuple(_end_of(kernel, end) for end in span_of(op))
     return AttentionParts(scores, values, guards, span)
 
 

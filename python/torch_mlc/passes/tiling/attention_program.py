@@ -9,6 +9,7 @@ import math
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import factors_of
 from torch_mlc.ir import builder
 from torch_mlc.passes.tiling.epilogue import build_epilogue
 from torch_mlc.passes.tiling.key_loop import KeyLoop
@@ -38,7 +39,8 @@ class AttentionProgram(KeyLoop):
                 scores = self._scores(queries, self._score_operands(step), step)
                 guards = self._parts.guards + scores.tiles.inside((1, self.schedule.tile[2]))
                 hidden = tiles.constant(self._f32, -math.inf)
-                logits = scores.tiles.where(guards, self._left_operand(op, scores), hidden)
+                logits = self._for_each_score(op.operands[0], scores)
+                logits = scores.tiles.where(guards, logits, hidden)
                 (largest,) = tiles.reduce(["arith.maximumf"], [logits])
                 new_max = tiles.apply("arith.maximumf", [row_max, largest])
                 # A row that has seen only -inf would otherwise get NaN.
@@ -49,6 +51,9 @@ class AttentionProgram(KeyLoop):
                     "arith.addf", [tiles.apply("arith.mulf", [row_sum, decay]), added]
                 )
                 sums = tiles.apply("arith.mulf", [sums, decay])
+                if (factors := factors_of(op)) is not None:
+                    own = self._for_each_score(factors, scores)
+                    weights = tiles.apply("arith.mulf", [weights, own])
                 state[:] = (
                     self._add_weighted(weights, self._values(op, step), sums),
                     new_max,

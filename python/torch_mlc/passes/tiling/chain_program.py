@@ -23,7 +23,9 @@ class ChainProgram(KeyLoop):
                 keys = self._score_operands(step)
                 scores = self._scores(queries, keys, step)
                 for number, (op, values) in enumerate(parts.values.items()):
-                    weights = _within_keys(self._left_operand(op, scores), scores.tiles)
+                    weights = _within_keys(
+                        self._for_each_score(op.operands[0], scores), scores.tiles
+                    )
                     same = parts.keys_like(values, kernel)
                     if same is not None and self.problem.reuses_keys(self.schedule):
                         operand, flags = keys[same], {"transposed": ir.UnitAttr.get()}

@@ -100,9 +100,9 @@ class KeyLoop:
         window = Window(axes, limits, (rows, count), (self._origin[0], step * count), self._batch)
         return StepElements(kernel, self.tiles.over(window), scores)
 
-    def _left_operand(self, op: ir.Operation, elements: "StepElements") -> ir.Value:
+    def _for_each_score(self, tensor: ir.Value, elements: "StepElements") -> ir.Value:
         kernel, (rows, _, keys) = self.kernel, self.schedule.tile
-        tile = elements.at(op.operands[0], (kernel.batch, kernel.row, kernel.k))
+        tile = elements.at(tensor, (kernel.batch, kernel.row, kernel.k))
         return elements.tiles.broadcast(tile, (rows, keys))
 
     def _values(self, op: ir.Operation, step: Expr) -> ir.Value:
