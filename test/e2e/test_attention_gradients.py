@@ -12,6 +12,7 @@ from torch.nn.attention import flex_attention as flex_module
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
+import torch_mlc
 from torch_mlc.plan import Launch
 
 pytestmark = pytest.mark.usually_on("sim")
@@ -131,6 +132,23 @@ def test_grouped_queries(target, heads):
 def test_values_of_another_width(target):
     q, k, _ = operands(target)
     check(target, sdpa, q, k, target.randn(1, 2, 80, 48, dtype=torch.bfloat16))
+
+
+def test_the_result_may_be_written_to(target):
+    q, k, _ = operands(target)
+    v = target.randn(1, 2, 80, 48, dtype=torch.bfloat16)
+    check(target, lambda *x: sdpa(*x).mul_(3), q, k, v, reference=lambda *x: sdpa(*x) * 3)
+
+
+def test_the_result_is_saved_once(plans):
+    def function(q, k, v, w):
+        return sdpa(q, k, v).transpose(1, 2).flatten(2) @ w
+
+    q, k, v = torch.empty(3, 2, 256, 4, 64, dtype=torch.bfloat16).transpose(2, 3).unbind()
+    arguments = [x.requires_grad_() for x in (q, k, v, q.new_empty(256, 8))]
+    torch_mlc.explain(function, arguments, backward=True, target="sm_90")
+    specs = [spec for s in plans[0].steps if isinstance(s, Launch) for _, spec in s.outputs]
+    assert sum(spec.bytes.hint >= q.nbytes for spec in specs) == 1
 
 
 def test_a_bias_gets_its_gradient(target):

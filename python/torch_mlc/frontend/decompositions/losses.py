@@ -120,6 +120,11 @@ def cross_entropy_backward(
     return where(is_target, scaled - share, scaled)
 
 
+@decomposes("mlc.beside")
+def beside(out: Layout, x: Tensor, others: Any) -> Tensor:
+    return x
+
+
 def _shares(
     grad: Tensor,
     x: Tensor,

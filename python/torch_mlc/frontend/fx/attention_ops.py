@@ -150,7 +150,8 @@ ATTENTION_BACKWARD = define(
 
 def _save_attention(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.settings = inputs[6:]
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
+    # The user may write to the result. The copy is never stored.
+    ctx.save_for_backward(*inputs[:3], output[0].clone(), *output[1:], *inputs[3:6])
     ctx.mark_non_differentiable(*output[1:])
 
 

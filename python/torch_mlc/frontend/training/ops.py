@@ -27,10 +27,11 @@ def _cross_entropy_backward(
     is_half: bool,
 ) -> torch.Tensor:
     """For logits `x`. `is_half` says that the result will be rounded to half precision."""
-    logs = (x - maximum - lse).to(x.dtype)
+    logs = (x - maximum - lse).to(x.dtype).to(grad.dtype)
     through = aten.nll_loss_backward if x.ndim <= 2 else aten.nll_loss2d_backward
     for_logs = through(grad, logs, target, weight, reduction, ignored, total_weight)
-    return aten._log_softmax_backward_data(for_logs, logs, min(1, x.ndim - 1), x.dtype)
+    axis = min(1, x.ndim - 1)
+    return aten._log_softmax_backward_data(for_logs, logs, axis, logs.dtype).to(x.dtype)
 
 
 SOFTMAX_STATISTICS = define(
@@ -42,3 +43,5 @@ CROSS_ENTROPY_BACKWARD = define(
     _cross_entropy_backward,
     lambda grad, x, *_: x.new_empty(x.shape),
 )
+# The first operand. It makes the others part of the same pass.
+BESIDE = define("beside(Tensor x, Tensor[] others) -> Tensor", lambda x, others: x.clone())

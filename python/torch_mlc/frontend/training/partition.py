@@ -17,6 +17,7 @@ from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.attention import recompute_attention
 from torch_mlc.frontend.training.channels_last import keep_channels_last
 from torch_mlc.frontend.training.comparisons import save_compared_values
+from torch_mlc.frontend.training.linear_loss import chunk_linear_losses
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
@@ -48,6 +49,8 @@ def partition(
         graph.eliminate_dead_code()
         recompute_attention(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
     split_log_softmaxes(graph)
+    graph.eliminate_dead_code()
+    chunk_linear_losses(graph)
     split_norms(graph)
     narrow_saved_values(graph)
     graph.eliminate_dead_code()

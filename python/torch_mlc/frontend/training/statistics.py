@@ -56,6 +56,9 @@ def _fixed(sizes: torch.Size) -> list[int]:
 def _join_with_loss(gradient: fx.Node, logs: fx.Node, statistics: list[fx.Node]) -> None:
     """The sum over a row of the loss's gradient is its one nonzero element."""
     loss: Any = gradient.args[0]
+    # Under autocast, only the loss may be in f32.
+    if loss.target is aten._to_copy.default and loss.args[0].meta["val"].dtype == torch.float32:
+        loss = loss.args[0] if loss.meta["val"].dtype in FLOATS_16 else loss
     x, dim, widens = logs.args
     assert isinstance(x, fx.Node) and isinstance(dim, int)
     rank = x.meta["val"].ndim
