@@ -429,6 +429,22 @@ class ChainedMatmulOp(CheckedOp, name="chained_matmul", traits=[Pure]):
         yield from ()
 
 
+class BandSumsOp(CheckedOp, name="band_sums", traits=[Pure]):
+    """`sums[b, j]` adds `terms[i, j]` for the 64 rows from `i = 64 * b` on. It is in memory, row
+    by row. Unlike another reduction, it can be part of a matmul's epilogue."""
+
+    terms: Operand[Tensor]
+    sums: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        terms, sums = self.terms.type, self.sums.type
+        is_fixed = sums.rank == 2 and sums.has_static_shape
+        if not is_fixed or terms.shape != [64 * sums.shape[0], sums.shape[1]]:
+            yield "expects the fixed shapes [64 * b, n] and [b, n]"
+        if {str(terms.element_type), str(sums.element_type)} != {"f32"}:
+            yield "expects f32"
+
+
 class ReduceSegmentsOp(CheckedOp, name="reduce_segments", traits=[Pure]):
     """`result[b, ...]` combines `terms[j, ...]` by the op `combiner`, in the order of `j`, for
     each `j` from `starts[b, r]` up to `stops[b, r]` and each `r`. Those bounds are clamped."""

@@ -254,6 +254,10 @@ class WarpgroupMmaHeldOp(CheckedOp, name="warpgroup_mma_held"):
         yield from _warpgroup_errors(self)
 
 
+class SynchronizeWarpgroupOp(CheckedOp, name="synchronize_warpgroup"):
+    """A barrier for the four warps of this thread's warpgroup alone."""
+
+
 class WarpgroupWaitOp(CheckedOp, name="warpgroup_wait"):
     """`wgmma.wait_group`, tied to the accumulators so that nothing reads them before it. With
     `pending = n`, the last `n` groups may still be in flight."""

@@ -191,6 +191,25 @@ class StoreOp(CheckedOp, name="store"):
         yield from _access_errors(self, self.tile.type)
 
 
+class StoreSumsOp(CheckedOp, name="store_sums"):
+    """Adds up each 64 rows of a tile in a matmul's epilogue. It stores the sums as `mlc.store`
+    would the first of those rows."""
+
+    tile: Operand[Tile]
+    buffer: Operand[ir.MemRefType]
+    symbols: Sequence[Operand[Index]]
+    offset: ir.AffineMapAttr
+    guards: ir.AffineMapAttr
+    alignment: ir.IntegerAttr
+
+    def errors(self) -> Iterator[str]:
+        tile = self.tile.type
+        yield from _access_errors(self, tile)
+        is_sliced = tile.rank == 2 and tile.shape[0] % 64 == 0 and tile.shape[1] in (16, 32, 64)
+        if not is_sliced or str(tile.element_type) != "f32":
+            yield "expects f32, a multiple of 64 rows, and 16, 32 or 64 columns"
+
+
 class CheckOp(CheckedOp, name="check"):
     """Fails the launch if any element of `failed` is true. The `fault` is `"index"` for an index
     out of range, or `"division"` for an integer divided by zero."""

@@ -39,6 +39,7 @@ from torch_mlc.passes.matching.expand_convolutions import ExpandConvolutions
 from torch_mlc.passes.matching.expand_filters_gradients import ExpandFiltersGradients
 from torch_mlc.passes.matching.expand_sdpa import ExpandSdpa
 from torch_mlc.passes.matching.form_attention import FormAttention
+from torch_mlc.passes.matching.form_band_sums import FormBandSums
 from torch_mlc.passes.matching.form_chains import FormChains
 from torch_mlc.passes.matching.form_matmuls import FormMatmuls
 from torch_mlc.passes.matching.split_gated_matmuls import SplitGatedMatmuls
@@ -98,6 +99,8 @@ _MATCHING: list[Pass] = [
     FormChains(),
     SplitGatedMatmuls(),
     FormMatmuls(),
+    FormBandSums(),
+    Upstream("cse"),
     SplitReductions(),
     Upstream("cse"),
 ]

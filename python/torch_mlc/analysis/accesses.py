@@ -32,6 +32,9 @@ KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
 MATMUL_OPS = ("mlc.matmul", *KEY_LOOP_OPS)
 """To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
+BY_OPERAND = ("mlc.scatter", "mlc.band_sums")
+"""These have a point for each element of their first operand, and their results are in memory."""
+
 SEGMENTS = "mlc.reduce_segments"
 """To fusion, it is a gather that has a loop of its own."""
 
@@ -87,11 +90,10 @@ def _axes_of(output: ir.AffineMap, reduced: tuple[int, ...]) -> tuple[int, ...] 
 
 
 def iteration_shape(value: ir.Value, shapes: Shapes) -> Shape:
-    """The value's shape, followed by the sizes that are reduced to compute it. A scatter
-    has a point for each of its updates."""
+    """The value's shape, followed by the sizes that are reduced to compute it."""
     op = producer(value)
-    if op is not None and op.name == "mlc.scatter":
-        return shapes.of(named(op).updates)
+    if op is not None and op.name in BY_OPERAND:
+        return shapes.of(op.operands[0])
     if op is not None and op.name in MATMUL_OPS:
         return shapes.of(op.results[0]) + shapes.of(op.operands[0])[2:]
     if op is None or not is_reduction(op):
@@ -199,8 +201,8 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
     op = value.owner.operation
     if op.name == "mlc.view":
         yield named(op).source, view_index(op, point, shapes)
-    elif op.name in ("mlc.materialize", "mlc.scan"):
-        yield named(op).source, point
+    elif op.name in ("mlc.materialize", "mlc.scan", "mlc.band_sums"):
+        yield op.operands[0], point
     elif op.name in (*MATMUL_OPS, "mlc.scores"):
         batch, row, column, *rest = point
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])

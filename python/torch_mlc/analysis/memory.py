@@ -24,7 +24,7 @@ def is_in_memory(value: ir.Value) -> bool:
     op = producer(value)
     return (
         op is None
-        or op.name in ("func.call", "mlc.materialize", "mlc.alias", "mlc.scatter")
+        or op.name in ("func.call", "mlc.materialize", "mlc.alias", "mlc.scatter", "mlc.band_sums")
         or is_dense_constant(op)
     )
 
@@ -57,7 +57,7 @@ def memory_specs(
             specs[op.result] = read_buffer(op.attributes["buffer"], op.result.type)
         elif op.name == "mlc.scatter":
             specs[op.result] = specs.get(named(op).destination)
-        elif is_dense_constant(op):
+        elif is_dense_constant(op) or op.name == "mlc.band_sums":
             specs[op.result] = dense_spec(static_shape(op.result.type), op.result.type.element_type)
     return {value: spec for value, spec in specs.items() if spec}
 

@@ -14,6 +14,7 @@ from torch_mlc.indexing.expressions import (
     bind,
     extent_of,
     product,
+    recombine,
     symbol,
     variable,
 )
@@ -48,6 +49,7 @@ __all__ = [
     "identity_index",
     "linearize",
     "product",
+    "recombine",
     "round_up",
     "symbol",
     "variable",

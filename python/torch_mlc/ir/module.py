@@ -20,6 +20,8 @@ DOT_SCHEDULE = "mlc.dot_schedule"
 EARLY = "mlc.early"
 HARDWARE = "mlc.hardware"
 DOMAIN = "mlc.domain"
+BAND_ROWS = 64
+"""Those that `mlc.band_sums` adds up: a warpgroup's."""
 JAM = "mlc.jam"
 LIBRARY = "mlc.library"
 LIBRARY_CALLS = "mlc.library_calls"

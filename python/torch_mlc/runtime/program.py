@@ -227,10 +227,15 @@ class Program:
             return lambda: in_huge_pages(allocate())
         return allocate
 
+    def address_of(self, slot: int) -> tuple[int, int]:
+        """The slot that owns its memory, and its offset there in bytes."""
+        root, offset = self.loaded.addresses.of[slot]
+        return root, offset.evaluate(self._symbols)
+
     def _view_of_root(self, slot: int) -> Maker:
-        (root, offset), out = self.loaded.addresses.of[slot], self.layouts[slot]
+        (root, offset), out = self.address_of(slot), self.layouts[slot]
         shape, strides, dtype = out.shape, out.strides, out.dtype
-        start = offset.evaluate(self._symbols) // dtype.itemsize
+        start = offset // dtype.itemsize
         if root != ARENA:
             return self._view(slot, root, start)
         return Maker(slot, lambda s: s[ARENA][dtype].as_strided(shape, strides, start), ARENA)

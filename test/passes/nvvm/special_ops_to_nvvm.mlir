@@ -26,6 +26,18 @@ module {
       gpu.return
     }
 
+    // CHECK-LABEL: gpu.func @roundings
+    gpu.func @roundings(%x: vector<4xf32>, %y: vector<3xf32>) kernel {
+      // CHECK-COUNT-2: cvt.rn.bf16x2.f32 $0, $2, $1;
+      %pairs = arith.truncf %x : vector<4xf32> to vector<4xbf16>
+      %again = arith.extf %pairs : vector<4xbf16> to vector<4xf32>
+      // CHECK-COUNT-2: arith.truncf
+      %kept = arith.truncf %x : vector<4xf32> to vector<4xbf16>
+      %odd = arith.truncf %y : vector<3xf32> to vector<3xbf16>
+      %wide = arith.extf %odd : vector<3xbf16> to vector<3xf32>
+      gpu.return
+    }
+
     // CHECK-LABEL: gpu.func @divisions
     gpu.func @divisions(%x: vector<2xf32>, %y: vector<2xf32>) kernel {
       // CHECK-COUNT-2: nvvm.divf {{.*}}full

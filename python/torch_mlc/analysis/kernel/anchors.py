@@ -14,6 +14,7 @@ from functools import cached_property
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import (
+    BY_OPERAND,
     KEY_LOOP_OPS,
     MATMUL_OPS,
     SEGMENTS,
@@ -39,7 +40,7 @@ from torch_mlc.ir.rewriting import body, operations, produced_by
 
 # Folding recurses, and a kernel of unbounded length would be slow to compile.
 _MAX_FOLD_DEPTH, _MAX_FOLDED = 96, 512
-_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", "mlc.scatter", SEGMENTS, *MATMUL_OPS)
+_ALWAYS_ANCHORS = ("mlc.materialize", "mlc.scan", *BY_OPERAND, SEGMENTS, *MATMUL_OPS)
 _MAX_PICKS = 3
 # A cheap value stops being so once its picks take this many instructions, as in a large window.
 _MAX_REPEATED = 256
@@ -50,7 +51,8 @@ _NEGLIGIBLE_ELEMENTS = 1 << 16
 @dataclass(eq=False)
 class Anchor:
     """`reads` are indexed by `identity_index(space)`. The space is the value's shape, followed
-    by the sizes that are reduced to compute it. A scatter has the shape of its updates."""
+    by the sizes that are reduced to compute it. A scatter has the shape of its updates, and the
+    sums of bands that of their terms."""
 
     value: ir.Value
     shape: Shape
@@ -104,6 +106,10 @@ class Anchor:
     @cached_property
     def scatters(self) -> bool:
         return self.op.name == "mlc.scatter"
+
+    @cached_property
+    def sums_bands(self) -> bool:
+        return self.op.name == "mlc.band_sums"
 
     def needs(self, others: Mapping[ir.Value, "Anchor"]) -> Sequence["Anchor"]:
         """The anchors of its kernel that it reads."""
@@ -176,9 +182,7 @@ def _fold(
                 if op.name not in _ALWAYS_ANCHORS and is_in_memory(value):
                     continue
                 space = iteration_shape(value, shapes)
-                anchor = Anchor(
-                    value, space if op.name == "mlc.scatter" else shapes.of(value), space
-                )
+                anchor = Anchor(value, space if op.name in BY_OPERAND else shapes.of(value), space)
                 anchors.append(anchor)
                 uses = {(anchor, identity_index(anchor.space)): 0}
             for (reader, point), depth in uses.items():

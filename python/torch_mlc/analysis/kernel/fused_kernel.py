@@ -30,7 +30,7 @@ from torch_mlc.indexing import (
 from torch_mlc.ir.buffers import argument_specs, result_specs
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.module import DOMAIN, JAM, ORDER, RUN
+from torch_mlc.ir.module import BAND_ROWS, DOMAIN, JAM, ORDER, RUN
 from torch_mlc.ir.rewriting import body, integers, operations, terminator
 from torch_mlc.plan import TensorSpec
 
@@ -67,6 +67,8 @@ class FusedKernel:
         self.matmuls = [anchor for anchor in anchors if anchor.is_matmul]
         before = _sources_of(self.matmuls, anchors)
         batches, rows, _, k = self.matmuls[0].space if self.matmuls else (ONE, self.rows, ONE, ONE)
+        if not self.matmuls and any(anchor.sums_bands for anchor in anchors):
+            raise error_at(function, "only a matmul's kernel can have 'mlc.band_sums'")
         self.is_bundled = RUN in function.attributes
         self.anchors: dict[Any, Anchor] = {}
         if not self.is_bundled:
@@ -180,6 +182,8 @@ class FusedKernel:
 
     def store_offset(self, store: Store) -> Expr:
         index = self.point(store.anchor)[: len(store.anchor.shape)]
+        if store.anchor.sums_bands:
+            index = index[0] // BAND_ROWS, index[1]
         return linearize(index, self.buffers[store.buffer].strides)
 
     def loads(self) -> list[tuple[int, Expr]]:

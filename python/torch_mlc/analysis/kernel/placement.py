@@ -102,6 +102,8 @@ class Placement:
                 link.reader.scatters and named(link.reader.op).destination == link.source.value
             ):
                 raise Refusal("a scatter may write to any element")
+            if link.source.sums_bands:
+                raise Refusal("other threads store the sums of the bands")
             own = _position(link.reader.space, self.orders[link.reader])
             is_whole = self.columns != 1 and product(link.reader.space) != self.rows
             if is_whole and self.is_per_row(link.source):
@@ -116,6 +118,10 @@ class Placement:
             raise Refusal("a matmul reads each element of an operand in many blocks")
         if any(a.reduces or a.scans or a.scatters or a.has_segments for a in self.orders):
             raise Refusal("only pointwise work can follow a matmul in its kernel")
+        for anchor in (anchor for anchor in self.orders if anchor.sums_bands):
+            is_plain = not matmuls[0].is_attention and matmuls[0].shape == (ONE, *anchor.shape)
+            if not is_plain or self.orders[anchor] != (0, 1):
+                raise Refusal("the bands are not of the matmul's rows")
         # Attention's statistics have one element for each row.
         sizes = {self.rows * self.columns, *(product(matmul.shape) for matmul in matmuls)}
         if any(product(anchor.shape) not in sizes for anchor in self.orders):

@@ -20,7 +20,11 @@ from torch_mlc.frontend.training.comparisons import save_compared_values
 from torch_mlc.frontend.training.linear_loss import chunk_linear_losses
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
-from torch_mlc.frontend.training.statistics import split_log_softmaxes, split_norms
+from torch_mlc.frontend.training.statistics import (
+    drop_running_statistics,
+    split_log_softmaxes,
+    split_norms,
+)
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.options import Options
 from torch_mlc.runtime.library import flatten
@@ -51,6 +55,7 @@ def partition(
     split_log_softmaxes(graph)
     graph.eliminate_dead_code()
     chunk_linear_losses(graph)
+    drop_running_statistics(graph)
     split_norms(graph)
     narrow_saved_values(graph)
     graph.eliminate_dead_code()

@@ -15,7 +15,13 @@ from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.library_ops import is_view, viewed_node
 from torch_mlc.frontend.fx.matmul_ops import is_matmul
 from torch_mlc.frontend.fx.metadata import hinted_elements, is_plain_tensor
-from torch_mlc.frontend.fx.traced_ops import Edit, calls, without_aliases
+from torch_mlc.frontend.fx.traced_ops import (
+    Edit,
+    calls,
+    named_arguments,
+    set_argument,
+    without_aliases,
+)
 from torch_mlc.frontend.training.ops import CROSS_ENTROPY_BACKWARD, SOFTMAX_STATISTICS
 
 aten = torch.ops.aten
@@ -75,6 +81,14 @@ def _comes_from_half(x: fx.Node) -> bool:
     if source.target is aten._to_copy.default:
         source = source.all_input_nodes[0]
     return any(getattr(node.meta["val"], "dtype", None) in FLOATS_16 for node in (x, source))
+
+
+def drop_running_statistics(graph: fx.Graph) -> None:
+    """In training, a batch norm's gradient is given them but reads neither."""
+    for gradient in calls(graph, aten.native_batch_norm_backward.default):
+        if named_arguments(gradient)["train"] is True:
+            set_argument(gradient, "running_mean", None)
+            set_argument(gradient, "running_var", None)
 
 
 def split_norms(graph: fx.Graph) -> None:

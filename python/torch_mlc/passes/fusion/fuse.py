@@ -50,6 +50,7 @@ from torch_mlc.passes.fusion.layouts import change_layouts
 from torch_mlc.passes.fusion.naming import describe, location_of
 from torch_mlc.passes.fusion.nodes import Node
 from torch_mlc.passes.fusion.pdl_safe_inputs import pdl_safe_inputs
+from torch_mlc.passes.fusion.stray_sums import expand_stray_sums
 from torch_mlc.plan import TensorSpec
 from torch_mlc.targets.description import Target
 
@@ -75,10 +76,18 @@ class Fuse(TargetPass):
     def run_for(self, module: ir.Module, target: Target) -> None:
         entry = entry_function(module)
         _store_results_early(entry)
-        groups = FusionGroups(entry, functions(module), target)
+        groups = _groups_of(module, target)
         if target.is_gpu and change_layouts(groups, target):
-            groups = FusionGroups(entry, functions(module), target)
+            groups = _groups_of(module, target)
         _Outliner(module, entry, groups).run()
+
+
+def _groups_of(module: ir.Module, target: Target) -> FusionGroups:
+    while expand_stray_sums(
+        groups := FusionGroups(entry_function(module), functions(module), target)
+    ):
+        pass
+    return groups
 
 
 def _store_results_early(entry: ir.Operation) -> None:

@@ -215,13 +215,15 @@ class FusionGroups:
                 _check_limits(anchors)
             if len({self._is_k_major(a) for a in anchors if a.is_matmul}) > 1:
                 raise Refusal("the right operands of their matmuls lie different ways in memory")
+            has_matmul = any(anchor.is_matmul for anchor in anchors)
+            if not has_matmul and any(anchor.sums_bands for anchor in anchors):
+                raise Refusal("only a matmul's kernel sums bands")
             if reads_aliases(anchors):
                 raise Refusal("one reads the other's memory through an alias")
             writes = first.writes + second.writes
             links = links_among(anchors) + self._write_hazards(anchors, writes)
             placement = place(anchors, links, self._preferred)
             _check_single_writer(placement, [a for a in anchors if a.value in self._written])
-            has_matmul = any(anchor.is_matmul for anchor in anchors)
             if has_matmul and (reason := epilogue_refusal(anchors, self.shapes)):
                 raise Refusal(reason)
             if self.costs and not is_horizontal:

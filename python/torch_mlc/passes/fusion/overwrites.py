@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from torch_mlc.analysis.accesses import BY_OPERAND
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.kernel.summary import MIN_STENCIL
 from torch_mlc.indexing import product
@@ -23,7 +24,7 @@ def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     for store in kernel.stores:
         # What belongs to a row, or to a result that ends early, is read by other threads too.
         is_shared = product(store.anchor.shape) != kernel.rows * kernel.columns
-        if store.buffer >= count and not is_shared and not store.anchor.scatters:
+        if store.buffer >= count and not is_shared and store.anchor.op.name not in BY_OPERAND:
             dtype, own = kernel.buffers[store.buffer].dtype, {kernel.store_offset(store)}
             found[store.buffer - count] = [
                 buffer

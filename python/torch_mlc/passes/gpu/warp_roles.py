@@ -13,10 +13,11 @@ from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import attributes_of, body, nested_operations, operations
 from torch_mlc.ir.role_constants import sink_constants
-from torch_mlc.ir.schedule import WARP, ThreadLayout
+from torch_mlc.ir.schedule import WARP, WARP_ROWS, ThreadLayout
 from torch_mlc.ir.shared_memory import shared_buffer
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.distribution.thread import Thread
+from torch_mlc.passes.gpu.band_sums import store_sums
 from torch_mlc.passes.gpu.block import Block
 from torch_mlc.passes.gpu.distributor import GpuDistributor
 from torch_mlc.passes.gpu.mma import Dot
@@ -282,6 +283,12 @@ class RoleDistributor(GpuDistributor):
         self._scratch.write(self.values[source], self._holders[layout], source.type, self._team)
         return self._scratch.read(self.thread, tile, self._team)
 
+    def _store_sums(self, op: ir.Operation) -> None:
+        warps, rows = self._schedule.warps, named(op).tile.type.shape[0]
+        if self.thread.layout != ThreadLayout.of_warps(warps) or rows != WARP_ROWS * warps:
+            raise error_at(op, "only a slice in the accumulators' layout can be summed")
+        store_sums(op, self.thread, self.block, self._scratch, self._team)
+
 
 def _fence_proxy() -> None:
     """Orders ordinary accesses to shared memory before those of TMA and wgmma: the async proxy."""
@@ -305,6 +312,7 @@ _RULES: dict[str, Callable[[RoleDistributor, ir.Operation], ir.Value | None]] = 
     "mlc.signal": RoleDistributor._signal,
     "mlc.slice": RoleDistributor._slice,
     "mlc.staged_dot": RoleDistributor._staged_dot,
+    "mlc.store_sums": RoleDistributor._store_sums,
     "mlc.wait": RoleDistributor._wait,
     "mlc.warpgroup_id": RoleDistributor._warpgroup_id,
 }

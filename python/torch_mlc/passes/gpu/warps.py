@@ -8,6 +8,7 @@ from torch_mlc.indexing import Expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
+from torch_mlc.ir.operands import named
 from torch_mlc.ir.shared_memory import shared_buffer
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.distribution.thread import Thread
@@ -21,17 +22,20 @@ def synchronize_warp() -> None:
 
 
 class WarpScratch:
-    """Shared memory for one tile of 2-byte elements for each team of a role."""
+    """Shared memory for one tile of 2-byte elements for each team of a role. Each two of its rows
+    can instead be a line of floats."""
 
     def __init__(self, kernel: ir.Operation, role: ir.Operation) -> None:
         tiles = [op.result.type for op in find_operations(role, ["mlc.convert_layout"])]
-        if any((tile.shape, tile.element_type.width) != (tiles[0].shape, 16) for tile in tiles):
+        widths = {tile.element_type.width for tile in tiles}
+        tiles += [named(op).tile.type for op in find_operations(role, ["mlc.store_sums"])]
+        if widths - {16} or any(tile.shape != tiles[0].shape for tile in tiles):
             raise error_at(role, "a role converts only tiles of one shape, of 2-byte elements")
         self._bits = builder.integer_type(16)
         if tiles:
             rows, columns = tiles[0].shape
             size = role.attributes["teams"].value * rows * (columns + _PADDING)
-            self._buffer = shared_buffer(kernel, size, self._bits)
+            self._buffer, self._pitch = shared_buffer(kernel, size, self._bits), columns + _PADDING
 
     def write(self, vector: ir.Value, thread: Thread, tile: ir.Type, team: Expr) -> None:
         bits = builder.cast("arith.bitcast", vector, self._bits)
@@ -50,6 +54,18 @@ class WarpScratch:
             for _, index in _runs(thread, tile, team)
         ]
         return builder.cast("arith.bitcast", vectors.concatenate(parts), tile.element_type)
+
+    def write_floats(self, vector: ir.Value, thread: Thread, line: Expr, column: Expr) -> None:
+        count = vectors.length_of(vector)
+        bits = builder.value("vector.bitcast", [vector], vectors.vector_type(2 * count, self._bits))
+        operands = [bits, self._buffer, thread.indices.index(2 * (line * self._pitch + column))]
+        builder.create("vector.store", operands, [], {"alignment": builder.integer_attr(4 * count)})
+
+    def read_float(self, thread: Thread, line: Expr, column: Expr) -> ir.Value:
+        place = [self._buffer, thread.indices.index(2 * (line * self._pitch + column))]
+        type_, alignment = vectors.vector_type(2, self._bits), builder.integer_attr(4)
+        bits = builder.value("vector.load", place, type_, alignment=alignment)
+        return builder.value("vector.bitcast", [bits], vectors.vector_type(1, ir.F32Type.get()))
 
 
 def _runs(thread: Thread, tile: ir.Type, team: Expr) -> Iterator[tuple[range, ir.Value]]:

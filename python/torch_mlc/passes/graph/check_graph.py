@@ -20,7 +20,7 @@ _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
     *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
     *("mlc.convolution", "mlc.sdpa", "mlc.matmul", "mlc.scores", *KEY_LOOP_OPS),
-    *("mlc.filters_gradient", "mlc.reduce_segments"),
+    *("mlc.filters_gradient", "mlc.reduce_segments", "mlc.band_sums"),
 }
 _PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply", "mlc.philox"}
 

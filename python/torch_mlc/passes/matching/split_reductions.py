@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import Read, is_reduction, loop_index, payload_slice
+from torch_mlc.analysis.accesses import Read, is_reduction
 from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors
 from torch_mlc.analysis.kernel.placement import preferred_orders
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.analysis.operands import through_views
-from torch_mlc.analysis.reductions import Combiner, combiner_of, identity_of
-from torch_mlc.analysis.scalar_trees import Term, Terms
+from torch_mlc.analysis.reductions import combiner_of, identity_of
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, output_operand, reduced_axes
 from torch_mlc.indexing import (
     ZERO,
@@ -30,8 +29,9 @@ from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function, functions
 from torch_mlc.ir.passes import TargetPass
-from torch_mlc.ir.rewriting import body, clone, erase_unused, operations
+from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.matching.reduction_splits import CPU_CHUNK, Reduction, Split
+from torch_mlc.passes.matching.reduction_terms import contribution_of, deviation_of, terms_of
 from torch_mlc.passes.scheduling.drafts import Drafts
 from torch_mlc.passes.scheduling.row_schedules import ROW_ELEMENTS
 from torch_mlc.targets.description import Target
@@ -72,7 +72,7 @@ class SplitReductions(TargetPass):
         alike: dict[Hashable, list[Reduction]] = defaultdict(list)
         for anchor in (a for a in anchors if a.op in large and combiner_of(a.value)):
             reduction = Reduction(anchor, strides)
-            reduction.passes += _deviation_of(anchor, shapes) is not None
+            reduction.passes += deviation_of(anchor, shapes) is not None
             alike[anchor.space, anchor.shape, reduction.offset].append(reduction)
         chosen: list[tuple[Anchor, Split]] = []
         for reductions in alike.values():
@@ -130,60 +130,17 @@ def _read_by_large(anchors: Sequence[Anchor]) -> set[ir.Value]:
     return found
 
 
-def _contribution(anchor: Anchor, shapes: Shapes) -> tuple[Combiner, Term]:
-    combiner = combiner_of(anchor.value)
-    assert combiner is not None
-    loops = loop_index(anchor.value, identity_index(anchor.space))
-    return combiner, Terms(shapes).inside(combiner.contribution, loops)
-
-
-def _deviation_of(anchor: Anchor, shapes: Shapes) -> tuple[Read, Read] | None:
-    """`x` and `m`, if it sums `(x - m) * (x - m)` in f32 or wider and `m` is one number a
-    result."""
-    combiner, square = _contribution(anchor, shapes)
-    if combiner.name != "arith.addf" or square.name != "arith.mulf" or square.type.width < 32:
-        return None
-    gap, other = square.operands
-    if gap is not other or gap.name != "arith.subf":
-        return None
-    x, centre = (operand.place for operand in gap.operands)
-    reduced = identity_index(anchor.space)[len(anchor.shape) :]
-    if x is None or centre is None or any(i.depends_on(a) for i in centre[1] for a in reduced):
-        return None
-    return x, centre
-
-
-def _terms(anchor: Anchor, combiner: Combiner, shapes: Shapes) -> ir.Value:
-    """What the reduction combines at each point of its loops."""
-    op, loops = anchor.op, shapes.loops(anchor.op)
-    count, type_ = (
-        len(op.operands) - len(op.results),
-        tensor_type(loops, combiner.contribution.type),
-    )
-    maps = [*indexing_maps(op)[:count], ir.AffineMap.get_identity(len(loops))]
-    empty = graph_builder.empty_tensor(type_, loops, shapes.sizes)
-    terms, block = builder.generic(list(op.operands)[:count], [empty], maps)
-    mapping = dict(zip(list(body(op).arguments)[:count], block.arguments, strict=False))
-    with ir.InsertionPoint(block):
-        for inner in payload_slice(op, [combiner.contribution])[0]:
-            clone(inner, mapping)
-        builder.create("linalg.yield", [mapping.get(combiner.contribution, combiner.contribution)])
-    return terms.result
-
-
 class _Splitter:
     def __init__(self, anchor: Anchor, split: Split, shapes: Shapes) -> None:
         self._anchor, self._split, self._shapes, self._sizes = anchor, split, shapes, shapes.sizes
         self._space, self._element = split.space(anchor.shape), anchor.value.type.element_type
 
     def build(self) -> ir.Value:
-        anchor, (combiner, term) = self._anchor, _contribution(self._anchor, self._shapes)
-        if deviation := _deviation_of(anchor, self._shapes):
+        anchor, (combiner, _) = self._anchor, contribution_of(self._anchor, self._shapes)
+        if deviation := deviation_of(anchor, self._shapes):
             partial = self._squares(*deviation)
         else:
-            point = loop_index(anchor.value, identity_index(anchor.space))
-            source = term.place or (_terms(anchor, combiner, self._shapes), point)
-            partial = self._reduce(combiner.name, self._parts_of(source))
+            partial = self._reduce(combiner.name, self._parts_of(terms_of(anchor, self._shapes)))
         initial = anchor.op.operands[output_operand(ir.OpResult(anchor.value))]
         return graph_builder.reduce_into(combiner.name, partial, initial)
 

@@ -1,8 +1,9 @@
-"""Barriers in shared memory: `mbarrier`."""
+"""Barriers: `mbarrier` in shared memory, and named ones."""
 
 from torch_mlir import ir
 
 from torch_mlc.ir import builder
+from torch_mlc.ir.dot_schedule import WARPGROUP
 from torch_mlc.passes.nvvm.addresses import remote_pointer, shared_pointer, to_word, word
 
 
@@ -40,3 +41,11 @@ def wait(op: ir.Operation, *, suspends: bool) -> None:
         builder.create("scf.condition", [again])
     with ir.InsertionPoint(builder.entry_block(loop, region=1)):
         builder.create("scf.yield")
+
+
+def synchronize_warpgroup(op: ir.Operation) -> None:
+    """By a named barrier. The first of those is the whole block's."""
+    thread = builder.value("nvvm.read.ptx.sreg.tid.x", [], builder.integer_type(32))
+    group = builder.value("arith.divui", [thread, word(WARPGROUP)])
+    number = builder.value("arith.addi", [group, word(1)])
+    builder.segmented("nvvm.barrier", [[number], [word(WARPGROUP)]], [])

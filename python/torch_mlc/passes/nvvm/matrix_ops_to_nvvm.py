@@ -55,6 +55,7 @@ def _lower(kernel: ir.Operation, target: Target) -> None:
         "mlc.copy_box": lambda op: copies.copy_box(op, tensor_map(op)),
         "mlc.prefetch_box": lambda op: copies.prefetch_box(op, tensor_map(op)),
         "mlc.load_matrices": mma.load_matrices,
+        "mlc.synchronize_warpgroup": barriers.synchronize_warpgroup,
         "mlc.warp_mma": mma.warp_mma,
         "mlc.warpgroup_mma": mma.warpgroup_mma,
         "mlc.warpgroup_mma_held": mma.warpgroup_mma_held,

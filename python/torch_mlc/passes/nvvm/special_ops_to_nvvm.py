@@ -12,17 +12,18 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.module import code_modules
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.patterns import Pattern, apply_patterns
-from torch_mlc.ir.rewriting import constant_number, produced_by
+from torch_mlc.ir.rewriting import constant_number, produced_by, users
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.nvvm.addresses import global_pointer, remote_pointer
 
 
 @dataclass(frozen=True)
 class SpecialOpsToNvvm(Pass):
-    """Lowers stores to other blocks, atomics, prefetches and approximate arithmetic.
+    """Lowers stores to other blocks, atomics, prefetches, roundings and approximate arithmetic.
 
     mlc.cluster_store(%v, %buffer, %i, %rank)   ->   llvm.store %v, (nvvm.mapa %address, %rank)
     mlc.atomic_add(%v, %buffer, %i)             ->   red.global.add.v4.f32
+    arith.truncf to bf16, and then arith.extf   ->   cvt.rn.bf16x2.f32
     memref.prefetch %buffer[%i]                 ->   nvvm.prefetch level = L2
     math.exp or exp2 %x fastmath<afn>           ->   nvvm.ex2
     math.tanh %x fastmath<afn>                  ->   tanh.approx.f32
@@ -84,6 +85,29 @@ def _tanh(x: ir.Value) -> ir.Value:
     return builder.value("llvm.inline_asm", [x], **attributes)
 
 
+def _rounded_in_pairs(op: ir.Operation) -> list[ir.Value] | None:
+    """Where a bf16 is widened again, LLVM would round it alone, at an eighth of the rate."""
+    (wide,), type_ = op.operands, op.result.type
+    if not isinstance(type_, ir.VectorType) or type_.rank != 1 or type_.shape[0] % 2:
+        return None
+    is_usual = (str(wide.type.element_type), str(type_.element_type)) == ("f32", "bf16")
+    is_widened = any(user.name == "arith.extf" for user in users(op.result))
+    if not is_usual or not is_widened or "roundingmode" in op.attributes:
+        return None
+    text = {"asm_string": "cvt.rn.bf16x2.f32 $0, $2, $1;", "constraints": "=r,f,f"}
+    attributes = {name: ir.StringAttr.get(part) for name, part in text.items()}
+    words = [
+        builder.value(
+            "llvm.inline_asm",
+            [vectors.element_at(wide, n + side) for side in (0, 1)],
+            builder.integer_type(32),
+            **attributes,
+        )
+        for n in range(0, type_.shape[0], 2)
+    ]
+    return [builder.value("vector.bitcast", [vectors.from_elements(words)], type_)]
+
+
 def _division(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
     return builder.value("nvvm.divf", [dividend, divisor], full=ir.BoolAttr.get(True))
 
@@ -129,6 +153,7 @@ def _if_approximate(build: Callable[..., ir.Value | None]) -> Pattern:
 
 _PATTERNS: dict[str, Pattern] = {
     "arith.divf": _if_approximate(partial(_each, _division)),
+    "arith.truncf": _rounded_in_pairs,
     "math.exp": _if_approximate(_exponential),
     "math.exp2": _if_approximate(partial(_each, _flushing_power)),
     "math.tanh": _if_approximate(partial(_each, _tanh)),

@@ -26,11 +26,11 @@ class Epilogue:
         for op in (*ops[:first], *nested_operations(matmul)):
             # A GPU does not check divisors.
             checks = op.name == "mlc.check" and op.attributes["fault"].value == "index"
-            if checks or op.name in ("mlc.store", "mlc.store_at"):
+            if checks or _stores(op):
                 raise error_at(op, f"'{op.name}' cannot come before a matmul's epilogue")
         self._slices: list[list[ir.Operation]] = [[]]
         for op in ops[first + 1 :]:
-            if op.name == "mlc.slice" and any(old.name == "mlc.store" for old in self._slices[-1]):
+            if op.name == "mlc.slice" and any(map(_stores, self._slices[-1])):
                 self._slices.append([])
             self._slices[-1].append(op)
         spare = _REGISTERS - math.prod(matmul.results[0].type.shape) // schedule.threads
@@ -51,6 +51,10 @@ class Epilogue:
     def _load(self, slices: list[list[ir.Operation]], mapping: dict[ir.Value, ir.Value]) -> None:
         for load in (load for ops in slices for load in plain_loads(ops)):
             copy_with_sources(load, mapping)
+
+
+def _stores(op: ir.Operation) -> bool:
+    return op.name in ("mlc.store", "mlc.store_at", "mlc.store_sums")
 
 
 def plain_loads(ops: list[ir.Operation]) -> list[ir.Operation]:

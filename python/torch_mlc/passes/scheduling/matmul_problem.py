@@ -70,6 +70,7 @@ class MatmulProblem:
     instructions: int = 4
     column_instructions: int = 0
     """Those of them that are the same for every row, as a batch norm's factors are."""
+    sums_bands: bool = False
     loaded_registers: int = 0
     """What a thread needs for the epilogue's loads of one slice."""
 
@@ -99,6 +100,7 @@ class MatmulProblem:
         errors = {
             f"'{name}' cannot multiply these operands on {target.name}": not has_instruction[name],
             "a tile's K must be a multiple of 128 bytes": k * self.itemsize % 128,
+            "the sums of bands need whole warpgroups": self.sums_bands and schedule.warps % 4,
             "a prologue needs whole rows in one tile": self.has_prologue and k < self.k,
             "a tile's matmuls have 256 columns at most": columns * self.matmuls > 256,
             f"a thread has room for {MAX_ACCUMULATORS} results": (
@@ -157,6 +159,7 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         transposed=(left[2], right[2]),
         instructions=sum(map(instruction_count, after)) + 3 * len(kernel.stores),
         column_instructions=sum(map(instruction_count, by_column)),
+        sums_bands=any(store.anchor.sums_bands for store in kernel.stores),
         loaded_registers=_loaded_registers(kernel, batch * rows * columns),
     )
 

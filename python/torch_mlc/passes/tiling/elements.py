@@ -74,8 +74,9 @@ class Elements:
         with op.location:
             if op.name == "arith.constant":
                 return self.tiles.constant(element, op.attributes["value"].get_splat_value())
-            # A scatter's tile holds its updates, and a scan of one column is that column.
-            if op.name in ("mlc.materialize", "mlc.scatter", "mlc.scan"):
+            # A scatter's tile holds its updates, and that of bands' sums their terms. A scan of one
+            # column is that column.
+            if op.name in ("mlc.materialize", "mlc.scatter", "mlc.band_sums", "mlc.scan"):
                 return self.at(op.operands[0], index, guards)
             if op.name == SEGMENTS:
                 return reduce_segments(op, index, guards, self.tiles, lambda: self._fork().at)

@@ -105,7 +105,8 @@ class TileProgram:
                     combine = anchor.op.attributes["combine"]
                     tiles.store_at(store.buffer, offsets[store], tile, guards, combine)
                 else:
-                    tiles.store(store.buffer, kernel.store_offset(store), tile, guards)
+                    name = "mlc.store_sums" if anchor.sums_bands else "mlc.store"
+                    tiles.store(store.buffer, kernel.store_offset(store), tile, guards, name)
 
     def _scattered(self, store: Store) -> ir.Value:
         """The offsets of a scatter's updates, or -1 where an index is out of range."""

@@ -291,10 +291,12 @@ class TileBuilder:
         type_ = ir.RankedTensorType.get(list(self.tile), self.kernel.elements[buffer])
         return self._create("mlc.load_box", [[self._buffers[buffer]]], type_, attributes)
 
-    def store(self, buffer: int, offset: Expr, tile: ir.Value, guards: Guards) -> None:
+    def store(
+        self, buffer: int, offset: Expr, tile: ir.Value, guards: Guards, name: str = "mlc.store"
+    ) -> None:
         attributes = self._access(buffer, offset, guards + self.inside(tile.type.shape))
         groups = [[tile], [self._buffers[buffer]], self._symbol_values()]
-        builder.segmented("mlc.store", groups, [], attributes)
+        builder.segmented(name, groups, [], attributes)
 
     def store_row(self, row: ir.Value, tile: ir.Value) -> None:
         """Into a buffer that has an element for each column."""

@@ -15,7 +15,7 @@ import torch
 
 from torch_mlc.aten_facts import RECURRENT
 from torch_mlc.capture_rules import note_need_of_host, reasons_not_captured
-from torch_mlc.plan import Launch, LibraryCall
+from torch_mlc.plan import Alias, Launch, LibraryCall
 from torch_mlc.runtime.addresses import ARENA
 from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
 from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph
@@ -121,9 +121,10 @@ class _Builder:
         self.segments = [_Segment()]
         self.kept: Slots = [None] * (len(slots) - 1) + [slots[ARENA]]
         self.argument_count = len(program.plan.arguments)
-        # Views of fixed arguments. Keeping one would keep a dropped weight alive.
-        self.argument_views: dict[int, Maker] = {}
-        self.copied: set[int] = set()
+        # Those that a replay makes only if a library or the caller needs them. A kept view of a
+        # fixed argument would keep a dropped weight alive, and a kernel needs only an address.
+        self.views: dict[int, Maker] = {}
+        self.copied, self._results = set[int](), {*program.plan.results}
         # The open graph's library calls, each with the number of nodes up to its end.
         self.calls: list[tuple[int, LibraryCall]] = []
         self.moving_kernels: list[Node] = []
@@ -132,7 +133,11 @@ class _Builder:
         refused = reasons_not_captured(self.program.plan)
         for number, bound in enumerate(self.program.steps):
             for maker in bound.makers:
-                self._make(maker)
+                if isinstance(bound.step, Alias) and self._is_in_moving_result(maker.slot):
+                    self.moving.add(maker.slot)
+                    self.views[maker.slot] = maker
+                else:
+                    self._make(maker)
             segment = self.segments[-1]
             if isinstance(bound.step, Launch):
                 self._launch(bound.step)
@@ -164,19 +169,24 @@ class _Builder:
             self.segments[-1].kernels = KernelNodes(self.moving_kernels)
             self.moving_kernels.clear()
 
+    def _is_in_moving_result(self, slot: int) -> bool:
+        root, _ = self.program.address_of(slot)
+        return root in self.moving and root in self._results
+
     def _make(self, maker: Maker) -> None:
         if maker.source is None or maker.source in self.moving:
+            self._expose([] if maker.source is None else [maker.source])
             self.moving.add(maker.slot)
             self.segments[-1].makers.append(maker)
             return
         self.slots[maker.slot] = maker.make(self.slots)
-        if 0 <= maker.source < self.argument_count or maker.source in self.argument_views:
-            self.argument_views[maker.slot] = maker
+        if 0 <= maker.source < self.argument_count or maker.source in self.views:
+            self.views[maker.slot] = maker
 
     def _expose(self, slots: Iterable[int]) -> None:
         """Gives a replay the tensors of these slots."""
         for slot in slots:
-            if (view := self.argument_views.get(slot)) and view.source is not None:
+            if (view := self.views.get(slot)) and view.source is not None:
                 self._expose([view.source])
                 self.segments[-1].makers.append(view)
             elif slot >= self.argument_count and slot not in self.moving:
@@ -189,13 +199,15 @@ class _Builder:
         if not kernel.blocks:
             return
         graph, roots = self._graph(), self.segments[-1].roots
-        arguments = [
-            (roots.setdefault(slot, len(roots) + 1), 0)
-            if slot in self.moving
-            else (0, self.slots[slot].data_ptr())
-            for slot in buffers
-        ]
-        kernel.launch([address for _, address in arguments], graph.stream)
+
+        def argument(slot: int) -> tuple[int, int]:
+            if slot not in self.moving:
+                return 0, self.slots[slot].data_ptr()
+            root, offset = self.program.address_of(slot) if slot in self.views else (slot, 0)
+            return roots.setdefault(root, len(roots) + 1), offset
+
+        arguments = [*map(argument, buffers)]
+        kernel.launch([0 if root else address for root, address in arguments], graph.stream)
         if not self.moving.isdisjoint(buffers):
             arguments += [(0, size) for size in self.program.sizes]
             self.moving_kernels.append(Node(graph.last_node(), kernel, arguments))
@@ -216,6 +228,7 @@ class _Builder:
             return False
         self._graph()
         self.segments[-1].pool = self.pool
+        self._expose(inputs)
         for slot in inputs:
             if slot not in self.copied:
                 self.copied.add(slot)

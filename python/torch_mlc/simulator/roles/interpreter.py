@@ -33,7 +33,7 @@ _GROUPS = {
     "warpgroup": (
         *(*_WGMMA, "mlc.warpgroup_wait", "nvvm.setmaxregister"),
         *("nvvm.wgmma.commit.group.sync.aligned", "nvvm.wgmma.fence.aligned"),
-        "nvvm.wgmma.wait.group.sync.aligned",
+        *("nvvm.wgmma.wait.group.sync.aligned", "mlc.synchronize_warpgroup"),
     ),
     "block": ("gpu.barrier",),
     "cluster": ("nvvm.cluster.arrive", "nvvm.cluster.arrive.relaxed", "nvvm.cluster.wait"),
@@ -197,6 +197,9 @@ _EFFECTS: dict[str, Callable[[RoleInterpreter], Callable[..., Any]]] = {
     "mlc.copy_box": lambda self: self.copies.copy_box,
     "mlc.load_matrices": lambda self: partial(warps.load_matrices, self.threads),
     "mlc.prefetch_box": lambda self: self.copies.check_box,
+    "mlc.synchronize_warpgroup": lambda self: (
+        lambda op: self.clocks.synchronize(self.threads.who(), WARPGROUP)
+    ),
     "mlc.warp_mma": lambda self: partial(warps.multiply, self.threads),
     "mlc.warpgroup_mma": lambda self: self.wgmmas.start,
     "mlc.warpgroup_mma_held": lambda self: self.wgmmas.start_held,
