@@ -55,6 +55,13 @@ def test_a_call_whose_result_is_only_returned_can_be_held_too(host, plans):
     assert calls_in(plans) and not reasons_not_captured(plans[0])
 
 
+def test_a_default_device_does_not_hide_the_call(target, plans):
+    model, x = target.module(Network(LAYERS["lstm"]())), target.randn(3, 4, 5)
+    with torch.device(x.device):
+        target.check(model, x)
+    assert calls_in(plans) == ["aten.lstm.input"]
+
+
 def test_a_state_is_carried_without_a_batch(target):
     model = target.module(Network(LAYERS["lstm"]()))
     target.check(model, target.randn(4, 5), (target.randn(2, 7), target.randn(2, 7)))

@@ -51,12 +51,17 @@ def _wrap_module(wrap: Callable[..., Any], builder: Any, module: nn.Module) -> A
 
 def _call(kept: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """None leaves the call to Dynamo."""
-    if tx.f_globals is not vars(nn.modules.rnn) or not _is_ours(tx):
+    if not _is_in_layer(tx) or not _is_ours(tx):
         return None
     if reason := _why_not_kept(args):
         explanation = f"A recurrent layer runs in eager with {reason}."
         unimplemented(gb_type="Recurrent layer", context="", explanation=explanation, hints=[])
     return TorchInGraphFunctionVariable(kept).call_function(tx, [*args], kwargs)
+
+
+def _is_in_layer(tx: Any) -> bool:
+    """A mode such as `torch.device(...)` puts its own frames between the layer and its call."""
+    return tx is not None and (tx.f_globals is vars(nn.modules.rnn) or _is_in_layer(tx.parent))
 
 
 def _why_not_kept(args: Any) -> str | None:
