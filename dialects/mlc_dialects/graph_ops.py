@@ -430,8 +430,8 @@ class ChainedMatmulOp(CheckedOp, name="chained_matmul", traits=[Pure]):
 
 
 class BandSumsOp(CheckedOp, name="band_sums", traits=[Pure]):
-    """`sums[b, j]` adds `terms[i, j]` for the 64 rows from `i = 64 * b` on. It is in memory, row
-    by row. Unlike another reduction, it can be part of a matmul's epilogue."""
+    """`sums[b, j]` adds `terms[i, j]` for the 64 rows from `i = 64 * b` on. It is in memory,
+    column by column. Unlike another reduction, it can be part of a matmul's epilogue."""
 
     terms: Operand[Tensor]
     sums: Result[Tensor]

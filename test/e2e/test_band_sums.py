@@ -46,7 +46,8 @@ def by_heads(x, w):
     [
         (sums, 8256, 256, BF16, 1),
         (moments, 2112, 1000, BF16, 2),
-        (moments, 87424, 24, F16, 2),
+        (moments, 87424, 24, BF16, 2),
+        (moments, 8192, 256, F16, 1),
         (weighted, 1024, 2056, BF16, 1),
         (by_heads, 26240, 80, F16, 1),
     ],

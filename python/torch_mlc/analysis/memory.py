@@ -58,7 +58,8 @@ def memory_specs(
         elif op.name == "mlc.scatter":
             specs[op.result] = specs.get(named(op).destination)
         elif is_dense_constant(op) or op.name == "mlc.band_sums":
-            specs[op.result] = dense_spec(static_shape(op.result.type), op.result.type.element_type)
+            type_, order = op.result.type, (1, 0) if op.name == "mlc.band_sums" else None
+            specs[op.result] = dense_spec(static_shape(type_), type_.element_type, order)
     return {value: spec for value, spec in specs.items() if spec}
 
 

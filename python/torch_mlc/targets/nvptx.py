@@ -45,8 +45,10 @@ def assemble(ptx: str, target: Target) -> bytes:
     # Short of registers, ptxas may fall back to 32 of them and spill the rest: 25 times slower.
     if _spilled_bytes(report) > _MAX_SPILLED_BYTES or _may_be_wrong(cubin, report):
         cubin, report = _run_ptxas(_RESIDENT_BLOCKS.sub("", ptx), target, "--minnctapersm=1")
-    if _may_be_wrong(cubin, report):
-        cubin, _ = _run_ptxas(ptx, target, "--opt-level=0")
+    for level in (1, 0):
+        if not _may_be_wrong(cubin, report):
+            break
+        cubin, report = _run_ptxas(ptx, target, f"--opt-level={level}")
     return cubin
 
 

@@ -44,8 +44,8 @@ class FormBandSums(TargetPass):
         %y = f(mlc.matmul)                     %y = f(mlc.matmul)
         sum(%y : M x N, along M)        ->     sum(mlc.band_sums(%y) : M / 64 x N, along M / 64)
 
-    A variance of half-precision values takes the bands' sums of squares too. In f32, 64 of those
-    lose less than the values' own rounding does, and the bands are joined by Chan's formula.
+    A variance of bf16 values takes the bands' sums of squares too. In f32, 64 of those lose less
+    than the values' own rounding does (unlike f16's), and Chan's formula joins the bands.
     M must be a fixed multiple of 64, and whatever else the terms need must precede the matmul.
     """
 
@@ -85,7 +85,7 @@ def _by_bands(anchor: Anchor, shapes: Shapes) -> ir.Value | None:
     deviation, (_, term) = deviation_of(anchor, shapes), contribution_of(anchor, shapes)
     if deviation is not None:
         term = Terms(shapes).at(*deviation[0])
-        if term.name != "arith.extf" or term.operands[0].type.width != 16:
+        if term.name != "arith.extf" or str(term.operands[0].type) != "bf16":
             return None
     if (place := _place_in_matmul(term)) is None:
         return None

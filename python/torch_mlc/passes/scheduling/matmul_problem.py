@@ -71,8 +71,8 @@ class MatmulProblem:
     column_instructions: int = 0
     """Those of them that are the same for every row, as a batch norm's factors are."""
     sums_bands: bool = False
-    loaded_registers: int = 0
-    """What a thread needs for the epilogue's loads of one slice."""
+    slice_registers: int = 0
+    """What a thread needs for the loads and the sums of one slice of the epilogue."""
 
     @property
     def warp_instruction(self) -> str:
@@ -144,6 +144,7 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         for op in after
         if op.regions and product(kernel.shapes.of(op.results[0])).hint <= columns
     )
+    sums = sum(store.anchor.sums_bands for store in kernel.stores)
     return MatmulProblem(
         target,
         batch,
@@ -159,17 +160,24 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         transposed=(left[2], right[2]),
         instructions=sum(map(instruction_count, after)) + 3 * len(kernel.stores),
         column_instructions=sum(map(instruction_count, by_column)),
-        sums_bands=any(store.anchor.sums_bands for store in kernel.stores),
-        loaded_registers=_loaded_registers(kernel, batch * rows * columns),
+        sums_bands=sums > 0,
+        slice_registers=_loaded_registers(kernel, batch * rows * columns, columns) + 32 * sums,
     )
 
 
-def _loaded_registers(kernel: FusedKernel, results: int) -> int:
-    """It has 32 elements of each input that is as large as the result. Only halves are packed."""
+def _loaded_registers(kernel: FusedKernel, results: int, columns: int) -> int:
+    """It has 32 elements of an input as large as the result, and 16 of one for each column. Only
+    halves are packed. One of the latter is always allowed for."""
     read = {value for a in kernel.anchors.values() if not a.is_matmul for value, _ in a.reads}
-    large = (v for v in kernel.inputs if v in read and product(kernel.shapes.of(v)).hint >= results)
-    sizes = (element_bytes(value.type.element_type) for value in large)
-    return sum(32 if size == 1 else 8 * size for size in sizes)
+    large, by_column = [], []
+    for value in (value for value in kernel.inputs if value in read):
+        size, count = element_bytes(value.type.element_type), product(kernel.shapes.of(value)).hint
+        registers = 32 if size == 1 else 8 * size
+        if count >= results:
+            large.append(registers)
+        elif count == columns:
+            by_column.append(registers // 2)
+    return sum(large) + sum(sorted(by_column)[:-1])
 
 
 def _is_copied(kernel: FusedKernel, operand: Operand, target: Target) -> bool:

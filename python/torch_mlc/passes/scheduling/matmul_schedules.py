@@ -122,7 +122,7 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     computed = sum(count * k for count, is_copied in lines if not is_copied)
     return (
         held <= (room if all(problem.boxes) else min(room, 128))
-        and (held <= 128 or held + problem.loaded_registers <= _MAX_TILE_REGISTERS)
+        and (held <= 64 or held + problem.slice_registers <= _MAX_TILE_REGISTERS)
         and (
             held <= 64
             or held // problem.matmuls * problem.instructions <= _MAX_EPILOGUE_INSTRUCTIONS
