@@ -75,8 +75,11 @@ def _fill_errors(op: CheckedOp, source: ir.Value, rows: int) -> Iterator[str]:
 class DotOp(CheckedOp, name="dot"):
     """`sum[i, j] = accumulator[i, j] + lhs[i, k] * rhs[j, k]` over all `k`. The rows of several
     `rhs` follow each other, so that their matmuls lie side by side. With the unit attribute
-    `transposed`, it takes `rhs[k, j]`. With `stage = 1`, the pipeliner may put it off until the
-    next step of its loop has begun."""
+    `transposed`, it takes `rhs[k, j]`.
+
+    Two attributes guide the pipeliner. `role` says who computes `lhs`: the `"producer"`, into
+    shared memory, or a `"consumer"`, in registers. Without it, the producer does if it can. With
+    `stage = 1`, a consumer's dot may be put off until the next step of its loop has begun."""
 
     lhs: Operand[Tile]
     rhs: Sequence[Operand[Tile]]
@@ -86,6 +89,9 @@ class DotOp(CheckedOp, name="dot"):
     def errors(self) -> Iterator[str]:
         if not self.rhs:
             yield "expects at least one right operand"
+        role = self.attributes.get("role")
+        if role is not None and str(role) not in ('"producer"', '"consumer"'):
+            yield 'expects the role "producer" or "consumer"'
         yield from element_errors(self.lhs, self.rhs[0])
         yield from _operand_errors(self.lhs.type)
         yield from _matmul_errors(self, self.lhs.type.shape, self.rhs[0].type.shape, len(self.rhs))
@@ -294,7 +300,8 @@ class StagedDotOp(CheckedOp, name="staged_dot"):
 
 class HeldDotOp(CheckedOp, name="held_dot"):
     """Like `mlc.staged_dot`, with a left operand that is in registers, as a matmul leaves it.
-    With `wgmma` it returns at once. With `transposed`, it reads a stage as `k x rows`."""
+    With `wgmma` it returns at once. With `transposed`, it reads a stage as `k x rows`. It keeps
+    its `role` if that operand comes from no other dot."""
 
     lhs: Operand[Tile]
     rhs: Operand[Buffer]

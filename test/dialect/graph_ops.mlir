@@ -382,3 +382,19 @@ func.func @f(%s: tensor<1x4x6xf16>, %v: tensor<1x8x6xf16>) {
   %0 = "mlc.chained_matmul"(%s, %v) {visible = affine_map<(b, i, j) -> ()>} : (tensor<1x4x6xf16>, tensor<1x8x6xf16>) -> tensor<1x4x8xf32>
   return
 }
+
+// -----
+
+func.func @ragged_band(%x: tensor<100x8xf32>) {
+  // expected-error @below {{expects the fixed shapes [64 * b, n] and [b, n]}}
+  %0 = "mlc.band_sums"(%x) : (tensor<100x8xf32>) -> tensor<2x8xf32>
+  return
+}
+
+// -----
+
+func.func @bands_of_halves(%x: tensor<128x8xf16>) {
+  // expected-error @below {{'mlc.band_sums' op expects f32}}
+  %0 = "mlc.band_sums"(%x) : (tensor<128x8xf16>) -> tensor<2x8xf16>
+  return
+}

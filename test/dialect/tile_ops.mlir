@@ -205,3 +205,11 @@ func.func @greatest_of_floats(%tile: tensor<8x1xf32>) {
   %0 = "mlc.thread_max"(%tile) {limit = 4} : (tensor<8x1xf32>) -> index
   return
 }
+
+// -----
+
+func.func @half_a_band(%tile: tensor<32x16xf32>, %buffer: memref<16xf32>) {
+  // expected-error @below {{expects f32, a multiple of 64 rows, and 16, 32 or 64 columns}}
+  "mlc.store_sums"(%tile, %buffer) {alignment = 16, guards = affine_map<(i, j) -> ()>, offset = affine_map<(i, j) -> (j)>, operandSegmentSizes = array<i32: 1, 1, 0>} : (tensor<32x16xf32>, memref<16xf32>) -> ()
+  return
+}

@@ -178,9 +178,8 @@ WAIT, SIGNAL = r'"mlc.wait".*', r'"mlc.signal".*'
 @pytest.mark.parametrize(
     ("kernel", "level", "pattern", "replacement", "message"),
     [
-        ("trade", "tiled", r"dense<0\.", "dense<1.", "must sum from zero"),
-        ("trade", "tiled", "= %c0 to", "= %c1 to", "counts up from zero"),
-        ("trade", "tiled", DOT, r"\g<0>\n%other = \2(\3\4", "a program has one 'mlc.dot'"),
+        ("trade", "tiled", "= %c0 to", "= %c3 to", "must be known to take a step"),
+        ("trade", "tiled", "step %c1", "step %c3", "one outermost loop that counts up"),
         ("trade", "tiled", DOT, r"\1 = arith.negf %cst : tensor<128x32xf32>", "needs an 'mlc.dot'"),
         ("trade", "tiled", DOT, NEGATED_BOX, "only 'mlc.dot' can use a box"),
         ("trade", "tiled", STORE, READ_BACK, "cannot read what it has stored"),

@@ -222,3 +222,16 @@ func.func @five_taps(%x: !wide, %w: !wide, %y: tensor<1x68x64xf32>) -> !wide {
   %4 = arith.addf %3, %y4 : !wide
   return %4 : !wide
 }
+
+// -----
+
+// Without a matmul, sums of bands are a plain reduction.
+// CHECK-LABEL: @stray_sums
+// CHECK-NEXT: call @reduce
+// CHECK-NOT: mlc.band_sums
+// CHECK: "reduction"
+func.func @stray_sums(%x: tensor<128x32xf32>) -> tensor<2x32xf32> {
+  %sums = "mlc.band_sums"(%x) : (tensor<128x32xf32>) -> tensor<2x32xf32>
+  %y = math.tanh %sums : tensor<2x32xf32>
+  return %y : tensor<2x32xf32>
+}

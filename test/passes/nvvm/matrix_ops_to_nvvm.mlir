@@ -126,3 +126,16 @@ gpu.module @not_an_argument_code {
     gpu.return
   }
 }
+
+// -----
+
+// Barrier 0 is the whole block's.
+// CHECK-LABEL: gpu.func @warpgroup_barrier
+// CHECK: %[[NUMBER:.*]] = arith.addi %{{.*}}, %c1_i32
+// CHECK: nvvm.barrier id = %[[NUMBER]] number_of_threads = %c128_i32
+gpu.module @warpgroup_barrier_code {
+  gpu.func @warpgroup_barrier() kernel {
+    "mlc.synchronize_warpgroup"() : () -> ()
+    gpu.return
+  }
+}

@@ -42,7 +42,7 @@ class AssignDotLayouts(Pass):
                 sink_constants(program)
             for role in roles:
                 ops = list(nested_operations(role))
-                if any(op.name == "mlc.staged_dot" for op in ops):
+                if any(op.name in ("mlc.staged_dot", "mlc.held_dot") for op in ops):
                     _lay_out_consumer(ops, warps)
                 else:
                     _lay_out_producer(ops, role.attributes["threads"].value)

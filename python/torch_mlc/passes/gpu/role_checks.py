@@ -19,12 +19,8 @@ from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import body, nested_operations, users
 from torch_mlc.ir.schedule import WARP, WARP_ROWS, ThreadLayout
 from torch_mlc.ir.tile_layouts import tiles_of
-from torch_mlc.passes.scheduling.dot_checks import (
-    block_count,
-    check_attention_schedule,
-    check_schedule,
-    refuse,
-)
+from torch_mlc.passes.scheduling.dot_checks import block_count, check_dots, gpu_of, refuse
+from torch_mlc.passes.scheduling.matmul_problem import SPARE_BYTES, scratch_bytes
 from torch_mlc.plan import FULL_ALIGNMENT
 
 _SM_REGISTERS = 1 << 16
@@ -42,15 +38,14 @@ def threads_of(role: ir.Operation) -> int:
 
 
 def check_roles(program: ir.Operation, consumer: ir.Operation, producer: ir.Operation) -> None:
-    schedule, dots = dot_schedule_of(program), find_operations(consumer, ["mlc.staged_dot"])
-    if not dots:
-        raise error_at(consumer, "the first role must hold an 'mlc.staged_dot'")
-    if held := find_operations(consumer, ["mlc.held_dot"]):
-        check_attention_schedule(program, [named(dot).lhs for dot in dots], held)
-    for left, right, *_ in (dot.operands for dot in dots if not held):
-        matmuls, rest = divmod(right.type.shape[1], schedule.tile[1])
-        columns = right.type.shape[1] if rest else schedule.tile[1]
-        check_schedule(program, left.type, columns, matmuls)
+    schedule = dot_schedule_of(program)
+    if not (dots := find_operations(consumer, ["mlc.staged_dot", "mlc.held_dot"])):
+        raise error_at(consumer, "the first role must hold an 'mlc.staged_dot' or 'mlc.held_dot'")
+    held = [dot for dot in dots if dot.name == "mlc.held_dot"]
+    check_dots(program, dots, [dot for dot in held if "role" not in dot.attributes])
+    for dot in (dot for dot in held if element_bytes(named(dot).lhs.type.element_type) == 4):
+        refuse(dot, {"'mma' cannot take f32 from registers": schedule.instruction == "mma"})
+    _check_shared_memory(program, schedule)
     _check_agreement(program, consumer, producer, schedule)
     _check_registers(consumer, producer)
     for role in (consumer, producer):
@@ -59,6 +54,14 @@ def check_roles(program: ir.Operation, consumer: ir.Operation, producer: ir.Oper
         _check_fills(ring, schedule)
     for barriers in find_operations(program, ["mlc.barriers"]):
         _check_arrivals(barriers, (consumer, producer), schedule)
+
+
+def _check_shared_memory(program: ir.Operation, schedule: DotSchedule) -> None:
+    rings = [ring.result.type for ring in find_operations(program, ["mlc.ring"])]
+    needed = sum(math.prod(ring.shape) * element_bytes(ring.element_type) for ring in rings)
+    room = gpu_of(program).shared_memory_bytes - scratch_bytes(schedule) - SPARE_BYTES
+    message = f"the rings need {needed} bytes of shared memory, and there is room for {room}"
+    refuse(program, {message: needed > room})
 
 
 def _check_agreement(
@@ -127,7 +130,7 @@ def _check_layouts(role: ir.Operation) -> None:
 
 def _check_fills(ring: ir.Operation, schedule: DotSchedule) -> None:
     (stages, rows, k), axis = ring.result.type.shape, 0 if field(ring, "transposed") else 1
-    if stages != (1 if _holds_queries(ring.result) else schedule.stages):
+    if stages != schedule.stages and not (stages == 1 and _holds_queries(ring.result)):
         message = "the ring does not match the schedule's stages: edit that before pipelining"
         raise error_at(ring, message)
     lines_at_once = WARPGROUP * FULL_ALIGNMENT // field(ring, "swizzle")

@@ -1,13 +1,14 @@
 """A loop's dots in the order in which they start, and the tiles that they read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.operands import named
-from torch_mlc.ir.rewriting import body, operations, terminator
-from torch_mlc.passes.pipelining.checks import held_dots, is_deferred, sources_of
+from torch_mlc.ir.rewriting import body, operations, terminator, users
+from torch_mlc.passes.pipelining.checks import chained_dots, held_dots, is_deferred, sources_of
 from torch_mlc.passes.pipelining.epilogue import plain_loads
 
 Operand = tuple[ir.Value, ...]
@@ -30,37 +31,56 @@ class DotLoop:
     `op` is the loop, or None where upstream has removed one of a single trip."""
 
     def __init__(
-        self, dots: Sequence[ir.Operation], ops: list[ir.Operation], is_asynchronous: bool
+        self, dots: Sequence[ir.Operation], ops: list[ir.Operation], schedule: DotSchedule
     ) -> None:
-        self.holder = dots[0].parent
+        self.holder, is_asynchronous = dots[0].parent, schedule.instruction == "wgmma"
         self.op = self.holder if self.holder.name == "scf.for" else None
-        self.held = held_dots(dots)
+        self.chained, self.held = chained_dots(dots), held_dots(dots)
         self.staged = [dot for dot in dots if dot not in self.held]
-        can_defer = is_asynchronous and self.op is not None
+        # A team must have waited for all of its stages when it gives the other its turn.
+        can_defer = is_asynchronous and self.op is not None and schedule.teams == 1
         self.deferred = [dot for dot in self.held if can_defer and is_deferred(dot)]
         self.later = [dot for dot in self.held if dot not in self.deferred]
-        # Nothing in the loop waits for these sums, so they stay in flight from step to step.
-        self.in_flight = self.staged if is_asynchronous and not self.held else []
-        self.lifetimes = self._lifetimes()
         inside = operations(body(self.op)) if self.op else ops[: ops.index(dots[-1]) + 1]
+        self.carried: list[ir.Value] = list(body(self.op).arguments)[1:] if self.op else []
+        # If nothing in the loop waits for the sums, they stay in flight from step to step.
+        is_plain = not self.held and self._only_accumulate(dots, inside)
+        self.in_flight = self.staged if is_asynchronous and is_plain else []
+        self.lifetimes = self._lifetimes(is_plain)
         fed = sources_of([tile for operand in self.lifetimes for tile in operand], self.holder)
         self.own_loads = [load for load in plain_loads(inside) if load not in fed]
         if self.op is None:
             after = {value for op in ops[len(inside) :] for value in op.operands}
+            after.update(dot.result for dot in self.in_flight)
             self.results = [v for op in inside if op not in fed for v in op.results if v in after]
-            self.carried: list[ir.Value] = []
         else:
             self.results = list(terminator(body(self.op)).operands)
-            self.carried = list(body(self.op).arguments)[1:]
 
-    def _lifetimes(self) -> dict[Operand, Lifetime]:
-        readers: dict[Operand, list[ir.Operation]] = {}
-        for dot in self.staged:
-            readers.setdefault(left_of(dot), []).append(dot)
-        resident = set(readers) if self.held else set()
-        for dot in (*self.staged, *self.later, *self.deferred):
-            readers.setdefault(right_of(dot), []).append(dot)
+    def _only_accumulate(self, dots: Sequence[ir.Operation], inside: list[ir.Operation]) -> bool:
+        """Whether each dot is part of a run that adds to a carried value, and does nothing else."""
+        if self.op is None:
+            return not any(user in inside for dot in dots for user in users(dot.result))
+        final, found = terminator(body(self.op)), []
+        for value, result in zip(self.carried, final.operands, strict=True):
+            run = []
+            while (dot := _only_user(value)) in dots and named(dot).accumulator == value:
+                run.append(dot)
+                value = dot.result
+            found += run if value == result and _only_user(value) == final else []
+        return len(found) == len(dots)
+
+    def _lifetimes(self, is_plain: bool) -> dict[Operand, Lifetime]:
+        """Dots that nothing comes between share one, and so one queue."""
+        order = [*self.staged, *self.later, *self.deferred]
+        readers: dict[Operand, list[ir.Operation]] = {left_of(dot): [] for dot in self.staged}
+        resident = {each for each in readers if self.chained and not self._changes(each[0])}
+        for dot in order:
+            for operand in [left_of(dot)] * (dot in self.staged) + [right_of(dot)]:
+                readers.setdefault(operand, []).extend(order if is_plain else [dot])
         return {each: Lifetime(by[0], by[-1], each in resident) for each, by in readers.items()}
+
+    def _changes(self, tile: ir.Value) -> bool:
+        return self.op is not None and tile.owner.parent == self.op
 
     def carrier_of(self, dot: ir.Operation) -> ir.Value:
         """What the sum of a dot is called after its step."""
@@ -68,6 +88,11 @@ class DotLoop:
 
     def needs_held_dot(self, value: ir.Value) -> bool:
         return not sources_of([value], self.holder).isdisjoint(self.held)
+
+
+def _only_user(value: ir.Value) -> Any:
+    uses = list(value.uses)
+    return uses[0].owner.operation if len(uses) == 1 else None
 
 
 def left_of(dot: ir.Operation) -> Operand:

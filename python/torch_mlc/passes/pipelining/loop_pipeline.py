@@ -70,7 +70,7 @@ class LoopPipeline:
     ) -> None:
         self.schedule = schedule = dot_schedule_of(program)
         self.is_asynchronous = schedule.instruction == "wgmma"
-        self.loop = loop = DotLoop(dots, old, self.is_asynchronous)
+        self.loop = loop = DotLoop(dots, old, schedule)
         self.epilogue = Epilogue(old, loop.op or dots[-1], schedule)
         self.rings: dict[Operand, ir.Value] = {}
         loads: dict[Lifetime, list[OperandLoad]] = {}
@@ -88,7 +88,7 @@ class LoopPipeline:
             for lifetime, own in loads.items()
         }
         self.team_turns = new_barriers(2, schedule.warps) if self.pipeline.teams > 1 else None
-        takes_turns = loop.held and self.is_asynchronous and schedule.threads == 2 * WARPGROUP
+        takes_turns = loop.chained and self.is_asynchronous and schedule.threads == 2 * WARPGROUP
         self.warpgroup_turns = new_barriers(2, WARPGROUP // WARP) if takes_turns else None
         self.running: list[_Running] = []
 
@@ -157,7 +157,8 @@ class LoopPipeline:
                     run(step + peeled)
         sums = dict(zip(loop.carried, state, strict=False)) if loop.op else mapping
         last = _Step(count + trips - 1, trips - 1, ZERO)
-        self.running += (_Running(dot, loop.carrier_of(dot), sums, last) for dot in loop.in_flight)
+        ends = (dot for dot in loop.in_flight if dot.result in loop.results)
+        self.running += (_Running(dot, loop.carrier_of(dot), sums, last) for dot in ends)
         self._start_deferred(sums, state, last)
         self._finish(self.running)
         if loop.op is not None:
@@ -175,6 +176,7 @@ class LoopPipeline:
         own = self._warpgroup()
         with self._turn(self.warpgroup_turns, own, step.number + own):
             for dot in loop.staged:
+                self._compute(named(dot).accumulator, inside)
                 self._start(_Running(dot, dot.result, inside, step), inside)
             if before is not None:
                 earlier = _Step(step.number - 1, step.before - 1, step.after + 1)
@@ -213,6 +215,8 @@ class LoopPipeline:
                 self.queues[lifetime].acquire(count)
         flags = copy_flags(*map(self.queues.__getitem__, read))
         flags |= {"transposed": ir.UnitAttr.get()} if "transposed" in dot.attributes else {}
+        if not is_staged and dot not in self.loop.chained:
+            flags["role"] = dot.attributes["role"]
         left = self.rings[left_of(dot)] if is_staged else operands[named(dot).lhs]
         stage = self.pipeline.index(count % self.schedule.stages)
         given = [left, self.rings[right_of(dot)], stage, sums]
@@ -223,7 +227,7 @@ class LoopPipeline:
             self._finish([] if self.is_asynchronous else [running])
         elif self.most > 1:  # Only the step before is over, and the first has none.
             is_first, stages = (self.most - running.step.before) // self.most, self.schedule.stages
-            for lifetime in read:
+            for lifetime in (each for each in read if each.first == dot):
                 self.queues[lifetime].release((count + stages - 1) % stages - is_first * stages)
 
     def _compute(self, value: ir.Value, inside: _Mapping) -> None:

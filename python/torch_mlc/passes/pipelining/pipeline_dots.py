@@ -25,9 +25,11 @@ class PipelineDots(TargetPass):
         epilogue
 
     The operands wait in multi-stage buffers. A block that fills an SM is persistent: it takes
-    tile after tile, so that the loads for one overlap the epilogue of the one before. A dot
-    that uses another's sum, as in attention, takes its left operand from registers. With
-    `stage = 1` it is put off by a step, and so overlaps the next step's arithmetic.
+    tile after tile, so that the loads for one overlap the epilogue of the one before.
+
+    The loop may hold any number of dots, and arithmetic on their sums. A dot that has
+    `role = "consumer"`, or that uses another's sum as in attention, takes its left operand from
+    registers. With `stage = 1` it is put off by a step, and so overlaps the next step's arithmetic.
     """
 
     name = "mlc-pipeline-dots"

@@ -13,6 +13,7 @@ from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import BLOCKS, TARGET
+from torch_mlc.ir.operands import named
 from torch_mlc.ir.schedule import Sizes
 from torch_mlc.ir.target import target_of
 from torch_mlc.passes.scheduling.attention_problem import AttentionProblem
@@ -42,18 +43,28 @@ def block_count(program: ir.Operation) -> Expr:
     raise error_at(program, f"a matmul needs one count above zero in '{BLOCKS}'")
 
 
-def check_schedule(program: ir.Operation, left: ir.Type, columns: int, matmuls: int) -> None:
-    """`left` is the left operand's tile or ring, and `columns` are those of each matmul."""
-    (rows, k), itemsize = left.shape[-2:], element_bytes(left.element_type)
-    # From here on, only the instruction says whether TF32 is allowed.
-    problem = MatmulProblem(gpu_of(program), 1, rows, columns, k, itemsize, matmuls, True)
-    _check(program, problem, (rows, columns, k))
+def check_dots(
+    program: ir.Operation, dots: Sequence[ir.Operation], chained: Sequence[ir.Operation]
+) -> None:
+    """Before or after pipelining. The `chained` dots use other dots' sums, as attention's do."""
+    if chained:
+        _check_chain(program, [named(d).lhs for d in dots if d not in chained], chained)
+    for dot in () if chained else dots:
+        left, width = named(dot).lhs.type, dot.result.type.shape[1]
+        (rows, k), itemsize = left.shape[-2:], element_bytes(left.element_type)
+        matmuls, rest = divmod(width, dot_schedule_of(program).tile[1])
+        if dot.name == "mlc.dot":
+            matmuls, rest = len(named(dot).rhs), 0
+        columns = width if rest else width // matmuls
+        # From here on, only the instruction says whether TF32 is allowed.
+        problem = MatmulProblem(gpu_of(program), 1, rows, columns, k, itemsize, matmuls, True)
+        _check(program, problem, (rows, columns, k))
 
 
-def check_attention_schedule(
+def _check_chain(
     program: ir.Operation, queries: Sequence[ir.Value], held: Sequence[ir.Operation]
 ) -> None:
-    """`queries` are tiles or rings, and `held` the dots whose left operands are in registers."""
+    """`queries` are tiles or rings."""
     values = {dot.operands[1]: "transposed" in dot.attributes for dot in held}
     (rows, keys), columns = held[0].operands[0].type.shape, held[0].result.type.shape[1]
     heads = tuple(each.type.shape[-1] for each in dict.fromkeys(queries))
