@@ -118,6 +118,12 @@ FAMILIES = {
     "fma": (linear, [(128, 1024), (256, 1024)], F32, "math.fma"),
     "wgmma": (linear, [(512, 1024), (1024, 1024)], BF16, "mlc.warpgroup_mma"),
     "wgmma, persistent": (linear, [(4096, 1024), (4096, 1024)], BF16, "nvvm.setmaxregister"),
+    "sums of bands": (
+        lambda x, w: F.linear(x, w).float().var(0),
+        [(32768, 64), (256, 64)],
+        BF16,
+        "mlc.synchronize_warpgroup",
+    ),
     "convolution": (convolved, [(8, 28, 28, 128), (128, 3, 3, 128)], BF16, "mlc.copy_async"),
     "transposed convolution": (
         upsampled,

@@ -113,7 +113,9 @@ def program(name, rows, schedule, step):
 
 
 def assert_exact(target, rows, schedule, step, expected):
-    if target.name == "cpu" or (target.name == "cuda" and torch.cuda.get_device_capability()[0] != 9):
+    if target.name == "cpu" or (
+        target.name == "cuda" and torch.cuda.get_device_capability()[0] != 9
+    ):
         pytest.skip("these schedules are for Hopper")
     name = "sim" if target.name == "sim" else "sm_90"
     plan = compile_plan(program(name, rows, schedule, step), find_target(name))

@@ -45,12 +45,14 @@ KINDS = {
     "state": 5,
     "products": 0,
     "attention": 0,
+    "column-sums": 0,
 }
 _TRAINED = ("gradients", "autocast", "trained-attention")
 _OPENINGS = {
     "attention": attention.attention,
     "trained-attention": attention.attention,
     "autocast": products.matmul,
+    "column-sums": products.column_sums,
     "views": movement.view_chain,
 }
 
@@ -67,7 +69,7 @@ def generate(
     while True:
         program = draw(rng, kind, is_dynamic)
         is_generated = program.has_product and program.generates_products
-        if kind in ("products", "attention") and not is_generated:
+        if kind in ("products", "attention", "column-sums") and not is_generated:
             continue
         with suppress(Unusable):
             if is_dynamic:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from .draft import FLOATS, Draft
 from .program import Freedom
 from .reference import Unusable
@@ -62,6 +64,31 @@ def matmul(draft: Draft) -> None:
         case _:
             line = f"{x} @ {_factor(draft, x, [k] if draft.chance(0.2) else [k, n])}"
     draft.add(line, Freedom.CANCELLATION)
+
+
+def column_sums(draft: Draft) -> None:
+    """Of a matmul's result, large enough to be summed in its epilogue. Some only nearly are."""
+    rng, dtype = draft.rng, draft.rng.choice((torch.bfloat16, torch.bfloat16, torch.float16))
+    n = rng.choice((72, 256, 264, 1000, 2048))
+    rows = (max(16, (1 << 15) // n) + rng.randint(1, 3)) * 64 + rng.choice((0, 0, 0, 0, 8))
+    x, w = draft.new([rows, 16], dtype), draft.new([16, n], dtype)
+    bias, scale = draft.new([n], dtype), draft.new([rows, 1], dtype)
+    after = rng.choice(("", ".relu()", f".add({bias})", f".mul({scale})", ".flip(0)", "[64:]"))
+    shape, axes = rng.choice(
+        (
+            *[("", 0)] * 3,
+            ("", 1),
+            (".T", 1),
+            (".unflatten(0, (2, -1))", (0, 1)),
+            (".unflatten(0, (2, -1))", 1),
+            (".unflatten(1, (2, -1)).permute(2, 0, 1)", 1),
+            (f".reshape({n}, -1)", 1),
+        )
+    )
+    total = rng.choice(("sum", "mean", "var", "square().sum", "amax"))
+    draft.add(
+        f"({x} @ {w}){after}{shape}.float().{total}({axes}).to({dtype})", Freedom.CANCELLATION
+    )
 
 
 def convolution(draft: Draft) -> None:
