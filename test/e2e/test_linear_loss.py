@@ -92,6 +92,14 @@ def test_with_generated_matmuls(target, plans):
     assert not holds_the_logits(plans)
 
 
+@pytest.mark.usually_on("sim")
+def test_the_weights_gradient_is_scaled_in_its_last_matmul(target, plans):
+    gradients(target.compile(plain, generated=True), *operands(target))
+    steps = (step for step in plans[-1].steps if hasattr(step, "kernel"))
+    (writer,) = (s for s in steps if any(o.shape == (CLASSES, WIDTH) for _, o in s.outputs))
+    assert {"aten.addmm", "aten.mul"} <= {*writer.torch_ops}
+
+
 def test_where_every_label_is_ignored(target):
     *leaves, labels = operands(target)
     loss, found, _ = gradients(target.compile(plain), *leaves, torch.full_like(labels, -100))

@@ -1,8 +1,8 @@
 """Keeps a linear layer that only feeds a cross entropy from storing all its logits.
 
 The rows are taken in chunks. While a chunk's logits exist, the forward pass also computes the
-layer's gradients, as if the loss's own were one. The backward pass only scales those. So no matmul
-is repeated, but the weight's gradient is rounded once for each chunk.
+layer's gradients, as if the loss's own were one. The backward pass scales those, the weight's in
+its last matmul's epilogue. So no matmul is repeated, but that sum is rounded once for each chunk.
 """
 
 from collections.abc import Callable
@@ -218,16 +218,24 @@ def _rewrite(head: _Head) -> None:
         chunk = _Chunk(x, edit(aten._to_copy.default, gradient, dtype=dtype))
         if head.for_inputs:
             for_inputs.append(edit(aten.mm.default, chunk.gradient, edit(aten.t.default, weight)))
-        sums = {node: step(edit, chunk, sums[node]) for node, step in head.sums.items()}
+        is_last = start + length >= rows
+        late = {node for node, step in head.sums.items() if is_last and step is not _add_rows}
+        sums |= {n: step(edit, chunk, sums[n]) for n, step in head.sums.items() if n not in late}
     if for_inputs:
         sums |= dict.fromkeys(head.for_inputs, edit(aten.cat.default, for_inputs))
     loss, _ = loss_of(edit(aten.cat.default, logs))
-    results = edit(BESIDE, loss, [*sums.values()]), total_weight
+    saved = [*filter(None, sums.values()), *[chunk.gradient] * bool(late)]
+    for node in saved:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    results = edit(BESIDE, loss, saved), total_weight
     for user in [*head.loss.users]:
         edit.replace(user, results[user.args[1]])
-    for old, unscaled in sums.items():
-        unscaled.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for old, total in sums.items():
         later = Edit(old)
+        unscaled = total
+        if old in late:
+            unscaled = head.sums[old](later, chunk, total)
+            unscaled.meta["partitioner_tag"] = "must_be_in_backward"
         wide = later(aten._to_copy.default, unscaled, dtype=torch.float32)
         later.replace(old, later(aten.mul.Tensor, wide, head.gradient.args[0]))
 
