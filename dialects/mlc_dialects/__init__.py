@@ -10,6 +10,7 @@ from mlc_dialects.attributes import (
     OpaqueType,
     ScheduleAttr,
     TensorMapAttr,
+    WarpColumnLayoutAttr,
     WarpLayoutAttr,
 )
 from mlc_dialects.dialect import MlcDialect
@@ -24,6 +25,7 @@ __all__ = [
     "OpaqueType",
     "ScheduleAttr",
     "TensorMapAttr",
+    "WarpColumnLayoutAttr",
     "WarpLayoutAttr",
     "dot_ops",
     "graph_ops",

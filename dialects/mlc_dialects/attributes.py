@@ -75,6 +75,17 @@ class WarpLayoutAttr(TypedAttr, name="warp_layout"):
     vector: ir.IntegerAttr
 
 
+class WarpColumnLayoutAttr(TypedAttr, name="warp_column_layout"):
+    """Like `#mlc.warp_layout`, but neighbouring lanes lie down a column, each with `vector` of the
+    warp's 16 rows.
+
+        tensor<128x64xbf16, #mlc.warp_column_layout<8, 8>>
+    """
+
+    warps: ir.IntegerAttr
+    vector: ir.IntegerAttr
+
+
 class DotScheduleAttr(TypedAttr, name="dot_schedule"):
     """How a kernel that multiplies matrices is cut up and pipelined.
 

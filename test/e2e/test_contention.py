@@ -125,6 +125,12 @@ FAMILIES = {
         "mlc.synchronize_warpgroup",
     ),
     "convolution": (convolved, [(8, 28, 28, 128), (128, 3, 3, 128)], BF16, "mlc.copy_async"),
+    "convolution in NCHW": (
+        lambda x, w: x + F.conv2d(x, w),
+        [(32, 128, 28, 28), (128, 128, 1, 1)],
+        BF16,
+        "nvvm.bar.warp.sync",
+    ),
     "transposed convolution": (
         upsampled,
         [(8, 28, 28, 128), (128, 64, 4, 4)],

@@ -1,6 +1,7 @@
 """Generated convolutions. Cases marked `slow` run on a GPU, or with --every-target."""
 
 import math
+import re
 from functools import partial
 
 import pytest
@@ -151,3 +152,16 @@ def test_what_follows_a_grouped_convolution_is_its_epilogue(target, outputs):
     target.check(function, x, w, scale, last, compiled=compiled)
     names = [kernel.name for kernel in report_of(compiled.inference.plan).kernels]
     assert target.name == "cpu" or names[0].startswith("matmul_convolution_silu_relu")
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize(("length", "vector"), [(72, 8), (36, 4), (70, 2), (49, 1)])
+def test_an_epilogue_goes_down_the_columns_of_a_plain_layout(target, length, vector):
+    def function(x, w):
+        return x + F.conv1d(x, w).relu()
+
+    x, w = (target.randint(-2, 3, *n, dtype=torch.bfloat16) for n in ((9, 40, length), (40, 40, 1)))
+    target.check(function, x, w, generated=True)
+    compiled = torch_mlc.compile(function, (x.cpu(), w.cpu()), target="sm_90", library_calls=False)
+    code = compiled.ir("gpu").split("gpu.module @matmul")[1].split("gpu.module")[0]
+    assert set(re.findall(r"vector.store .*xbf16>, vector<(\d+)xbf16>", code)) == {str(vector)}

@@ -6,7 +6,7 @@ from functools import cache
 
 from torch_mlir import ir
 
-from mlc_dialects import LayoutAttr, ScheduleAttr, WarpLayoutAttr
+from mlc_dialects import LayoutAttr, ScheduleAttr, WarpColumnLayoutAttr, WarpLayoutAttr
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr
 from torch_mlc.indexing.linear_layouts import REST, LinearLayout
@@ -54,6 +54,15 @@ class ThreadLayout:
         """By default, that of the tensor cores' accumulators."""
         return ThreadLayout((1, vector), (warps * WARP // lanes, lanes), (lanes, 1), by_warps=True)
 
+    @staticmethod
+    def down_warps(warps: int, vector: int) -> "ThreadLayout":
+        down = WARP_ROWS // vector
+        return ThreadLayout((vector, 1), (warps * down, WARP // down), (1, down), by_warps=True)
+
+    @property
+    def is_down_warps(self) -> bool:
+        return self.by_warps and self.vector[0] > 1
+
     @property
     def keeps_rows_in_warps(self) -> bool:
         return self.threads[1] == 1 or self.threads[1] * self.strides[1] <= WARP
@@ -65,7 +74,7 @@ class ThreadLayout:
     @cache  # noqa: B019 - There are few layouts.
     def along(self, axis: int) -> LinearLayout:
         """From a `thread`'s position and the number of its `element` to the `place` on an axis."""
-        if self.by_warps and axis == 0:
+        if self.by_warps and axis == 0 and not self.is_down_warps:
             down = WARP // self.threads[1]
             return LinearLayout.of(
                 ("thread", down, "place"),
@@ -91,9 +100,12 @@ class ThreadLayout:
     def transposed(self) -> "ThreadLayout":
         return ThreadLayout(self.vector[::-1], self.threads[::-1], self.strides[::-1])
 
-    def attribute(self) -> LayoutAttr | WarpLayoutAttr:
+    def attribute(self) -> LayoutAttr | WarpLayoutAttr | WarpColumnLayoutAttr:
+        warps = math.prod(self.threads) // WARP
+        if self.is_down_warps:
+            return WarpColumnLayoutAttr.get(*map(integer_attr, (warps, self.vector[0])))
         if self.by_warps:
-            fields = (math.prod(self.threads) // WARP, self.threads[1], self.vector[1])
+            fields = (warps, self.threads[1], self.vector[1])
             return WarpLayoutAttr.get(*map(integer_attr, fields))
         return LayoutAttr.get(*map(integers_attr, (self.vector, self.threads, self.strides)))
 
@@ -102,6 +114,8 @@ class ThreadLayout:
         found = tile.encoding
         if isinstance(found, WarpLayoutAttr) and found.lanes.value in (2, 4, 8, 16, 32):
             return ThreadLayout.of_warps(found.warps.value, found.lanes.value, found.vector.value)
+        if isinstance(found, WarpColumnLayoutAttr) and found.vector.value in (2, 4, 8):
+            return ThreadLayout.down_warps(found.warps.value, found.vector.value)
         if isinstance(found, LayoutAttr):
             return ThreadLayout(
                 integers(found.vector), integers(found.threads), integers(found.strides)

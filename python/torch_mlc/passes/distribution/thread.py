@@ -13,7 +13,7 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.rewriting import producer
-from torch_mlc.ir.schedule import Sizes, ThreadLayout
+from torch_mlc.ir.schedule import WARP, Sizes, ThreadLayout
 from torch_mlc.passes.distribution.indices import Indices
 from torch_mlc.passes.distribution.vectors import vector_type
 
@@ -30,14 +30,21 @@ class Thread:
         self.position, self.block = self._locate(), ZERO
 
     def _locate(self) -> Index:
-        position = []
-        for count, stride in zip(self.layout.threads, self.layout.strides, strict=True):
-            position.append(variable(f"thread{stride}", count))
-            if self._id is not None and count > 1:
-                sizes = [builder.constant(self._id.type, n) for n in (stride, count)]
-                coarse = builder.value("arith.divui", [self._id, sizes[0]])
-                self.indices.define(position[-1], builder.value("arith.remui", [coarse, sizes[1]]))
-        return tuple(position)
+        threads, strides = self.layout.threads, self.layout.strides
+        if not self.layout.is_down_warps:
+            return tuple(map(self._digit, threads, strides))
+        down = strides[1]
+        warp = self._digit(threads[0] // down, WARP)
+        return warp * down + self._digit(down, 1), self._digit(threads[1], down)
+
+    def _digit(self, count: int, stride: int) -> Expr:
+        """Of the thread's number."""
+        digit = variable(f"thread{stride}", count)
+        if self._id is not None and count > 1:
+            sizes = [builder.constant(self._id.type, n) for n in (stride, count)]
+            coarse = builder.value("arith.divui", [self._id, sizes[0]])
+            self.indices.define(digit, builder.value("arith.remui", [coarse, sizes[1]]))
+        return digit
 
     def holder_of(self, tile: ir.Type) -> "Thread":
         """This thread as it stands in the tile's layout, which may not be the schedule's."""

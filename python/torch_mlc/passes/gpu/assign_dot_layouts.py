@@ -30,7 +30,8 @@ class AssignDotLayouts(Pass):
                              mlc.store(%u)
 
     Four lanes with two neighbours each would touch only 16 bytes of a row in half precision, which
-    is half of what memory moves at once. So such an access is made with whole warps along the rows.
+    is half of what memory moves at once. So such an access is made with whole warps along the rows,
+    or down the columns if memory runs that way, as a convolution's result does in NCHW.
     """
 
     name = "mlc-assign-dot-layouts"
@@ -57,7 +58,7 @@ def _lay_out_consumer(ops: list[ir.Operation], warps: int) -> None:
     start = max((n for n, op in enumerate(ops) if op.name == "mlc.held_dot"), default=0)
     for op in (op for op in ops[start:] if op.name in ("mlc.load", "mlc.store")):
         tile = op.result if op.name == "mlc.load" else named(op).tile
-        if (wide := _row_layout(op, tile.type, warps)) is None:
+        if (wide := _wide_layout(op, tile.type, warps)) is None:
             continue
         if op.name == "mlc.store":
             with ir.InsertionPoint(op), op.location:
@@ -73,18 +74,21 @@ def _lay_out_consumer(ops: list[ir.Operation], warps: int) -> None:
             set_layout(op, wide)
 
 
-def _row_layout(access: ir.Operation, tile: ir.Type, warps: int) -> ThreadLayout | None:
-    (rows, columns), itemsize = tile.shape, element_bytes(tile.element_type)
-    if itemsize != 2 or 1 in (rows, columns) or _unit_axis(access) != 1:
+def _wide_layout(access: ir.Operation, tile: ir.Type, warps: int) -> ThreadLayout | None:
+    (rows, columns), axis = tile.shape, _unit_axis(access)
+    if element_bytes(tile.element_type) != 2 or 1 in (rows, columns) or axis is None:
         return None
     dims = [variable("i", rows), variable("j", columns)]
     (offset,) = apply_map(access.attributes["offset"].value, dims)
-    is_aligned = access.attributes["alignment"].value == FULL_ALIGNMENT
-    vector = (
-        FULL_ALIGNMENT // itemsize
-        if is_aligned and is_copyable(offset, (), dims[1], itemsize)
-        else 1
-    )
+    vectors = [
+        vector
+        for vector in (8, 4, 2)
+        if access.attributes["alignment"].value == FULL_ALIGNMENT
+        and is_copyable(offset, (), dims[axis], FULL_ALIGNMENT // vector)
+    ]
+    if axis == 0:
+        return ThreadLayout.down_warps(warps, vectors[0]) if vectors else None
+    vector = 8 if 8 in vectors else 1
     return ThreadLayout.of_warps(warps, min(columns // vector, WARP), vector)
 
 
