@@ -113,13 +113,15 @@ def test_batch_norm_residual_and_relu_are_fused(target):
     assert target.name == "cpu" or kernels == 1
 
 
-@pytest.mark.parametrize("lay", [torch.clone, channels_last])
-def test_depthwise_is_one_kernel_that_reuses_its_window(lay):
+@pytest.mark.parametrize(("lay", "copies"), [(torch.clone, 0), (channels_last, 1)])
+def test_depthwise_is_one_kernel_that_reuses_its_window(lay, copies):
+    """The filters are first copied into the image's layout."""
     x, weight = lay(torch.empty(8, 64, 56, 56, dtype=BF16)), torch.empty(64, 1, 7, 7, dtype=BF16)
     function = partial(F.conv2d, padding=3, groups=64)
     compiled = torch_mlc.compile(function, (x, weight), target="sm_90", library_calls=False)
-    ptx = compiled.ir("ptx")
-    assert ptx.count(".entry") == 1 and 2 * ptx.count("ld.global") < ptx.count("fma.")
+    ptx, steps = compiled.ir("ptx"), compiled.inference.plan.steps[:-1]
+    assert [step.outputs[0][1].span for step in steps] == [weight.numel()] * copies
+    assert 2 * ptx.count("ld.global") < ptx.count("fma.")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 from tools.sass import disassemble
 
 from torch_mlc.errors import CompileError
-from torch_mlc.targets import toolkit
+from torch_mlc.targets import nvptx, toolkit
+from torch_mlc.targets.cubin import spills_halves
 from torch_mlc.targets.description import TARGET_NAMES, find_target
 from torch_mlc.targets.nvptx import assemble, to_ptx
 
@@ -118,11 +119,16 @@ def crowded(element, count):
     return to_ptx("\n".join([start, *lines, "ret void", "}"]), SM_90)
 
 
-@pytest.mark.parametrize(("element", "is_optimised"), [("half", False), ("float", True)])
-def test_a_kernel_that_would_spill_half_a_register_is_not_optimised(element, is_optimised):
-    sass = disassemble(assemble(crowded(element, 150), SM_90))
-    assert sass.stack_bytes > 0
-    assert ("BPT" not in sass.opcodes) == is_optimised  # Unoptimised code checks its stack.
+@pytest.mark.parametrize(("element", "is_at_risk"), [("half", True), ("float", False)])
+def test_a_kernel_that_would_spill_half_a_register_is_optimised_less(element, is_at_risk):
+    ptx = crowded(element, 150)
+    usual, _ = nvptx._run_ptxas(ptx, SM_90, "--minnctapersm=1")
+    cubin = assemble(ptx, SM_90)
+    sass = disassemble(cubin)
+    assert sass.stack_bytes > 0 and spills_halves(usual) == is_at_risk
+    assert not spills_halves(cubin)
+    assert (sass.instructions != disassemble(usual).instructions) == is_at_risk
+    assert "BPT" not in sass.opcodes  # Unoptimised code checks its stack, and is far slower.
 
 
 def test_no_sum_of_packed_integers_is_left_to_ptxas():
