@@ -110,6 +110,26 @@ def test_a_window_too_large_for_one_kernel(target, window, dtype):
     target.check(function, x, target.randn(2, 1, *window, dtype=dtype), generated=True)
 
 
+AFTER_A_WINDOW = {
+    "reflection": (lambda y: F.pad(y, (1, 1, 1, 1), "reflect"), True),
+    "pixel shuffle": (lambda y: F.pixel_shuffle(y, 2), True),
+    "tokens": (lambda y: y.flatten(2).mT.relu(), False),
+    "a few places": (lambda y: y[:, :, y.new_ones(2).long()], False),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_WINDOW)
+@pytest.mark.usually_on("sim")
+def test_a_window_is_not_computed_in_another_order(target, name):
+    after, is_apart = AFTER_A_WINDOW[name]
+
+    def function(x, w):
+        return after(F.conv2d(x, w, padding=3, groups=16))
+
+    x, w = operands(target.randn, (4, 16, 33, 35), torch.contiguous_format, BF16)
+    assert target.check_generated(function, x, w) == 1 + is_apart
+
+
 @pytest.mark.parametrize(
     ("side", "after", "patched"),
     [(15, torch.relu, 2), (9, torch.mean, 1), (7, torch.nn.AvgPool2d(4), 1)],

@@ -169,7 +169,7 @@ def _fold(
                 is_anchor = True
             elif chosen is not None:
                 is_anchor = chosen(op)
-            elif loses_patches(value, [reader for reader, _ in uses], windows):
+            elif loses_patches(value, uses, windows, shapes):
                 is_anchor = True
             else:
                 if value not in free:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from torch_mlir import ir
@@ -11,7 +11,16 @@ from torch_mlir import ir
 from torch_mlc.analysis.kernel.epilogues import pointwise_end
 from torch_mlc.analysis.kernel.recomputation import code_length
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import product
+from torch_mlc.indexing import (
+    Index,
+    Shape,
+    as_expr,
+    dense_strides,
+    identity_index,
+    linearize,
+    product,
+    recombine,
+)
 
 if TYPE_CHECKING:
     from torch_mlc.analysis.kernel.anchors import Anchor
@@ -21,6 +30,8 @@ _MAX_EPILOGUE_TAPS, _MAX_EPILOGUE_CODE = 4, 1 << 15
 # A thread has the fewest accumulators until there are enough results for so many threads.
 _MIN_ACCUMULATORS, _MAX_ACCUMULATORS, _BUSY_THREADS = 16, 128, 1 << 14
 _MIN_WINDOW, _LARGE_WINDOW, _MAX_FOLDED_TAPS = 8, 32, 160
+# Fewer results take less time than another launch.
+_MIN_SHUFFLED = 1 << 16
 
 
 def epilogue_refusal(anchors: Sequence[Anchor], shapes: Shapes) -> str | None:
@@ -43,18 +54,36 @@ def window_ends(ops: Sequence[ir.Operation], shapes: Shapes) -> dict[ir.Value, i
     return {pointwise_end(op.results[0], shapes): _taps(op) for op in windows}
 
 
-def loses_patches(value: ir.Value, readers: Sequence[Anchor], ends: Mapping[ir.Value, int]) -> bool:
+def loses_patches(
+    value: ir.Value,
+    reads: Collection[tuple[Anchor, Index]],
+    ends: Mapping[ir.Value, int],
+    shapes: Shapes,
+) -> bool:
     """A window needs a short pointwise kernel for its patches. So a large one does not fold into a
-    reduction, beside another, or many times into a pool. The cost model may still merge them.
-    `readers` has an anchor once for each place at which it reads the value."""
-    taps = ends.get(value, 0)
+    reduction, beside another, or many times into a pool. None folds into a reader whose neighbours
+    are not its own, such as a gather. The cost model may still merge them."""
+    taps, readers = ends.get(value, 0), [reader for reader, _ in reads]
     if taps * len(readers) > _MAX_FOLDED_TAPS:
+        return True
+    if taps and any(_shuffles(*read, shapes.of(value)) for read in reads):
         return True
     if taps > _LARGE_WINDOW and any(reader.reduces for reader in readers):
         return True
     return _taps(value.owner.operation) > _LARGE_WINDOW and any(
         _taps(op) > _LARGE_WINDOW for reader in readers for op in reader.folded
     )
+
+
+def _shuffles(reader: Anchor, index: Index, shape: Shape) -> bool:
+    """Whether it reads much of a large value, and not by strides."""
+    size = product(shape).hint
+    if size < _MIN_SHUFFLED or 4 * product(reader.space).hint < size:
+        return False
+    offset = recombine(linearize(index, dense_strides(shape)))
+    atoms = (as_expr(atom) for monomial in offset.terms for atom in monomial)
+    own = identity_index(reader.space)
+    return not all(atom.is_size or atom in own for atom in atoms)
 
 
 def _taps(op: ir.Operation) -> int:
