@@ -142,3 +142,13 @@ def test_a_large_window_keeps_its_patches(side, after, patched):
     x, w = (torch.zeros(shape, dtype=BF16) for shape in ((16, 128, 56, 56), (128, 1, side, side)))
     fused = torch_mlc.compile(function, (x, w), target="sm_90").ir("fused")
     assert fused.count("mlc.jam") == patched
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_a_pad_that_transposes_reads_along_the_channels(mode):
+    def function(x):
+        return F.pad(x, (1, 1, 1, 1), mode).contiguous()
+
+    x = torch.zeros(154, 128, 35, 35, dtype=BF16).to(memory_format=torch.channels_last)
+    fused = torch_mlc.compile(function, (x,), target="sm_90").ir("fused")
+    assert f"({154 * 128}, {37 * 37})" in fused

@@ -125,8 +125,9 @@ def gather_axis(out: Layout, x: Tensor, dim: int, indices: Tensor, sparse_grad: 
 def _border_positions(out: Layout, x: Tensor, pad: Sequence[int]) -> dict[int, Tensor]:
     """For each padded axis, the index into `x` that an element would have, were `x` endless."""
     axes = range(x.rank - len(pad) // 2, x.rank)
-    sizes = out.shape[axes[0] :]
-    return {a: iota(sizes, a - axes[0]) - pad[2 * (x.rank - 1 - a)] for a in axes}
+    # Each spans its own axis alone, which shows the cost model that neighbours stay neighbours.
+    shapes = {a: (out.shape[a], *[1] * (x.rank - 1 - a)) for a in axes}
+    return {a: iota(shapes[a], 0) - pad[2 * (x.rank - 1 - a)] for a in axes}
 
 
 @decomposes("reflection_pad1d reflection_pad2d reflection_pad3d")
