@@ -80,15 +80,14 @@ def _wide_layout(access: ir.Operation, tile: ir.Type, warps: int) -> ThreadLayou
         return None
     dims = [variable("i", rows), variable("j", columns)]
     (offset,) = apply_map(access.attributes["offset"].value, dims)
-    vectors = [
-        vector
-        for vector in (8, 4, 2)
-        if access.attributes["alignment"].value == FULL_ALIGNMENT
-        and is_copyable(offset, (), dims[axis], FULL_ALIGNMENT // vector)
-    ]
+    is_aligned = access.attributes["alignment"].value == FULL_ALIGNMENT
+
+    def fits(vector: int) -> bool:
+        return is_aligned and is_copyable(offset, (), dims[axis], FULL_ALIGNMENT // vector)
+
     if axis == 0:
-        return ThreadLayout.down_warps(warps, vectors[0]) if vectors else None
-    vector = 8 if 8 in vectors else 1
+        return next((ThreadLayout.down_warps(warps, n) for n in (8, 4, 2) if fits(n)), None)
+    vector = 8 if fits(8) else 1
     return ThreadLayout.of_warps(warps, min(columns // vector, WARP), vector)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from torch_mlir import ir
 
@@ -107,12 +108,8 @@ def _by_bands(anchor: Anchor, shapes: Shapes) -> ir.Value | None:
 
 def _place_in_matmul(top: Term) -> Read | None:
     """Of the last matmul that the term is computed from, unless it needs something later still."""
-    terms = [top]
-    for term in terms:
-        if len(terms) < _MAX_SEARCHED:
-            terms += (operand for operand in term.operands if operand not in terms)
     last: Read | None = None
-    for term in terms:
+    for term in islice(top.walk(), _MAX_SEARCHED):
         if term.op is None and term.number is None and term.place is not None:
             op = producer(memory_root(term.place[0]))
             if op is not None and (last is None or _writer(last).is_before_in_block(op)):

@@ -7,9 +7,7 @@ from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.reductions import Combiner, combiner_of
 from torch_mlc.analysis.scalar_trees import Term, Terms
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
-from torch_mlc.indexing import (
-    identity_index,
-)
+from torch_mlc.indexing import identity_index
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.rewriting import body, clone

@@ -17,6 +17,7 @@ from torch_mlc.passes.nvvm.addresses import (
     to_word,
     word,
 )
+from torch_mlc.passes.nvvm.inline_ptx import inline_ptx
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 # A descriptor counts in units of 16 bytes. It has no room for the higher bits of an address,
@@ -111,15 +112,9 @@ def _in_place(
     """Assembly that reads and writes the sums' registers. `constraints` are for the others."""
     f32, count = sums[0].type, len(sums)
     tied = ["=f"] * count + [str(number) for number in range(count)]
-    results = builder.value(
-        "llvm.inline_asm",
-        [*sums, *others],
-        _struct_type(f32, count),
-        asm_string=ir.StringAttr.get(text),
-        constraints=ir.StringAttr.get(",".join([*tied, *constraints])),
-        has_side_effects=ir.UnitAttr.get(),
-    )
-    return _from_struct(results, f32, count)
+    types = [_struct_type(f32, count)]
+    op = inline_ptx(text, [*tied, *constraints], [*sums, *others], types, has_side_effects=True)
+    return _from_struct(op.result, f32, count)
 
 
 def _descriptor(buffer: ir.Value, index: ir.Value, matrix: MatrixAttr) -> ir.Value:

@@ -14,6 +14,7 @@ from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import body, constant_number, operations, replace
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.nvvm.addresses import global_pointer
+from torch_mlc.passes.nvvm.inline_ptx import inline_ptx
 
 # These cannot fail, whatever the guard.
 _HARMLESS = {
@@ -123,9 +124,4 @@ def _assembly(
     text: str, constraints: Sequence[str], operands: Sequence[ir.Value], types: Sequence[ir.Type]
 ) -> ir.Operation:
     """It keeps its place among other accesses, since a result may be written over an input."""
-    attributes = {
-        "asm_string": ir.StringAttr.get(text),
-        "constraints": ir.StringAttr.get(",".join([*constraints, "~{memory}"])),
-        "has_side_effects": ir.UnitAttr.get(),
-    }
-    return builder.create("llvm.inline_asm", operands, types, attributes)
+    return inline_ptx(text, [*constraints, "~{memory}"], operands, types, has_side_effects=True)

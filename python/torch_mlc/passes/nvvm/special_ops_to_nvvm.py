@@ -15,6 +15,7 @@ from torch_mlc.ir.patterns import Pattern, apply_patterns
 from torch_mlc.ir.rewriting import constant_number, produced_by, users
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.nvvm.addresses import global_pointer, remote_pointer
+from torch_mlc.passes.nvvm.inline_ptx import inline_ptx
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,10 @@ def _atomic_add(op: ir.Operation) -> list[ir.Value]:
     vector, buffer, index = op.operands
     count = vectors.length_of(vector)
     terms = ", ".join(f"${n + 1}" for n in range(count))
-    text = {
-        "asm_string": f"red.global.add.v{count}.f32 [$0], {{{terms}}};",
-        "constraints": ",".join(["l", *"f" * count, "~{memory}"]),
-    }
-    attributes = {name: ir.StringAttr.get(part) for name, part in text.items()}
+    text = f"red.global.add.v{count}.f32 [$0], {{{terms}}};"
     scalars = (vectors.element_at(vector, n) for n in range(count))
-    attributes["has_side_effects"] = ir.UnitAttr.get()
-    builder.create("llvm.inline_asm", [global_pointer(buffer, index), *scalars], [], attributes)
+    operands = [global_pointer(buffer, index), *scalars]
+    inline_ptx(text, ["l", *"f" * count, "~{memory}"], operands, has_side_effects=True)
     return []
 
 
@@ -80,9 +77,7 @@ def _flushing_power(exponent: ir.Value) -> ir.Value:
 
 
 def _tanh(x: ir.Value) -> ir.Value:
-    text = {"asm_string": "tanh.approx.f32 $0, $1;", "constraints": "=f,f"}
-    attributes = {name: ir.StringAttr.get(part) for name, part in text.items()}
-    return builder.value("llvm.inline_asm", [x], **attributes)
+    return inline_ptx("tanh.approx.f32 $0, $1;", ["=f", "f"], [x], [x.type]).result
 
 
 def _rounded_in_pairs(op: ir.Operation) -> list[ir.Value] | None:
@@ -94,17 +89,9 @@ def _rounded_in_pairs(op: ir.Operation) -> list[ir.Value] | None:
     is_widened = any(user.name == "arith.extf" for user in users(op.result))
     if not is_usual or not is_widened or "roundingmode" in op.attributes:
         return None
-    text = {"asm_string": "cvt.rn.bf16x2.f32 $0, $2, $1;", "constraints": "=r,f,f"}
-    attributes = {name: ir.StringAttr.get(part) for name, part in text.items()}
-    words = [
-        builder.value(
-            "llvm.inline_asm",
-            [vectors.element_at(wide, n + side) for side in (0, 1)],
-            builder.integer_type(32),
-            **attributes,
-        )
-        for n in range(0, type_.shape[0], 2)
-    ]
+    text, i32 = "cvt.rn.bf16x2.f32 $0, $2, $1;", builder.integer_type(32)
+    pairs = ([vectors.element_at(wide, i) for i in (n, n + 1)] for n in range(0, type_.shape[0], 2))
+    words = [inline_ptx(text, ["=r", "f", "f"], pair, [i32]).result for pair in pairs]
     return [builder.value("vector.bitcast", [vectors.from_elements(words)], type_)]
 
 

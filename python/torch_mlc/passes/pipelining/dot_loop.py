@@ -1,7 +1,7 @@
 """A loop's dots in the order in which they start, and the tiles that they read."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mlir import ir
 
@@ -63,10 +63,11 @@ class DotLoop:
         final, found = terminator(body(self.op)), []
         for value, result in zip(self.carried, final.operands, strict=True):
             run = []
-            while (dot := _only_user(value)) in dots and named(dot).accumulator == value:
-                run.append(dot)
-                value = dot.result
-            found += run if value == result and _only_user(value) == final else []
+            for dot in dots:
+                if users(value) == [dot] and named(dot).accumulator == value:
+                    run.append(dot)
+                    value = dot.result
+            found += run if value == result and users(value) == [final] else []
         return len(found) == len(dots)
 
     def _lifetimes(self, is_plain: bool) -> dict[Operand, Lifetime]:
@@ -88,11 +89,6 @@ class DotLoop:
 
     def needs_held_dot(self, value: ir.Value) -> bool:
         return not sources_of([value], self.holder).isdisjoint(self.held)
-
-
-def _only_user(value: ir.Value) -> Any:
-    uses = list(value.uses)
-    return uses[0].owner.operation if len(uses) == 1 else None
 
 
 def left_of(dot: ir.Operation) -> Operand:

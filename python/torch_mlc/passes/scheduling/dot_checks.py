@@ -49,7 +49,8 @@ def check_dots(
     """Before or after pipelining. The `chained` dots use other dots' sums, as attention's do."""
     if chained:
         _check_chain(program, [named(d).lhs for d in dots if d not in chained], chained)
-    for dot in () if chained else dots:
+        return
+    for dot in dots:
         left, width = named(dot).lhs.type, dot.result.type.shape[1]
         (rows, k), itemsize = left.shape[-2:], element_bytes(left.element_type)
         matmuls, rest = divmod(width, dot_schedule_of(program).tile[1])
