@@ -145,10 +145,16 @@ def test_a_chain_whose_left_operand_changes(target, first):
 
 ROUNDED = f"%q = {dot('%x', '%w', '%b')}\n%rounded = arith.truncf %q : !sum to !half\n"
 
+SIDE_BY_SIDE = """%none = arith.constant dense<0.0> : tensor<64x128xf32>
+%two = "mlc.dot"(%x, %w, %w, %none) {operandSegmentSizes = array<i32: 1, 2, 1>}
+  : (!half, !half, !half, tensor<64x128xf32>) -> tensor<64x128xf32>
+"""
+
 
 @pytest.mark.parametrize(
     ("step", "message"),
     [
+        (ROUNDED + SIDE_BY_SIDE + "%p = " + dot("%rounded", "%w", "%a"), "each has one 'rhs'"),
         (ROUNDED + "%p = " + dot("%x", "%rounded", "%a"), "must come from memory"),
         (ROUNDED + "%p = " + dot("%rounded", "%w", "%a", 'role = "producer", '), "does not have"),
         (ROUNDED + "%p = " + dot("%x", "%w", "%a", CONSUMER), "only the producer can load a box"),

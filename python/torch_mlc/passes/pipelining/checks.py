@@ -21,6 +21,8 @@ from torch_mlc.passes.scheduling.dot_checks import check_dots, refuse
 
 def check_program(program: ir.Operation, dots: Sequence[ir.Operation]) -> None:
     chained, held = chained_dots(dots), held_dots(dots)
+    for dot in (dot for dot in dots if chained and len(named(dot).rhs) != 1):
+        raise error_at(dot, "where dots use each other's sums, each has one 'rhs'")
     check_dots(program, dots, chained)
     _check_loop(program, dots, may_vary=bool(chained))
     for dot in dots:
