@@ -52,7 +52,7 @@ _FITTED = (
     *("launch_cycles", "memory_bytes", "cache_bytes", "fetch_bytes", "line_bytes", "store_bytes"),
     *("latency_cycles", "barrier_cycles", "lone_warp_centicycles"),
     *("unread_percent", "unwritten_percent", "partial_percent"),
-    *("wavefront_centicycles", "block_centicycles"),
+    *("wavefront_centicycles", "block_centicycles", "crowded_centicycles"),
 )
 _FITTED_TO_MATMULS = (
     *("start_cycles", "cluster_cycles", "step_cycles", "tile_cycles"),

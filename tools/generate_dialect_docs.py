@@ -72,6 +72,7 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | `mlc.refusals` | a call | why the kernel did not join its producers |
 | `mlc.nodes` | a call | for each result, the traced node whose value it is |
 | `mlc.places` | a call | where in memory each result lives |
+| `mlc.in_place` | a call | pairs of a large result and an operand that it could be written over |
 | `mlc.blocks`, `mlc.threads` | a kernel's module | the size of its launch |
 | `mlc.outputs` | a kernel's module | how many of its last buffers are new |
 | `mlc.shared_bytes` | a kernel's module | the shared memory that its launch must ask for |

@@ -9,6 +9,9 @@ from torch_mlc.plan import LibraryCall, Plan, TensorSpec
 
 _Specs = tuple[TensorSpec | None, ...]
 
+# A recorded call works on a copy of a tensor that moves. This much takes as long as a launch.
+MAX_COPIED_BYTES = 1 << 20
+
 # A graph would go on using memory that these libraries' plans and handles own, and may free.
 _WITH_OWN_STATE = (
     *("fft", "linalg", "cholesky", "lu_", "triangular_solve", "geqrf", "ormqr", "sparse", "cslt"),

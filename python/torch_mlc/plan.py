@@ -100,6 +100,8 @@ class Launch:
     nodes: tuple[int | None, ...] = ()
     refusals: tuple[str, ...] = ()
     """Why the kernel did not join those that it reads from."""
+    in_place: tuple[tuple[int, int], ...] = ()
+    """Large results, each with an operand that it could be written over, were that dead."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,8 @@ class Plan:
     arena_bytes: int = 0
     released: tuple[int, ...] = ()
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
+    donated: tuple[int, ...] = ()
+    """Those of them that a result is written over. A run copies any that another owner has."""
     may_replay: bool = True
     """Whether a GPU may record the whole plan, and so keep its intermediates between calls."""
     wants_fixed: tuple[int, ...] = ()

@@ -16,6 +16,7 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
     COST,
+    IN_PLACE,
     LIBRARY,
     NODES,
     OVERLAPS,
@@ -79,7 +80,9 @@ def _read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) ->
             nodes = [node if node >= 0 else None for node in integers(op.attributes.get(NODES, ()))]
             refusals = [str(refusal.value) for refusal in op.attributes.get(REFUSALS, ())]
             notes = torch_ops, sources, tuple(nodes or [None] * len(tensors)), tuple(refusals)
-            steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes))
+            pairs = map(integers, op.attributes.get(IN_PLACE, ()))
+            in_place = tuple((outputs[result][0], operands[operand]) for result, operand in pairs)
+            steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes, in_place))
             positions = integers(callee.attributes[WRITTEN]) if WRITTEN in callee.attributes else ()
             written.update(slots[memory_root(op.operands[position])] for position in positions)
             for (slot, _), position in zip(outputs, tied_operands(callee), strict=False):

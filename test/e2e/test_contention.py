@@ -102,6 +102,13 @@ def depthwise(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w, padding=w.shape[-1] // 2, groups=len(w))
 
 
+def depthwise_gradients(x, incoming, w):
+    x, incoming = (each.permute(0, 3, 1, 2) for each in (x, incoming))
+    settings = None, [2, 2], [1, 1], [1, 1], False, [0, 0], len(w), [True, True, False]
+    found = torch.ops.aten.convolution_backward(incoming, x, w, *settings)
+    return torch.cat([found[0].permute(0, 2, 3, 1).flatten(), found[1].flatten()])
+
+
 def added_at(x, keys, values):
     """Whole numbers, whose sum has the same bits in any order."""
     return x.round().index_add(0, (keys.abs() * 100).long(), values.round())
@@ -171,6 +178,12 @@ FAMILIES = {
     "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
     "stencil": (depthwise, [(16, 28, 28, 192), (192, 1, 7, 7)], BF16, "math.fma"),
     "stencil in bands": (depthwise, [(4, 28, 28, 96), (96, 1, 13, 13)], BF16, "math.fma"),
+    "depthwise gradients": (
+        depthwise_gradients,
+        [(32, 56, 56, 96), (32, 28, 28, 96), (96, 1, 3, 3)],
+        BF16,
+        "gpu.barrier",
+    ),
     "atomics": (added_at, [(1024, 64), (20000,), (20000, 64)], F32, "mlc.atomic_add"),
     "segments": (put_at, [(1024, 64), (20000,), (20000, 64)], F32, "scf.for"),
     "scan": (lambda x: x.cumsum(1), [(256, 8192)], F32, "gpu.shuffle"),

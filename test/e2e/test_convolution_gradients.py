@@ -24,7 +24,10 @@ CASES = {
     "grouped": (F.conv2d, (32, 16, 3, 3), {"padding": 1, "groups": 2}, True),
     "odd channels": (F.conv2d, (10, 3, 3, 2), {"groups": 2}, False),
     "depthwise": (F.conv2d, (16, 1, 5, 5), {"padding": 2, "groups": 16}, True),
-    "strided depthwise": (F.conv2d, (16, 1, 3, 3), {"stride": 2, "groups": 16}, False),
+    "strided depthwise": (F.conv2d, (16, 1, 3, 3), {"stride": 2, "groups": 16}, True),
+    "small depthwise": (F.conv2d, (16, 1, 3, 3), {"padding": (1, 2), "groups": 16}, True),
+    "first layer": (F.conv2d, (8, 3, 7, 7), {"stride": 2, "padding": 3}, False),
+    "patches": (F.conv2d, (12, 3, 2, 2), {"stride": 2}, False),
     "two filters a channel": (F.conv2d, (32, 1, 3, 3), {"groups": 16}, False),
     "one axis": (F.conv1d, (8, 16, 4), {"padding": 3}, True),
     "three axes": (F.conv3d, (8, 8, 2, 3, 2), {"stride": (1, 2, 2)}, False),
@@ -35,6 +38,8 @@ CASES = {
     "transposed, grouped": (F.conv_transpose2d, (32, 8, 3, 3), {"groups": 2, "dilation": 2}, True),
     "padded output": (F.conv_transpose2d, (16, 8, 3, 3), {"stride": 2, "output_padding": 1}, True),
 }
+FILTERS_GENERATED = {"strided depthwise", "small depthwise", "two filters a channel"}
+FILTERS_GENERATED |= {"first layer", "patches"}
 
 
 def gradients(function, *arguments):
@@ -69,7 +74,8 @@ def test_by_default(target, plans, case):
     function, *arguments = problem(target, case, BF16)
     check(target.compile(function), function, *arguments)
     called = [step.function for step in plans[-1].steps if isinstance(step, LibraryCall)]
-    assert called.count("aten.convolution_backward.default") == 1
+    is_generated = target.name != "cpu" and case in FILTERS_GENERATED
+    assert called.count("aten.convolution_backward.default") == (not is_generated)
     assert target.name == "cpu" or ("aten.convolution.default" in called) != CASES[case][3]
 
 
@@ -96,6 +102,17 @@ def test_many_pixels_are_split_across_blocks(target, plans, pixels):
     assert target.name == "cpu" or (10, 8, 8) in parts
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_taps_of_a_depthwise_gradient_share_one_pass(target, plans, stride):
+    def function(x, filters):
+        return F.conv2d(x, filters, stride=stride, padding=1, groups=32)
+
+    x = target.randn(4, 32, 56 * stride, 56 * stride, dtype=BF16)
+    filters = target.randn(32, 1, 3, 3, dtype=BF16)
+    check(target.compile(function), function, x.to(memory_format=torch.channels_last), filters)
+    assert target.name == "cpu" or any(len(step.outputs) >= 9 for step in plans[-1].steps)
+
+
 @pytest.mark.usually_on("cpu")
 @pytest.mark.parametrize("generated", [False, True])
 def test_a_strides_remainder_may_change(target, plans, generated):
@@ -115,14 +132,15 @@ def settings_of_one_axis():
 
 
 @pytest.mark.usually_on("cpu")
-def test_each_phase_gets_its_own_taps(target):
+@pytest.mark.parametrize("groups", [1, 2], ids=["dense", "depthwise"])
+def test_each_phase_gets_its_own_taps(target, groups):
     """An infinity would spread if it met a zero that stands for no tap."""
     drawn = random.Random(0).sample([*settings_of_one_axis()], 40)
 
     def function(x, filters):
         return [
-            F.conv_transpose1d(x, filters[..., :taps], output_padding=extra, **settings)
-            for taps, settings, extra in drawn
+            F.conv_transpose1d(x, filters[..., :taps], output_padding=extra, groups=groups, **own)
+            for taps, own, extra in drawn
         ]
 
     x, filters = target.randint(-3, 4, 1, 2, 11).double(), target.randint(1, 4, 2, 3, 5).double()

@@ -38,6 +38,22 @@ def test_a_long_row_that_lies_crosswise_is_copied():
     assert (copies_of(function, x, last(x)), copies_of(function, x, x.clone())) == (1, 0)
 
 
+def biased(q, k, bias):
+    return (q @ k.mT + bias.permute(2, 0, 1)).exp()
+
+
+@pytest.mark.usually_on("sim")
+def test_an_epilogues_scattered_operand_is_copied_if_each_batch_reads_it(target):
+    q, k = target.randn(2, 4, 4, 256, 16, dtype=torch.bfloat16) / 2
+    bias = target.randn(256, 256, 4, dtype=torch.bfloat16)
+    target.check(biased, q, k, bias)
+    q, k, bias = (each.cpu() for each in (q, k, bias))
+    by_keys, for_one = bias.permute(2, 0, 1).contiguous().permute(1, 2, 0), bias.repeat(1, 1, 4)
+    assert copies_of(biased, q, k, bias) == 1
+    assert copies_of(biased, q, k, by_keys) == 0
+    assert copies_of(biased, q.flatten(0, 1), k.flatten(0, 1), for_one) == 0
+
+
 def test_a_kernel_that_transposes_well_is_left_alone():
     x = torch.empty(8, 64, 64, 64)
     assert copies_of(torch.add, x, last(x)) == 0

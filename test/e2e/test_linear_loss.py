@@ -100,6 +100,22 @@ def test_the_weights_gradient_is_scaled_in_its_last_matmul(target, plans):
     assert {"aten.addmm", "aten.mul"} <= {*writer.torch_ops}
 
 
+@pytest.mark.usually_on("cuda")
+def test_the_weights_gradient_is_held_once(target):
+    if target.name != "cuda":
+        pytest.skip("it measures a GPU's memory")
+    x, w = (target.randn(n, 512, dtype=BF16) / 4 for n in (1280, 100_000))
+    arguments, compiled = (x, w, w[0], target.randint(0, len(w), len(x))), target.compile(plain)
+    runs = partial(gradients, compiled), partial(gradients, plain)
+    assert not compare_runs(*runs, arguments)
+    leaves = [each.detach().requires_grad_() for each in arguments[:3]]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.enable_grad():
+        compiled(*leaves, arguments[3]).backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.7 * w.nbytes
+
+
 def test_where_every_label_is_ignored(target):
     *leaves, labels = operands(target)
     loss, found, _ = gradients(target.compile(plain), *leaves, torch.full_like(labels, -100))

@@ -63,13 +63,14 @@ def check_step(compiled, reference, *inputs):
 
 
 def test_segments_compute_what_the_plan_does(monkeypatch):
-    counts = []
+    counts, reused = [], []
 
     def run(program, arguments):
         slots, found = program.start(arguments), segments.segments_of(program, ())
         counts.append((len(found), len(program.loaded.outline.stages)))
         for segment in found:
             segment.allocate(slots)
+            reused.extend(segment.reused)
             before = [*slots]
             segment.perform(slots)
             if segment.is_capturable:  # A graph would have left the slots as they were.
@@ -82,6 +83,7 @@ def test_segments_compute_what_the_plan_does(monkeypatch):
     monkeypatch.setattr(Program, "run", run)
     check_step(*twins("cpu"), torch.randn(4, 8, 6, 6))
     assert counts and all(found < stages for found, stages in counts)
+    assert reused or segments._SMALL_BYTES
 
 
 @on_gpu

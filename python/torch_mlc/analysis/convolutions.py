@@ -1,16 +1,18 @@
 """The sizes and settings of an `mlc.convolution`, or of that behind an `mlc.filters_gradient`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_mlir import ir
 
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Expr, Shape
+from torch_mlc.indexing import Expr, Shape, product
 from torch_mlc.ir.buffers import dtype_of
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import integers
 
 CONVOLUTION_OPS = ("mlc.convolution", "mlc.filters_gradient")
+_SMALL_WINDOW = 9
 
 
 class Convolution(NamedTuple):
@@ -31,6 +33,16 @@ class Convolution(NamedTuple):
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.inputs == 1
+
+    @property
+    def has_small_window(self) -> bool:
+        """Whether it is depthwise, and a thread has the registers for a sum at each tap."""
+        return self.is_depthwise and product(self.taps).high <= _SMALL_WINDOW
+
+    def place(self, pixel: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
+        """In the padded image, what this tap reads for this pixel of the result."""
+        axes = zip(pixel, self.stride, tap, self.dilation, strict=True)
+        return [p * stride + t * dilation for p, stride, t, dilation in axes]
 
 
 def convolution_of(op: ir.Operation, shapes: Shapes) -> Convolution:

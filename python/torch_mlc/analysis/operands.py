@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import is_too_complex, view_index
+from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ONE, ZERO, Expr, Index, Shape, as_expr, bind, extent_of, variable
 from torch_mlc.ir.operands import named
@@ -99,3 +100,15 @@ def _steps(offset: Expr) -> dict[Expr, Expr]:
         index = Expr({tuple(atom for atom in monomial if atom not in sizes): 1})
         steps[index] = steps.get(index, ZERO) + Expr({sizes: factor})
     return steps
+
+
+def innermost(level: Level, k: Expr, shapes: Shapes) -> TensorSpec:
+    """Axes that only `k` moves come last, and of those, the one that moves at every step."""
+
+    def place(axis: int) -> int:
+        index = level.place[axis]
+        first, second = (index.substitute(bind([k], [step])) for step in (ZERO, ONE))
+        return 2 if first != second else int(index.leaves == k.leaves)
+
+    order = tuple(sorted(range(len(level.place)), key=place))
+    return dense_spec(shapes.of(level.value), level.value.type.element_type, order)

@@ -140,7 +140,7 @@ def _trace(
             merged.mark(graph.graph)
         metadata: Any = TracingContext.get().fw_metadata
         if metadata.bw_donated_idxs:
-            # We never write over a saved activation, so any call may ask for `retain_graph`.
+            # We write over nothing that autograd still holds, so any call may `retain_graph`.
             metadata.bw_donated_idxs.clear()
         compiled = CompiledGraph(graph, options, *([for_forward] if trains else []))
         forwards.append((compiled, len(traced), metadata, trains))

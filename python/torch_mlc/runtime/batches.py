@@ -47,6 +47,12 @@ class Outline:
         """Each distinct word of a command. A kernel's name stands for its description."""
         self.stages: list[Batch | Call] = []
         steps = [step for step in plan.steps if isinstance(step, Launch | LibraryCall)]
+        self.lifetimes: dict[int, range] = {}
+        """For each root, the numbers of the steps from its first use to its last."""
+        for number, step in enumerate(steps):
+            for root in self._roots(self._slots(step)):
+                first = self.lifetimes[root].start if root in self.lifetimes else number
+                self.lifetimes[root] = range(first, number + 1)
         before, self.peak_bytes = self._bytes_in_use(steps)
         for step, in_use in zip(steps, before, strict=False):
             allocated = self._allocated(step)
@@ -86,15 +92,10 @@ class Outline:
     def _bytes_in_use(self, steps: Sequence[Launch | LibraryCall]) -> tuple[list[int], int]:
         """Before each step and at the peak, were each tensor freed right after its last use."""
         owned = {*self._plan.released, *(slot for step in steps for slot in self._allocated(step))}
-        last_uses = {
-            root: number
-            for number, step in enumerate(steps)
-            for root in self._roots(self._slots(step))
-        }
         added = [self._bytes(self._allocated(step)) for step in steps]
         changes = added.copy()
-        for root in (owned & last_uses.keys()) - self._kept():
-            changes[last_uses[root]] -= self._bytes([root])
+        for root in (owned & self.lifetimes.keys()) - self._kept():
+            changes[self.lifetimes[root][-1]] -= self._bytes([root])
         before = [*accumulate(changes, initial=0)]
         return before, max(map(sum, zip(before, added, strict=False)), default=0)
 

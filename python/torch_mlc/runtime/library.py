@@ -26,6 +26,8 @@ OPERATORS: dict[str, Function] = {
     f"operator.{name}": getattr(operator, name) for name in (*_OPERATOR_NAMES, "call")
 }
 
+_IS_TRANSPOSED = 6  # Among a convolution's arguments.
+
 _CONSTANT_TYPES = {
     "dtype": torch.dtype,
     "layout": torch.layout,
@@ -80,7 +82,8 @@ def flatten(result: Any) -> list[Any]:
 
 
 def has_out_variant(call: LibraryCall) -> bool:
-    is_known = call.function in OUT_VARIANTS or call.function == CONVOLUTION
+    is_plain = call.function == CONVOLUTION and not call.arguments[_IS_TRANSPOSED]
+    is_known = call.function in OUT_VARIANTS or is_plain
     return is_known and call.outputs[0][1] is not None
 
 

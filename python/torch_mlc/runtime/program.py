@@ -18,7 +18,7 @@ from torch_mlc.runtime.dispatch.commands import Commands, NativeKernel, roots_pa
 from torch_mlc.runtime.library import bind_library_call, with_sizes_given
 from torch_mlc.runtime.loaded_plan import LoadedPlan
 from torch_mlc.torch_private.modes import is_profiling
-from torch_mlc.torch_private.tensors import empty_strided_cpu, empty_strided_cuda
+from torch_mlc.torch_private.tensors import empty_strided_cpu, empty_strided_cuda, owns_memory_alone
 
 Arena = dict[torch.dtype, torch.Tensor]
 """The memory of the intermediates, as a flat tensor of each dtype."""
@@ -127,6 +127,11 @@ class Program:
         slots = [*arguments, *self.spare_slots]
         for slot in self.plan.released:
             arguments[slot] = None  # type: ignore[index]
+        for slot in self.plan.donated:
+            # With the first tensor dropped, whoever still has that or a view counts as an owner.
+            slots[slot] = slots[slot].detach()
+            if not owns_memory_alone(slots[slot]):
+                slots[slot] = slots[slot].clone()
         if self.loaded.arena_dtypes:
             slots[ARENA] = arena or self.new_arena()
         self._conform(slots)

@@ -4,6 +4,7 @@ A graph allocates nothing. So what a segment writes comes from torch's allocator
 what it reads is freed after it. Only small temporaries and a library's own are the graph's.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,8 @@ Stage = Batch | Call
 @dataclass(frozen=True)
 class Segment:
     allocators: list[tuple[int, Callable[[], torch.Tensor]]]
+    reused: dict[int, int]
+    """Slots that get the tensor of an earlier one, which is dead by the time they are written."""
     roots: list[int]
     """The slots whose memory it uses, once those are allocated."""
     work: list[tuple[Callable[[Slots], None], list[int]]]
@@ -33,6 +36,8 @@ class Segment:
     def allocate(self, slots: Slots) -> None:
         for slot, allocate in self.allocators:
             slots[slot] = allocate()
+        for slot, earlier in self.reused.items():
+            slots[slot] = slots[earlier]
 
     def perform(self, slots: Slots) -> None:
         """It leaves nothing allocated, so later addresses are the same with or without a graph."""
@@ -55,7 +60,7 @@ def segments_of(program: Program, refused: Collection[int]) -> list[Segment]:
     segments = []
     for group in _groups(program.loaded.outline, is_capturable):
         if isinstance(call := group[0], Call) and not is_capturable(call):
-            segments.append(Segment([], [], [(program.call(call), [])], call.dead, False, True))
+            segments.append(Segment([], {}, [], [(program.call(call), [])], call.dead, False, True))
         else:
             segments.append(_capturable(program, group))
     return segments
@@ -95,10 +100,25 @@ def _capturable(program: Program, stages: Sequence[Stage]) -> Segment:
         (_performer(program, stage, own), [slot for slot in stage.dead if slot in own])
         for stage in stages
     ]
-    allocators = [(slot, program.allocator(slot)) for slot in given]
+    reused = _reused(program, given)
+    allocators = [(slot, program.allocator(slot)) for slot in given if slot not in reused]
     has_calls = any(isinstance(stage, Call) for stage in stages)
-    roots = [root for root in used if root not in own]
-    return Segment(allocators, roots, work, sorted(dead - own), True, has_calls)
+    roots = [root for root in used if root not in own and root not in reused]
+    return Segment(allocators, reused, roots, work, sorted(dead - own), True, has_calls)
+
+
+def _reused(program: Program, given: Sequence[int]) -> dict[int, int]:
+    """Of tensors that nothing outside the plan sees. `given` is in the order of their writing."""
+    lifetimes, reused = program.loaded.outline.lifetimes, {}
+    results = {program.address_of(slot)[0] for slot in program.plan.results}
+    latest: dict[object, list[int]] = defaultdict(list)
+    for slot in (slot for slot in given if slot in program.places and slot not in results):
+        alike = latest[program.loaded.addresses.specs[slot]]
+        if dead := [old for old in alike if lifetimes[old].stop <= lifetimes[slot].start]:
+            reused[slot] = dead[-1]
+            alike.remove(dead[-1])
+        alike.append(slot)
+    return reused
 
 
 def _performer(program: Program, stage: Stage, own: Collection[int]) -> Callable[[Slots], None]:

@@ -52,6 +52,8 @@ class Costs:
     unwritten_percent: int = 8
     partial_percent: int = 80
     """And to leave a byte of a sector to another store."""
+    crowded_centicycles: int = 10
+    """For the whole GPU to serve a request for a sector that other blocks ask for at that time."""
     latency_cycles: int = 800
     barrier_cycles: int = 755
     lone_warp_centicycles: int = 250

@@ -13,7 +13,7 @@ from torch_mlc.targets.float_literals import rewrite_float_literals
 
 _INTRINSIC = re.compile(r"^(declare [^@\n]*@llvm\..*\)) #\d+$", re.MULTILINE)
 _ATTRIBUTE_GROUP = re.compile(r"^attributes (#\d+) = .*$", re.MULTILINE)
-_ATTRIBUTE_USE = re.compile(r"(?<!^attributes )#\d+", re.MULTILINE)
+_ATTRIBUTE_USE = re.compile(r"#(?<!^attributes #)\d+", re.MULTILINE)
 
 
 def create_machine(triple: str, target: Target) -> llvm.TargetMachine:

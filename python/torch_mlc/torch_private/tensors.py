@@ -39,3 +39,9 @@ def check_like(tensors: Iterable[torch.Tensor]) -> Callable[..., bool]:
     """Of the dtype, device, shape, strides, dispatch keys and need for gradients of each."""
     guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def owns_memory_alone(tensor: torch.Tensor) -> bool:
+    """The storage's Python object is a user too. One that NumPy shares cannot be resized."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and torch._C._storage_Use_Count(storage._cdata) == 2

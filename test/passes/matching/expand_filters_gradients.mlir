@@ -2,16 +2,22 @@
 
 // It sums over the batch and the pixels. A GPU gets both operands channels-last, and padded to 8.
 // RUN: %{expand}=target=sm_90 %s | FileCheck %s --implicit-check-not=mlc.filters_gradient
-// CHECK: "mlc.materialize"{{.*}} (2, 8, 9, 9)>, affine_map<() -> (648, 1, 72, 8)>
-// CHECK: "mlc.materialize"{{.*}} (2, 16, 5, 5)>, affine_map<() -> (400, 1, 80, 16)>
-// CHECK: "parallel", "reduction", "reduction", "reduction"]{{.*}} outs({{.*}} : tensor<3x3x1x8x16xf32>)
+// CHECK: "mlc.materialize"{{.*}} (2, 9, 9, 8)>, affine_map<() -> (648, 72, 8, 1)>
+// CHECK: "mlc.materialize"{{.*}} (2, 5, 5, 16)>, affine_map<() -> (400, 80, 16, 1)>
+// CHECK: "parallel", "reduction", "reduction", "reduction"]{{.*}} outs({{.*}} : tensor<3x3x8x16xf32>)
+
+// With few channels, a row of the window joins them.
+// RUN: sed 's/x6x/x2x/g' %s | %{expand}=target=sm_90 | FileCheck %s --check-prefix=FEW
+// FEW: outs({{.*}} : tensor<3x8x16xf32>)
 
 // RUN: %{expand}=target=cpu %s | FileCheck %s --check-prefix=CPU --implicit-check-not=mlc.materialize
-// CPU: outs({{.*}} : tensor<3x3x1x6x12xf32>)
+// CPU: outs({{.*}} : tensor<3x3x6x12xf32>)
 
-// A depthwise one reads its operands where they are.
+// A depthwise one reads its operands where they are, and a GPU has a sum for each tap.
 // RUN: sed 's/groups = 1/groups = 6/; s/12x6x/12x1x/g' %s | %{expand}=target=sm_90 | FileCheck %s --check-prefix=DEPTHWISE --implicit-check-not=mlc.materialize
-// DEPTHWISE: outs({{.*}} : tensor<3x3x6x1x2xf32>)
+// DEPTHWISE-COUNT-9: "reduction"]{{.*}} outs({{.*}} : tensor<12xf32>)
+// RUN: sed 's/groups = 1/groups = 6/; s/12x6x/12x1x/g' %s | %{expand}=target=cpu | FileCheck %s --check-prefix=WHOLE
+// WHOLE: outs({{.*}} : tensor<3x3x6x1x2xf32>)
 
 // It leaves alone one that has become a library call.
 // RUN: sed 's/^module/& attributes {mlc.library_calls = {}}/' %s \

@@ -7,7 +7,9 @@
 // CHECK: %[[S:.*]] = "mlc.scores"(%[[Q]], %[[K]]) {{.*}} -> tensor<1x96x96xf32>
 // CHECK: %[[T:.*]] = linalg.generic {{.*}} ins(%[[S]] :
 // CHECK-NEXT: ^bb0
-// CHECK-NEXT: math.tanh
+// CHECK: math.exp2 {{.*}} fastmath<afn>
+// CHECK: arith.divf {{.*}} fastmath<afn>
+// CHECK: arith.select
 // CHECK-NEXT: linalg.yield
 // CHECK: "mlc.attention"(%[[T]], {{.*}} {scale = 8.0{{.*}} visible = affine_map<(d0, d1, d2) -> (d1 - d2)>}
 

@@ -5,13 +5,13 @@ is made from anchors, and not from a function.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import DataIndex, can_fail
+from torch_mlc.analysis.accesses import DataIndex, Read, can_fail
 from torch_mlc.analysis.kernel.access_patterns import Pattern
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.gemv import gemv_vector
@@ -194,9 +194,9 @@ def _patterns(
             point = placement.point(anchor, bare.row, bare.column)[: len(anchor.shape)]
             yield pattern(anchor.value, spec, linearize(point, spec.strides), False)
     loads: dict[Pattern, set[int]] = defaultdict(set)
-    for anchor in passes:
+    for anchor, reads in _shared_reads(passes, placement).items():
         here = bind(identity_index(anchor.space), placement.point(anchor, bare.row, bare.column))
-        for (value, _, share), offsets in _alike_loads(anchor, spec_of).items():
+        for (value, _, share), offsets in _alike_loads(reads, spec_of).items():
             is_stencil, own = len(offsets) >= MIN_STENCIL, spec_of(value)
             assert own is not None
             for offset in offsets[:1] if is_stencil else offsets:
@@ -212,12 +212,24 @@ def _patterns(
     yield from (load._replace(passes=max(len(own), 1)) for load, own in loads.items())
 
 
+def _shared_reads(
+    passes: Mapping[Anchor, set[int]], placement: Placement
+) -> dict[Anchor, list[Read]]:
+    """Reductions that run side by side load an element once, so the first has all their reads."""
+    firsts, reads = dict[Hashable, Anchor](), defaultdict[Anchor, list[Read]](list)
+    for anchor, own in passes.items():
+        is_shared = anchor.reduces and placement.run is None
+        key = (anchor.space, placement.orders[anchor], *own) if is_shared else anchor
+        reads[firsts.setdefault(key, anchor)] += anchor.reads
+    return reads
+
+
 def _alike_loads(
-    anchor: Anchor, spec_of: Callable[[ir.Value], TensorSpec | None]
+    reads: Sequence[Read], spec_of: Callable[[ir.Value], TensorSpec | None]
 ) -> dict[tuple[ir.Value, Expr, float], list[Expr]]:
-    """An anchor's offsets, by their buffer, the part of them that moves, and their `share`."""
+    """The offsets, by their buffer, the part of them that moves, and their `share`."""
     alike: dict[tuple[ir.Value, Expr, float], list[Expr]] = defaultdict(list)
-    for value, index in dict.fromkeys(anchor.reads):
+    for value, index in dict.fromkeys(reads):
         if (spec := spec_of(value)) is not None:
             offset = linearize(index, spec.strides)
             moving = Expr({m: f for m, f in offset.terms.items() if not Expr({m: 1}).is_size})

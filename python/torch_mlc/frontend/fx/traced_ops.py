@@ -1,7 +1,7 @@
 """Adds ATen ops to a traced graph, each with the fake value that tracing would have recorded."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 # The user's line, the pass that an op belongs to, and the checkpointed region around it.
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "custom")
+STAYS_INSIDE = "mlc_stays_inside"
+"""In the `meta` of an `as_strided` that sees only its operand's own elements."""
 
 
 class Edit:
@@ -39,6 +41,12 @@ class Edit:
 
     def parts(self, node: fx.Node) -> list[fx.Node]:
         return [self(operator.getitem, node, i) for i in range(len(node.meta["val"]))]
+
+    def in_memory(self, tensor: fx.Node, shape: Sequence[int], strides: Sequence[int]) -> fx.Node:
+        """A view of its own elements. Unlike any other view, this has it stored first."""
+        node = self(aten.as_strided.default, tensor, [*shape], [*strides])
+        node.meta[STAYS_INSIDE] = True
+        return node
 
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Gives `new` the dtype and strides of `old`, which later views rely on. If it cannot,

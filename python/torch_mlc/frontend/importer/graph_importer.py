@@ -29,6 +29,7 @@ from torch_mlc.frontend.fx.metadata import SYMBOLIC, Layout, Metadata, traced_va
 from torch_mlc.frontend.fx.origins import node_locations, op_name
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
 from torch_mlc.frontend.fx.sizes import NotFixed, Size
+from torch_mlc.frontend.fx.traced_ops import STAYS_INSIDE
 from torch_mlc.frontend.importer.entry_function import EntryFunction
 from torch_mlc.frontend.importer.host_scalars import SizeFormula
 from torch_mlc.frontend.importer.mutations import Mutations
@@ -93,7 +94,10 @@ class _Importer:
         self.mutations = Mutations(module.graph)
         # A node is a `Value`, a number that is known by now, or a list of those.
         self.values: dict[fx.Node, Any] = {}
-        self.reads_memory = any("as_strided" in op_name(node) for node in module.graph.nodes)
+        self.reads_memory = any(
+            "as_strided" in op_name(node) and STAYS_INSIDE not in node.meta
+            for node in module.graph.nodes
+        )
         self.scalars = ScalarOperands(self.main, metadata, self.values)
 
     def run(self, misaligned: Collection[int]) -> EntryFunction:

@@ -15,13 +15,18 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch_mlc.frontend.decompositions.losses import NONE
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.frontend.fx.traced_ops import Edit, calls, without_aliases
-from torch_mlc.frontend.training.ops import BESIDE, CROSS_ENTROPY_BACKWARD, SOFTMAX_STATISTICS
+from torch_mlc.frontend.training.ops import (
+    BESIDE,
+    CROSS_ENTROPY_BACKWARD,
+    PARTIAL_SUM,
+    SOFTMAX_STATISTICS,
+)
 from torch_mlc.indexing import ceil_div, round_up
 
 aten = torch.ops.aten
 
 # With more, the roundings of a bf16 sum would outweigh those that eager has too.
-_CHUNKS, _ROW_MULTIPLE = 4, 128
+_CHUNKS, _ROW_MULTIPLE, _ALIGNED = 4, 128, 8
 _MIN_BYTES = 256 << 20
 # A gradient in f16 would underflow before the loss's scale reached it.
 _DTYPES = (torch.bfloat16, torch.float32)
@@ -202,31 +207,40 @@ def _rewrite(head: _Head) -> None:
         alike = edit(aten.expand.default, logs, [rows, columns])
         return edit.parts(edit(head.loss.target, alike, target, classes, reduction, ignored))
 
+    def padded(matrix: fx.Node, *inner: int) -> fx.Node:
+        """Matmuls read only aligned rows quickly, so the saved gradient must have them too."""
+        spare = -columns % _ALIGNED
+        return edit(aten.constant_pad_nd.default, matrix, [*inner, 0, spare]) if spare else matrix
+
     _, total_weight = loss_of(one)
     settings = classes, reduction, ignored, total_weight, dtype != torch.float32
     length = round_up(ceil_div(rows, _CHUNKS), _ROW_MULTIPLE)
     logs, for_inputs = [], []
+    by_class = padded(edit(aten.t.default, weight), 0, 0)
     sums: dict[fx.Node, Any] = dict.fromkeys(head.sums)
     for start in range(0, rows, length):
-        x, own = (edit(aten.slice.Tensor, n, 0, start, start + length) for n in (inputs, target))
+        x, own = (_rows(edit, n, start, length) for n in (inputs, target))
         logits = edit(head.linear.target, *bias, x, weight)
         logits = edit(aten._to_copy.default, logits, dtype=torch.float32)
         maximum, lse = edit.parts(edit(SOFTMAX_STATISTICS, logits, 1))
         shifted = edit(aten.sub.Tensor, _picked(edit, logits, own), maximum)
         logs.append(edit(aten.sub.Tensor, shifted, lse))
         gradient = edit(CROSS_ENTROPY_BACKWARD, one, logits, maximum, lse, own, *settings)
-        chunk = _Chunk(x, edit(aten._to_copy.default, gradient, dtype=dtype))
+        stored = padded(edit(aten._to_copy.default, gradient, dtype=dtype))
+        chunk = _Chunk(x, edit.in_memory(stored, _shape(logits), stored.meta["val"].stride()))
         if head.for_inputs:
-            for_inputs.append(edit(aten.mm.default, chunk.gradient, edit(aten.t.default, weight)))
+            for_inputs.append(edit(aten.mm.default, stored, by_class))
         is_last = start + length >= rows
         late = {node for node, step in head.sums.items() if is_last and step is not _add_rows}
         sums |= {n: step(edit, chunk, sums[n]) for n, step in head.sums.items() if n not in late}
     if for_inputs:
         sums |= dict.fromkeys(head.for_inputs, edit(aten.cat.default, for_inputs))
     loss, _ = loss_of(edit(aten.cat.default, logs))
-    saved = [*filter(None, sums.values()), *[chunk.gradient] * bool(late)]
+    saved = [*filter(None, sums.values()), *[stored] * bool(late)]
     for node in saved:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in filter(None, map(sums.get, late)):
+        node.meta[PARTIAL_SUM] = True
     results = edit(BESIDE, loss, saved), total_weight
     for user in [*head.loss.users]:
         edit.replace(user, results[user.args[1]])
@@ -238,6 +252,12 @@ def _rewrite(head: _Head) -> None:
             unscaled.meta["partitioner_tag"] = "must_be_in_backward"
         wide = later(aten._to_copy.default, unscaled, dtype=torch.float32)
         later.replace(old, later(aten.mul.Tensor, wide, head.gradient.args[0]))
+
+
+def _rows(edit: Edit, tensor: fx.Node, start: int, count: int) -> fx.Node:
+    """A kernel is given their address, and so serves all the chunks."""
+    rows = edit(aten.slice.Tensor, tensor, 0, start, start + count)
+    return edit.in_memory(rows, rows.meta["val"].shape, rows.meta["val"].stride())
 
 
 def _picked(edit: Edit, logits: fx.Node, target: fx.Node) -> fx.Node:

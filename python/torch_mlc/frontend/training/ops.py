@@ -45,3 +45,6 @@ CROSS_ENTROPY_BACKWARD = define(
 )
 # The first operand. It makes the others part of the same pass.
 BESIDE = define("beside(Tensor x, Tensor[] others) -> Tensor", lambda x, others: x.clone())
+
+PARTIAL_SUM = "mlc_partial_sum"
+"""In a node's `meta`: it is saved for the backward pass to finish, which may do so in place."""

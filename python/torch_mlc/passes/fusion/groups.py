@@ -51,6 +51,7 @@ _MAX_BUFFERS = 96
 _MAX_INSTRUCTIONS = 1024
 _MAX_SMALL_OPS = 192
 _SIBLINGS_TRIED = 4
+_ALIKE = 1 << 22
 _SMALL_ELEMENTS, _SMALL_TERMS, _EARLY_ELEMENTS = 1 << 17, 1 << 18, 1 << 22
 
 
@@ -283,7 +284,8 @@ def _is_small(nodes: list[Node], most: int) -> bool:
     ops = sum(len(anchor.folded) for node in nodes for anchor in node.anchors)
     if ops > _MAX_SMALL_OPS or not all(size.low > 0 for size in sizes):
         return False
-    return len(sizes) * max(size.hint for size in sizes) <= most
+    # Nothing is wasted among those of one size, so more of them gain by sharing a launch.
+    return len(sizes) * max(size.hint for size in sizes) <= max(most, _ALIKE * (len({*sizes}) == 1))
 
 
 def _runs_in_order(anchor: Anchor) -> bool:

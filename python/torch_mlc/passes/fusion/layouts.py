@@ -7,13 +7,14 @@ all the kernels that it affects.
 """
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import DataIndex
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.placement import (
     Refusal,
@@ -22,7 +23,16 @@ from torch_mlc.analysis.kernel.placement import (
     preferred_orders,
 )
 from torch_mlc.analysis.kernel.summary import MIN_STENCIL
-from torch_mlc.indexing import Shape, dense_strides, product
+from torch_mlc.analysis.operands import Level, innermost
+from torch_mlc.indexing import (
+    Shape,
+    bind,
+    dense_strides,
+    identity_index,
+    linearize,
+    product,
+    variable,
+)
 from torch_mlc.ir import graph_builder
 from torch_mlc.ir.module import APART
 from torch_mlc.ir.operands import named
@@ -83,7 +93,43 @@ class _Layouts:
             if best and best.saving > (TIE - 1) * self._cycles(node, {}):
                 found.append(best)
                 settled.update({node, *best.readers, self._node_of.get(best.value)} - {None})
+        for value, readers in self._readers.items():
+            if all(change.value != value for change in found):
+                found += self._for_epilogues(value, readers)
         return found
+
+    def _for_epilogues(self, value: ir.Value, readers: Iterable[Node]) -> list[_Change]:
+        """A matmul has no schedule for an operand that lies along neither of its axes. One that
+        each batch reads again, as a bias for attention's scores is, gets a copy."""
+        wanted: dict[TensorSpec, list[Node]] = defaultdict(list)
+        for node in readers:
+            if node is not self._node_of.get(value) and (spec := self._by_columns(value, node)):
+                wanted[spec].append(node)
+        return [_Change(0, value, spec, nodes, is_copy=True) for spec, nodes in wanted.items()][:1]
+
+    def _by_columns(self, value: ir.Value, node: Node) -> TensorSpec | None:
+        matmuls, shapes = (
+            [anchor for anchor in node.anchors if anchor.is_matmul],
+            self._groups.shapes,
+        )
+        if not matmuls or matmuls[0].is_attention or node.placement is None:
+            return None
+        rows, columns = node.placement.rows, node.placement.columns
+        points, elements = (rows * columns).hint, product(shapes.of(value)).hint
+        reads = [(a, index) for a in node.anchors for read, index in a.reads if read == value]
+        if points < max(_MIN_POINTS, 2 * elements) or any(a.is_matmul for a, _ in reads):
+            return None
+        (anchor, index), axes = reads[0], (variable("row", rows), variable("column", columns))
+        if product(anchor.space) != rows * columns or anchor.reduces:
+            return None
+        here = bind(identity_index(anchor.space), node.placement.point(anchor, *axes))
+        place = tuple(each.substitute(here) for each in index)
+        offset = linearize(place, self._groups.strides[value])
+        moves = (offset.sampled(dict.fromkeys(axis.leaves, (0, 1)), 2) for axis in axes)
+        if any(isinstance(leaf, DataIndex) for leaf in offset.leaves):
+            return None
+        is_scattered = all(abs(second - first) > 1 for first, second in moves)
+        return innermost(Level(value, place), axes[1], shapes) if is_scattered else None
 
     def _is_held_back(self, node: Node) -> bool:
         if not _is_open(node) or node.placement is None or self._costs is None:

@@ -1,7 +1,7 @@
 """Decides where each intermediate lives."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -9,8 +9,10 @@ from torch_mlir import ir
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.aten_facts import OUT_VARIANTS
+from torch_mlc.ir import builder
 from torch_mlc.ir.library import BORROWS, FILLS, MUTATES
 from torch_mlc.ir.module import (
+    IN_PLACE,
     LIBRARY,
     callee_name,
     entry_function,
@@ -24,6 +26,9 @@ from torch_mlc.ir.places import set_places
 from torch_mlc.ir.rewriting import body, operations
 from torch_mlc.passes.fusion.arena_packing import Lifetime, pack, share_regions
 from torch_mlc.passes.fusion.overwrites import overwritable_inputs
+from torch_mlc.plan import TensorSpec
+
+_LARGE_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class PlanMemory(Pass):
 
     A result, and anything that a library call might keep, gets new memory at every run. Tensors of
     symbolic sizes take turns in regions, which the runtime lays out once it knows the sizes.
+    `mlc.in_place` lists the operands over which a large result could be written. A training pass
+    that gives up its arena makes use of that.
     """
 
     name = "mlc-plan-memory"
@@ -83,6 +90,25 @@ class PlanMemory(Pass):
             places.update((value, {field: found[buffers[value]]}) for value in values)
         for _, call in calls:
             set_places(call, [places.get(result) for result in call.results])
+            _note_in_place(call, overwritable.get(callee_name(call), {}), specs, last_uses)
+
+
+def _note_in_place(
+    call: ir.Operation,
+    overwritable: Mapping[int, Sequence[int]],
+    specs: Mapping[ir.Value, TensorSpec],
+    intermediates: Container[ir.Value],
+) -> None:
+    pairs = [
+        builder.integers_attr((number, position))
+        for number, result in enumerate(call.results)
+        for position in overwritable.get(number, ())
+        if result not in intermediates
+        and specs[result].bytes.hint >= _LARGE_BYTES
+        and specs[result].bytes == specs[call.operands[position]].bytes
+    ]
+    if pairs:
+        call.attributes[IN_PLACE] = ir.ArrayAttr.get(pairs)
 
 
 def _takes_a_destination(function: ir.Operation) -> bool:

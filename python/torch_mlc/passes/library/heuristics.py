@@ -28,6 +28,8 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
         return None
     if problem.kind == "attention":
         return _reason_to_call_attention(problem, target)
+    if problem.kind == "filters' gradient" and _would_be_padded(problem, target):
+        return None
     if problem.kind in ("transposed convolution", "filters' gradient"):
         return f"a generated {problem.kind} has not been tuned"
     if not target.has_tuned_matmuls:
@@ -59,6 +61,12 @@ def _reason_to_call_attention(problem: LibraryProblem, target: Target) -> str | 
     if problem.k > MAX_HEAD:
         return f"generated attention takes heads of up to {MAX_HEAD}"
     return None
+
+
+def _would_be_padded(problem: LibraryProblem, target: Target) -> bool:
+    """cuDNN pads a first layer's few channels to 8 at each tap, in kernels of its own."""
+    is_fixed = not problem.varies
+    return target.has_tuned_matmuls and problem.is_16_bit and is_fixed and not problem.aligned
 
 
 def _is_weighted_sum(problem: LibraryProblem) -> bool:

@@ -91,12 +91,14 @@ def _convolution_problem(op: ir.Operation, shapes: Shapes) -> LibraryProblem:
     kind = "depthwise" if found.is_depthwise else "convolution"
     pixels = found.shape[0] * product(found.shape[2:])
     sizes = product([found.groups]), pixels, found.outputs, product(found.taps) * found.inputs
-    tf32 = found.allows_tf32 and not found.is_depthwise
+    tf32, aligned = found.allows_tf32 and not found.is_depthwise, True
     if op.name == "mlc.filters_gradient":
-        kind, sizes = "filters' gradient", (sizes[0], sizes[3], sizes[2], pixels)
-    elif found.is_transposed and max(found.stride) > 1:  # Any other is a plain one, turned round.
+        kind = kind if found.has_small_window else "filters' gradient"
+        sizes = sizes[0], sizes[3], sizes[2], pixels
+        aligned = found.groups > 1 or found.inputs.is_multiple_of(FULL_ALIGNMENT // 2)
+    elif found.is_transposed and max(found.stride) > 1 and not found.is_depthwise:
         kind = "transposed convolution"
-    return LibraryProblem.of(kind, sizes, op.result.type.element_type, tf32=tf32)
+    return LibraryProblem.of(kind, sizes, op.result.type.element_type, tf32=tf32, aligned=aligned)
 
 
 def _matmul_problem(

@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlc.analysis.contractions import Contraction, M
 from torch_mlc.analysis.mask_bounds import Guards
 from torch_mlc.analysis.match_attention import Product
-from torch_mlc.analysis.operands import Level
+from torch_mlc.analysis.operands import Level, innermost
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index, linearize, product
@@ -16,7 +16,6 @@ from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import sizes_attr
 from torch_mlc.ir.rewriting import body, operations, produced_by
 from torch_mlc.passes.matching.attention_shape import Arrangement
-from torch_mlc.passes.matching.operand_storage import innermost
 from torch_mlc.passes.matching.score_mod import Scores, inputs_of, without_factor
 from torch_mlc.passes.matching.split_kv import merge_splits
 from torch_mlc.passes.matching.stored_operands import StoredOperands

@@ -1,7 +1,6 @@
 """Writes the gradient of a convolution's filters as the implicit GEMM that a kernel computes."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -10,17 +9,24 @@ from torch_mlc.analysis.convolutions import Convolution, convolution_of
 from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index
+from torch_mlc.indexing import (
+    Expr,
+    Index,
+    as_expr,
+    dense_strides,
+    identity_index,
+    linearize,
+)
 from torch_mlc.ir import casts, graph_builder
-from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import replace
+from torch_mlc.passes.matching.depthwise import sums_by_tap
 from torch_mlc.passes.matching.operand_storage import can_be_copied
 from torch_mlc.passes.matching.stored_operands import StoredOperands
-from torch_mlc.plan import FULL_ALIGNMENT
+from torch_mlc.passes.matching.window_folding import CHANNEL_MULTIPLE, Folding
 from torch_mlc.targets.description import Target
 
 
@@ -32,8 +38,9 @@ class ExpandFiltersGradients(TargetPass):
         mlc.filters_gradient(%x, %w, %g)   ->   contraction of (padded view %x), (view %g)
 
     Tensor cores read half precision along M and N too. So on a GPU both operands are stored
-    channels-last, unless they lie so, with a multiple of 8 channels in each group. That of a
-    depthwise convolution has one filter for a group, and so stays a reduction.
+    channels-last, unless they lie so, with a multiple of 8 channels in each group. A few channels
+    take in the taps of the window's last axes first. That of a depthwise convolution stays a
+    reduction: on a GPU and for a small window, one for each tap.
     """
 
     name = "mlc-expand-filters-gradients"
@@ -46,67 +53,66 @@ class ExpandFiltersGradients(TargetPass):
         stored = StoredOperands(module, shapes)
         for op in ops:
             found = convolution_of(op, shapes)
-            is_copied = found.dtype in ("float16", "bfloat16") and not found.is_depthwise
             with ir.InsertionPoint(op), op.location:
-                operands = [named(op).image, named(op).gradient]
-                if target.is_gpu and is_copied:
-                    operands = [_stored(each, found.groups, shapes, stored) for each in operands]
-                result = _summed(op, found, operands, shapes)
+                if target.is_gpu and found.has_small_window:
+                    sums = sums_by_tap(op, found, shapes)
+                else:
+                    is_half = found.dtype in ("float16", "bfloat16")
+                    is_copied = target.is_gpu and is_half and not found.is_depthwise
+                    sums = _implicit_gemm(op, found, shapes, stored if is_copied else None)
+                result = casts.rounded_like(sums, op.result, shapes.of(op.result), shapes.sizes)
             shapes.forget(op)
             replace(op, [result])
 
 
-def _stored(image: ir.Value, groups: int, shapes: Shapes, stored: StoredOperands) -> ir.Value:
-    (batch, channels, *pixels), sizes = shapes.of(image), shapes.sizes
-    own, multiple = channels // groups, FULL_ALIGNMENT // element_bytes(image.type.element_type)
-    if not own.is_multiple_of(multiple):
-        wider = own.ceil_div(multiple) * multiple
-        image = graph_builder.view(
-            _by_group(image, groups, shapes),
-            (batch, wider * groups, *pixels),
-            lambda i: [i[0], i[1] // wider, i[1] % wider, *i[2:]],
-            sizes,
-            padded=True,
-        )
-    point, order = identity_index(shapes.of(image)), (0, *range(2, 2 + len(pixels)), 1)
-    *_, base = through_views(image, point, shapes)
-    if base.value in stored.specs and can_be_copied(base, stored.specs[base.value], point[1]):
-        return image
-    return stored.stored(image, dense_spec(shapes.of(image), image.type.element_type, order))
-
-
-def _summed(
-    op: ir.Operation, found: Convolution, operands: Sequence[ir.Value], shapes: Shapes
+def _implicit_gemm(
+    op: ir.Operation, found: Convolution, shapes: Shapes, stored: StoredOperands | None
 ) -> ir.Value:
-    """The operands may have more channels in each group than the filters have."""
+    """With `stored`, the operands are read 16 bytes at a time."""
     (batch, _, *pixels), rank, sizes = found.shape, len(found.taps), shapes.sizes
-    inputs, outputs = (shapes.of(each)[1] // found.groups for each in operands)
-    image, gradient = (_by_group(each, found.groups, shapes) for each in operands)
-    image = graph_builder.pad(image, shapes.of(image), 3, found.padding, sizes)
+    multiple = CHANNEL_MULTIPLE if stored else 1
+    folding = Folding(found, multiple)
+    grouped, looped = folding.groups, folding.looped
+    outputs = Folding(_of_gradient(found), multiple)
+    image = _operand(named(op).image, folding, shapes, stored)
+    gradient = _operand(named(op).gradient, outputs, shapes, stored)
 
     def indices(point: Index) -> graph_builder.Indices:
-        loops, counts = iter(point), (rank, 1, 1, 1, 1, rank)
-        tap, group, channel, output, n, pixel = ([*itertools.islice(loops, c)] for c in counts)
-        axes = zip(pixel, found.stride, tap, found.dilation, strict=True)
-        window = [p * stride + t * dilation for p, stride, t, dilation in axes]
-        return n + group + channel + window, n + group + output + pixel, point[: rank + 3]
-
-    loops = (*found.taps, as_expr(found.groups), inputs, outputs, batch, *pixels)
-    sums = graph_builder.contraction(image, gradient, loops, indices, sizes, found.allows_tf32)
+        loops, counts = iter(point), (looped, len(grouped), 1, 1, 1, rank)
+        tap, g, channel, output, n, pixel = ([*itertools.islice(loops, c)] for c in counts)
+        window = n + g + folding.place(pixel, tap) + channel
+        return window, n + g + pixel + output, tap + g + channel + output
 
     def in_sums(i: Index) -> list[Expr]:
-        group = i[0] // found.outputs if found.groups > 1 else ZERO
-        return [*i[2:], group, i[1], i[0] - group * found.outputs]
+        channel = linearize((*i[2 + looped :], i[1]), dense_strides(folding.cell))
+        output = [i[0] // found.outputs, i[0] % found.outputs] if grouped else i[:1]
+        return [*i[2 : 2 + looped], *output[:-1], channel, output[-1]]
 
-    shape = shapes.of(op.result)
-    filters = graph_builder.view(sums, shape, in_sums, sizes)
-    return casts.rounded_like(filters, op.result, shape, sizes)
+    loops = (*found.taps[:looped], *grouped, folding.channels, outputs.channels, batch, *pixels)
+    image = folding.with_margins(image, shapes)
+    sums = graph_builder.contraction(image, gradient, loops, indices, sizes, found.allows_tf32)
+    return graph_builder.view(sums, shapes.of(op.result), in_sums, sizes)
 
 
-def _by_group(image: ir.Value, groups: int, shapes: Shapes) -> ir.Value:
-    batch, channels, *pixels = shapes.of(image)
-    own = channels // groups
-    shape = (batch, as_expr(groups), own, *pixels)
-    return graph_builder.view(
-        image, shape, lambda i: [i[0], i[1] * own + i[2], *i[3:]], shapes.sizes
+def _of_gradient(found: Convolution) -> Convolution:
+    """The gradient is read as would be the image of a window of one tap."""
+    ones, zeros = ((n,) * len(found.taps) for n in (1, 0))
+    return found._replace(
+        inputs=found.outputs, taps=tuple(map(as_expr, ones)), stride=ones, padding=zeros
     )
+
+
+def _operand(
+    image: ir.Value, folding: Folding, shapes: Shapes, stored: StoredOperands | None
+) -> ir.Value:
+    shape, element = shapes.of(image), image.type.element_type
+    if stored is None:
+        return folding.image(image, shapes)
+    if folding.cell != (folding.channels,):
+        folded = folding.image(image, shapes)
+        return stored.stored(folded, dense_spec(shapes.of(folded), element))
+    point = identity_index(shape)
+    *_, base = through_views(image, point, shapes)
+    if not (base.value in stored.specs and can_be_copied(base, stored.specs[base.value], point[1])):
+        image = stored.stored(image, dense_spec(shape, element, (0, *range(2, len(shape)), 1)))
+    return folding.image(image, shapes)

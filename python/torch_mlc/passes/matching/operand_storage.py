@@ -13,15 +13,11 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction
 from torch_mlc.analysis.kernel.recomputation import instruction_count
-from torch_mlc.analysis.memory import dense_spec
-from torch_mlc.analysis.operands import Level, is_copyable, through_views
+from torch_mlc.analysis.operands import Level, innermost, is_copyable, through_views
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
-    ONE,
-    ZERO,
     Expr,
-    bind,
     dense_strides,
     identity_index,
     linearize,
@@ -109,18 +105,6 @@ def _comes_as(
 def can_be_copied(level: Level, spec: TensorSpec, axis: Expr) -> bool:
     offset, itemsize = linearize(level.place, spec.strides), ITEMSIZES[spec.dtype]
     return spec.alignment == FULL_ALIGNMENT and is_copyable(offset, level.guards, axis, itemsize)
-
-
-def innermost(level: Level, k: Expr, shapes: Shapes) -> TensorSpec:
-    """Axes that only `k` moves come last, and of those, the one that moves at every step."""
-
-    def place(axis: int) -> int:
-        index = level.place[axis]
-        first, second = (index.substitute(bind([k], [step])) for step in (ZERO, ONE))
-        return 2 if first != second else int(index.leaves == k.leaves)
-
-    order = tuple(sorted(range(len(level.place)), key=place))
-    return dense_spec(shapes.of(level.value), level.value.type.element_type, order)
 
 
 def _instructions(value: ir.Value, specs: Mapping[ir.Value, TensorSpec], most: int) -> int:

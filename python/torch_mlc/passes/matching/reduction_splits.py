@@ -1,6 +1,6 @@
 """The ways to make two reductions of one, and which of them is fastest."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -107,8 +107,9 @@ class Reduction:
         axes, rank = identity_index(anchor.space), len(anchor.shape)
         offsets = [linearize(index, strides[value]) for value, index in anchor.reads]
         # The read that depends on the most axes tells how the terms lie.
-        self.offset = max([ZERO, *offsets[::-1]], key=lambda o: sum(map(o.depends_on, axes)))
-        digits = [d for axis in range(len(axes)) for d in _digits(self.offset, anchor.space, axis)]
+        offset = max([ZERO, *offsets[::-1]], key=lambda o: sum(map(o.depends_on, axes)))
+        self.steps = offset - offset.substitute(bind(axes, [ZERO] * len(axes)))
+        digits = [d for axis in range(len(axes)) for d in _digits(offset, anchor.space, axis)]
         digits.sort(key=lambda digit: -abs(digit.stride))
         self._reduced = tuple(digit for digit in digits if digit.axis >= rank)
         least = min((abs(d.stride) for d in digits if d.axis < rank and d.stride), default=0)
@@ -125,11 +126,16 @@ class Reduction:
             wanted = columns // CPU_CHUNK * (rows < _CPU_BLOCKS or is_evicted)
         return _with_parts(whole, wanted, rows) if wanted > 1 else None
 
-    def split_for_gpu(self, drafts: Drafts, target: Target, is_reread: bool) -> Split | None:
+    def split_for_gpu(
+        self, beside: Sequence[Anchor], drafts: Drafts, target: Target, is_reread: bool
+    ) -> Split | None:
+        """Those `beside` it are to share its kernel."""
+        anchors = [self.anchor, *beside]
+
         def cycles(summary: Summary) -> float:
             return best_choice(summary, target).cycles
 
-        whole = self._summary(self.anchor, drafts)
+        whole = self._summary(anchors, drafts)
         itemsize = max(pattern.itemsize for pattern in whole.patterns)
         narrowest = min(pattern.itemsize for pattern in whole.patterns)
         is_apart = self._inner != self._reduced and self._inner
@@ -148,38 +154,31 @@ class Reduction:
         moved = sum(p.elements * p.itemsize for p in whole.patterns if p.streams and p.is_load)
         if least < 2 * target.costs.launch_cycles + moved / 2 / target.costs.memory_bytes:
             return None
-        for split in self._splits(bool(is_short)):
-            first = self._summary(self._first_of(split), drafts)
+        for split in self._splits(bool(is_short), whole):
+            first = self._summary([_first_of(anchor, split) for anchor in anchors], drafts)
             if (total := cycles(first) + cycles(self._second(split, first))) < least:
                 best, least = split, total
         return best
 
-    def _splits(self, keeps_inner: bool) -> Iterator[Split]:
+    def _splits(self, keeps_inner: bool, kernel: Summary) -> Iterator[Split]:
         inner = self._inner if keeps_inner else ()
         outer = tuple(digit for digit in self._reduced if digit not in inner)
         whole = Split(outer, inner, 1, self._is_column_major or keeps_inner)
         rows = product((*self.anchor.shape, *(digit.size for digit in inner))).hint
         lengths = _LENGTHS_ACROSS if whole.interleaves else _LENGTHS_ALONG
+        # A window's rows are read again soon, so a block finds them cached if it takes a stretch.
+        if not keeps_inner and any(len(pattern.shifts) > 1 for pattern in kernel.patterns):
+            whole = whole._replace(interleaves=False)
         counts = [-(-whole.columns.hint // length) for length in lengths]
         found = [whole if n == 1 else _with_parts(whole, n, rows) for n in counts if n > 1 or inner]
         return iter(dict.fromkeys(found))
 
-    def _first_of(self, split: Split) -> Anchor:
-        anchor, space = self.anchor, split.space(self.anchor.shape)
-        unsplit = identity_index(split.unsplit(anchor.shape))
-        first = bind(identity_index(anchor.space), split.point(anchor, unsplit))
-        then = bind(unsplit, split.place(identity_index(space)))
-        reads = [
-            (value, tuple(i.substitute(first).substitute(then) for i in index))
-            for value, index in anchor.reads
-        ]
-        return Anchor(anchor.value, space[:-1], space, reads, anchor.folded)
-
-    def _summary(self, anchor: Anchor, drafts: Drafts) -> Summary:
-        orders = preferred_orders([anchor], {v: self._strides[v] for v, _ in anchor.reads})
-        strides = dense_strides(anchor.shape, orders[anchor][: len(anchor.shape)])
-        spec = replace(drafts.spec_of(anchor.value), shape=anchor.shape, strides=strides)
-        found = drafts.summary([anchor], place([anchor], [], orders), [(anchor, spec)])
+    def _summary(self, anchors: Sequence[Anchor], drafts: Drafts) -> Summary:
+        first, known = anchors[0], {v: self._strides[v] for a in anchors for v, _ in a.reads}
+        orders = dict.fromkeys(anchors, preferred_orders([first], known)[first])
+        strides = dense_strides(first.shape, orders[first][: len(first.shape)])
+        spec = replace(drafts.spec_of(first.value), shape=first.shape, strides=strides)
+        found = drafts.summary(anchors, place(anchors, [], orders), [(a, spec) for a in anchors])
         if self.passes == 1:
             return found
         patterns = tuple(p._replace(passes=2) if p.streams else p for p in found.patterns)
@@ -192,7 +191,20 @@ class Reduction:
         is_down = split.interleaves and not split.inner
         offset = linearize((bare.row, bare.column), (ONE, rows) if is_down else (bare.columns, ONE))
         load = Pattern(offset, itemsize, FULL_ALIGNMENT, True, True, elements=first.rows.hint)
-        return replace(bare, patterns=tuple(load._replace(buffer=n) for n in range(self.passes)))
+        return replace(
+            bare, patterns=tuple(load._replace(buffer=n) for n in range(len(first.totals)))
+        )
+
+
+def _first_of(anchor: Anchor, split: Split) -> Anchor:
+    space, unsplit = split.space(anchor.shape), identity_index(split.unsplit(anchor.shape))
+    first = bind(identity_index(anchor.space), split.point(anchor, unsplit))
+    then = bind(unsplit, split.place(identity_index(space)))
+    reads = [
+        (value, tuple(i.substitute(first).substitute(then) for i in index))
+        for value, index in anchor.reads
+    ]
+    return Anchor(anchor.value, space[:-1], space, reads, anchor.folded)
 
 
 def _with_parts(whole: Split, wanted: int, rows: int) -> Split:

@@ -13,7 +13,7 @@ from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Expr, identity_index
 from torch_mlc.ir import builder, graph_builder
-from torch_mlc.ir.buffers import tensor_type
+from torch_mlc.ir.buffers import is_16_bit_float, tensor_type
 from torch_mlc.ir.casts import cancellable, implicit_cast
 from torch_mlc.ir.rewriting import users
 from torch_mlc.passes.matching.attention_shape import Arrangement
@@ -77,6 +77,8 @@ def build_term(
     lines = (arrangement.old.row, arrangement.old.key)
     tensors = {term: each.value for term, each in scores.items()}
     tensors |= {term: arrangement.view(term, lines, shapes.sizes) for term in inputs}
+    queries = [each.value.owner.operands[0] for each in scores.values()]
+    is_half = bool(queries) and all(is_16_bit_float(q.type.element_type) for q in queries)
 
     def compute(*elements: ir.Value) -> ir.Value:
         known = dict(zip(tensors, elements, strict=True))
@@ -85,7 +87,7 @@ def build_term(
                 known[term] = builder.value(
                     "arith.mulf", [known[term], builder.constant(f32, factor)]
                 )
-        result = _Emitter(arrangement, known, shapes.sizes, mask).emit(top)
+        result = _Emitter(arrangement, known, shapes.sizes, mask, is_half).emit(top)
         return result if result.type == f32 else _converted(result, f32)
 
     shape, operands = arrangement.shape, [*tensors.values()]
@@ -142,8 +144,10 @@ class _Emitter:
         known: dict[Term, ir.Value],
         sizes: list[ir.Value],
         mask: Mask | None,
+        is_half: bool,
     ) -> None:
         self._arrangement, self._known, self._sizes, self._mask = arrangement, known, sizes, mask
+        self._is_half = is_half
 
     def emit(self, term: Term) -> ir.Value:
         if term not in self._known:
@@ -187,7 +191,26 @@ class _Emitter:
         attributes = term.attributes
         if term.name in _APPROXIMATED and _is_rounded(term):
             attributes["fastmath"] = _approximate()
+        elif term.name == "math.tanh" and str(term.type) == "f32" and self._is_half:
+            return _tanh(self.emit(term.operands[0]))
         return builder.value(term.name, [*map(self.emit, term.operands)], term.type, **attributes)
+
+
+def _tanh(x: ir.Value) -> ir.Value:
+    """Good to 15 bits near zero and to 21 elsewhere, in a third of the exact one's instructions.
+    The hardware's own has 11, and a soft cap's factor would carry its error into the weights."""
+
+    def number(value: float) -> ir.Value:
+        return builder.constant(x.type, value)
+
+    def fast(name: str, *operands: ir.Value) -> ir.Value:
+        return builder.value(name, operands, fastmath=_approximate())
+
+    power = fast("math.exp2", builder.value("arith.mulf", [x, number(2 * math.log2(math.e))]))
+    inverse = fast("arith.divf", number(1), builder.value("arith.addf", [power, number(1)]))
+    far = builder.value("math.fma", [inverse, number(-2), number(1)])
+    is_near = builder.at_most(builder.value("math.absf", [x]), number(2**-7))
+    return builder.select(is_near, x, far)
 
 
 def _approximate() -> ir.Attribute:

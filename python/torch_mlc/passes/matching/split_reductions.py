@@ -73,12 +73,14 @@ class SplitReductions(TargetPass):
         for anchor in (a for a in anchors if a.op in large and combiner_of(a.value)):
             reduction = Reduction(anchor, strides)
             reduction.passes += deviation_of(anchor, shapes) is not None
-            alike[anchor.space, anchor.shape, reduction.offset].append(reduction)
+            alike[anchor.space, anchor.shape, reduction.steps].append(reduction)
         chosen: list[tuple[Anchor, Split]] = []
         for reductions in alike.values():
             hardest = max(reductions, key=lambda each: (each.passes, len(each.anchor.reads)))
             split = (
-                hardest.split_for_gpu(drafts, target, hardest.anchor.value in reread)
+                hardest.split_for_gpu(
+                    _beside(hardest, reductions), drafts, target, hardest.anchor.value in reread
+                )
                 if target.is_gpu
                 else hardest.split_for_cpu()
             )
@@ -89,6 +91,16 @@ class SplitReductions(TargetPass):
             anchor.value.replace_all_uses_with(total)
         if chosen:
             erase_unused(body(entry), ("linalg.generic", "mlc.view"))
+
+
+def _beside(reduction: Reduction, alike: Sequence[Reduction]) -> list[Anchor]:
+    """The others that read the very same tensors, as do the taps of a filter's gradient."""
+
+    def sources(each: Reduction) -> set[ir.Value]:
+        return {value for value, _ in each.anchor.reads}
+
+    others = (each for each in alike if each is not reduction and reduction.passes == 1)
+    return [each.anchor for each in others if sources(each) == sources(reduction)]
 
 
 def _is_long(op: ir.Operation, shapes: Shapes) -> bool:

@@ -33,6 +33,7 @@ class SplitTransposedConvolutions(Pass):
     With a stride of `s`, only every `s`-th tap reaches a given pixel. So the pixels fall into
     phases, each a convolution by its own taps. Phases with equally many taps share one, as more
     filters. With a stride of one there is one phase, and the filters are only turned round.
+    A strided depthwise one stays, since its stencil can pick the taps pixel by pixel.
     """
 
     name = "mlc-split-transposed-convolutions"
@@ -44,8 +45,11 @@ class SplitTransposedConvolutions(Pass):
             return
         shapes = Shapes(entry)
         for op in ops:
+            found = convolution_of(op, shapes)
+            if found.is_depthwise and max(found.stride) > 1:
+                continue
             with ir.InsertionPoint(op), op.location:
-                result = _split(op, convolution_of(op, shapes), shapes)
+                result = _split(op, found, shapes)
             shapes.forget(op)
             replace(op, [result])
 

@@ -30,6 +30,7 @@ class SpecialOpsToNvvm(Pass):
     math.tanh %x fastmath<afn>                  ->   tanh.approx.f32
     arith.divf %x, %y fastmath<afn>             ->   nvvm.divf full
     the same, where %y is exp(%z) + 1           ->   nvvm.ex2, nvvm.rcp.approx.ftz.f
+    the same, of 1 by exp2(%z) + 1              ->   nvvm.rcp.approx.ftz.f
     """
 
     name = "mlc-special-ops-to-nvvm"
@@ -37,6 +38,7 @@ class SpecialOpsToNvvm(Pass):
     def run(self, module: ir.Module) -> None:
         for code in code_modules(module):
             apply_patterns(code, {"arith.divf": _if_approximate(_logistic)})
+            apply_patterns(code, {"arith.divf": _if_approximate(_reciprocal)})
             apply_patterns(code, _PATTERNS)
 
 
@@ -115,6 +117,17 @@ def _logistic(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
     quartered = builder.value("arith.addf", [_each(_flushing_power, exponents), quarter])
     inverse = _each(lambda x: builder.value("nvvm.rcp.approx.ftz.f", [x]), quartered)
     return builder.value("arith.mulf", [dividend, builder.value("arith.mulf", [inverse, quarter])])
+
+
+def _reciprocal(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
+    """Of one more than a power of two that is flushed to zero, so this may be too."""
+    total = produced_by(divisor, "arith.addf")
+    power = total and produced_by(total.operands[0], "math.exp2")
+    if not total or not power or not _is_approximate(power):
+        return None
+    if constant_number(dividend) != 1 or constant_number(total.operands[1]) != 1:
+        return None
+    return _each(lambda x: builder.value("nvvm.rcp.approx.ftz.f", [x]), divisor)
 
 
 def _each(function: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:

@@ -49,6 +49,7 @@ def bounds(usage: Usage, target: Target) -> dict[str, float]:
     return {
         "memory": memory_cycles(moved, usage.footprint, target),
         "L2": traffic * max(usage.blocks / costs.cache_bytes, turns / costs.fetch_bytes),
+        "shared sectors": usage.blocks * usage.crowded * costs.crowded_centicycles / 100,
         "L1": turns * usage.wavefronts * costs.wavefront_centicycles / 100,
         "instructions": turns * issued * (1 + usage.code / costs.code_instructions),
         "latency": ceil_div(turns, usage.resident) * lone_block,

@@ -33,6 +33,8 @@ _DIVISION, _SHUFFLE = 4, 4
 _PIECE = 6
 _LONE_LANE = 12  # The instructions of an access by one lane of a ragged vector.
 _SPILL = 16  # The accesses that each missing register causes.
+# Only a patch's registers are counted closely. Any other kernel that seems short lacks many more.
+_UNPLANNED_SPILL = 80
 _BASE_INSTRUCTIONS, _BASE_REGISTERS, _MAX_REGISTERS = 24, 20, 255
 # About what ptxas keeps in flight. Of many more loads than that, it holds most to the end.
 _LOADED_REGISTERS, _MANY_LOADED, _HELD_SHARE = 64, 192, 0.8
@@ -62,6 +64,8 @@ class Usage(NamedTuple):
     partial: float
     """The bytes of the sectors that a warp's stores leave to other stores, up to as many as they
     write. Beyond that, the L2 cache is the limit."""
+    crowded: float
+    """Its requests for sectors that the neighbouring blocks read too."""
     wavefronts: float
     """The cycles of the L1 cache."""
     instructions: float
@@ -82,7 +86,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     blocks = ceil_div(rows, tile[0]) * (across // max(steps, 1)) * schedule.cluster
     warps, is_kept = ceil_div(threads, WARP), _is_kept(kernel, schedule, steps, target)
     rereads = steps > 1 and not is_kept
-    sectors = lines = stored = atomics = wavefronts = loaded = 0.0
+    sectors = lines = stored = atomics = wavefronts = loaded = crowded = 0.0
     instructions, transposed = float(kernel.instructions * math.prod(elements)), 0
     refetched, partial, shared, unused = 0.0, 0.0, 0, [0.0, 0.0]
     for pattern, count in _alike(kernel.patterns).items():
@@ -110,6 +114,9 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
                 own, whole = _tile_traffic(kernel, pattern, tile)
                 sectors += times * own * pattern.share / schedule.cluster
                 lines += times * whole * pattern.share / schedule.cluster
+                is_thin = tile[0] < min(rows, SECTOR // pattern.itemsize)
+                if is_thin and pattern.streams and pattern.step(kernel.row) == 1:
+                    crowded += times * own * pattern.share / schedule.cluster
         elif pattern.is_atomic:
             atomics += sent
         else:
@@ -127,7 +134,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     passes = max((pattern.passes for pattern in kernel.patterns), default=1) if rereads else 1
     room = min(_MAX_REGISTERS, _SM_REGISTERS // max(threads, JAMMED_THREADS * bool(kernel.jam)))
     registers = _registers(kernel, schedule, loaded, steps, room)
-    spilled = max(registers - room, 0) * _SPILL
+    spilled = max(registers - room, 0) * (_SPILL if kernel.jam else _UNPLANNED_SPILL)
     resident = min(
         _SM_REGISTERS // (threads * min(round_up(int(registers), 8), room)), _SM_THREADS // threads
     )
@@ -152,6 +159,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         unread=steps * unused[True] * fetched,
         unwritten=steps * unused[False] * fetched,
         partial=steps * partial * filled,
+        crowded=steps * crowded * fetched,
         wavefronts=steps * (wavefronts * filled + spilled * warps),
         instructions=_BASE_INSTRUCTIONS + steps * (instructions + spilled) + exchanges,
         code=instructions * (steps if is_kept else 1),

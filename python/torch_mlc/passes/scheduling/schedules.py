@@ -111,6 +111,8 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
     if has_words and problem.fills_gpu and min(problem.rows, problem.columns) >= WARP:
         yield TileFactors((8, WARP), (1, 1), (4, 1))
     if min(tall, wide) >= 4:
+        if problem.fills_gpu and wide == 8 and min(problem.rows, problem.columns) >= 2 * WARP:
+            yield TileFactors((WARP, 8), (2, wide))
         usual = (32, 8) if problem.fills_gpu else (4, 8)
         for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16), (4, 32), (8, 32), (32, 4)):
             threads = min(down, ceil_div(rows, tall)), min(across, ceil_div(columns, wide))
@@ -134,7 +136,9 @@ def _column_reduction(problem: RowProblem) -> Iterator[TileFactors]:
         fewest = max(32 // vector, 4)
         # Whole warps across read best, if the rows are enough to give every SM such a block.
         waves = problem.rows / (vector * target.warp_size * target.processors)
-        usual = (fewest, 512) if waves < 0.9 else (target.warp_size, 512 if waves < 1.8 else 256)
+        usual = (target.warp_size, 512 if waves < 1.8 else 256)
+        if waves < 0.9:  # Failing that, whole lines.
+            usual = (8, 256) if fewest < 8 and waves > 0.45 else (fewest, 512)
         # At worst, every thread's partial results pass through shared memory.
         room = target.row_bytes_per_block // (vector * sum(problem.kernel.totals))
         for wanted, block in (usual, *itertools.product((fewest, 8, 32), (128, 256, 512, 1024))):
@@ -143,7 +147,9 @@ def _column_reduction(problem: RowProblem) -> Iterator[TileFactors]:
             steps = ceil_div(problem.columns, down)
             # A column that is short, or is read again, is better held in one tile.
             held = [steps] * (steps * vector <= _MAX_ELEMENTS * (1 + problem.kernel.rereads_rows))
-            for repeats in (min(steps, 4), *held):
+            # Each repeat has its own partial sums, and loads all of a window.
+            is_heavy = vector * len(problem.kernel.totals) > _MAX_ELEMENTS // 2
+            for repeats in (1 if is_heavy else min(steps, 4), *held):
                 yield TileFactors((across, down), (vector, 1), (1, repeats))
     for vector in _narrower(aligned):
         yield from _whole_columns(problem, vector)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torch_mlc.aten_facts import RECURRENT
-from torch_mlc.capture_rules import note_need_of_host, reasons_not_captured
+from torch_mlc.capture_rules import MAX_COPIED_BYTES, note_need_of_host, reasons_not_captured
 from torch_mlc.plan import Alias, Launch, LibraryCall
 from torch_mlc.runtime.addresses import ARENA
 from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
@@ -22,8 +22,6 @@ from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph
 from torch_mlc.runtime.dispatch.gpu import GpuKernel, KernelNodes, Node
 from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
 
-# Copying this much takes about as long as starting a kernel.
-_MAX_COPIED_BYTES = 1 << 20
 _RECURRENT_LAUNCHES = 64  # At the least, for so large an operand.
 
 _address = torch.Tensor.data_ptr
@@ -222,7 +220,7 @@ class _Builder:
         ]
         sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs)]
         launches = _RECURRENT_LAUNCHES if step.function in RECURRENT else 1
-        if not all(0 < size <= launches * _MAX_COPIED_BYTES for size in sizes):
+        if not all(0 < size <= launches * MAX_COPIED_BYTES for size in sizes):
             return False
         if step.mutates and step.operands[0] in self.moving:
             return False
