@@ -39,6 +39,29 @@ def test_many_small_tensors_are_saved_as_one(target, count, is_packed):
 
 
 @pytest.mark.usually_on("sim")
+def test_a_library_gets_the_right_view_of_a_packed_tensor(target):
+    class Sorted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.cumsum(0))
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0][1:].sort(1).values[0]
+
+    def gradients(function):
+        with torch.enable_grad():
+            return torch.autograd.grad(function(*xs), xs)
+
+    def function(*xs):
+        return sum(Sorted.apply(x @ x).sum() for x in xs)
+
+    xs = [target.randint(-3, 4, 4, 4).float().requires_grad_() for _ in range(16)]
+    torch.testing.assert_close(gradients(target.compile(function)), gradients(function))
+
+
+@pytest.mark.usually_on("sim")
 def test_a_write_to_a_small_parameter_is_still_noticed(target):
     model = target.module(normed_layers(8)).train()
     with torch.enable_grad():

@@ -18,7 +18,17 @@ def test_program_matches_eager(seed):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "kind",
-    ["gradients", "autocast", "trained-attention", "views", "saving", "state", "column-sums"],
+    [
+        "gradients",
+        "autocast",
+        "trained-attention",
+        "views",
+        "saving",
+        "state",
+        "column-sums",
+        "trained-convolution",
+        "loss",
+    ],
 )
 def test_program_of_each_kind_matches_eager(kind, seed):
     finding = try_seed(seed, TARGETS, shrinks=False, only=kind)

@@ -14,6 +14,7 @@ import torch_mlc
 from torch_mlc import compiler
 from torch_mlc.aten_facts import ATTENTION, MATMULS
 from torch_mlc.driver.build import plans_for
+from torch_mlc.frontend.training import linear_loss, packing
 from torch_mlc.jit import variant_builder
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
@@ -46,6 +47,9 @@ def check(program: Program, reference: Reference | Gradients, target: str) -> Fa
     with (
         _planning_for(program),
         _allowing_other_calls(),
+        # Programs this small would not reach these rewrites.
+        mock.patch.object(linear_loss, "_MIN_BYTES", 0),
+        mock.patch.object(packing, "_MIN_COUNT", 2),
         torch.set_grad_enabled(bool(program.differentiated)),
         warnings.catch_warnings(),
     ):

@@ -46,13 +46,17 @@ KINDS = {
     "products": 0,
     "attention": 0,
     "column-sums": 0,
+    "trained-convolution": 0,
+    "loss": 0,
 }
-_TRAINED = ("gradients", "autocast", "trained-attention")
+_TRAINED = ("gradients", "autocast", "trained-attention", "trained-convolution", "loss")
 _OPENINGS = {
     "attention": attention.attention,
     "trained-attention": attention.attention,
     "autocast": products.matmul,
     "column-sums": products.column_sums,
+    "trained-convolution": products.first_convolution,
+    "loss": products.linear_loss,
     "views": movement.view_chain,
 }
 

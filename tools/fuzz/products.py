@@ -91,6 +91,39 @@ def column_sums(draft: Draft) -> None:
     )
 
 
+def linear_loss(draft: Draft) -> None:
+    """A last layer and its cross entropy, which run in chunks. Some only nearly can."""
+    rng, dtype = draft.rng, draft.rng.choice(FLOATS)
+    rows, k, n = rng.choice((96, 130, 257, 520)), rng.choice((8, 13, 32)), rng.choice(_WIDTHS[2:])
+    x, w, bias = (draft.new(shape, dtype) for shape in ([rows, k], [n, k], [n]))
+    linear = rng.choice((f"F.linear({x}, {w})", f"F.linear({x}, {w}, {bias})", f"({x} @ {w}.T)"))
+    after = rng.choice(
+        (*[""] * 3, *[".float()"] * 3, ".mul(0.5)", ".tanh()", ".flip(0)", ".half()")
+    )
+    labels = draft.new_indices([rows], n)
+    settings = rng.choice(
+        (
+            *("", "", "reduction='sum'", "ignore_index=1", "reduction='none'"),
+            *(
+                "label_smoothing=0.1",
+                f"{bias}.detach().abs().add(1){after.replace('.flip(0)', '')}",
+            ),
+        )
+    )
+    # Later lines may use logits that have a name.
+    logits = (
+        draft.add(linear + after, Freedom.CANCELLATION) if draft.chance(0.2) else linear + after
+    )
+    draft.add(f"F.cross_entropy({logits}, {labels}, {settings})", Freedom.CANCELLATION)
+
+
+def first_convolution(draft: Draft) -> None:
+    """Few channels are often each in a group of their own, or take in the window's taps."""
+    places = [draft.rng.randint(1, 14) for _ in range(draft.rng.choice((1, 2, 2, 3)))]
+    draft.new([2, draft.rng.choice((2, 3, 3, 5, 8)), *places], draft.rng.choice(FLOATS[3:]))
+    convolution(draft)
+
+
 def convolution(draft: Draft) -> None:
     rng, x = draft.rng, draft.pick(FLOATS)
     if draft[x].ndim < 3 or draft.chance(0.3):

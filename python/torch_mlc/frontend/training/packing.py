@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_mlc.frontend.fx.library_ops import viewed_node
 from torch_mlc.frontend.fx.metadata import graph_device, is_plain_tensor
@@ -56,6 +57,7 @@ def _is_small(node: fx.Node, device: torch.device) -> bool:
         and (value.device, viewed_node(node).op) == (device, "call_function")
         and value.dtype in _DTYPES
         and all(isinstance(n, int) for n in (*value.shape, *value.stride()))
+        and statically_known_true(value.storage_offset() == 0)
         and 0 < value.nbytes <= _MAX_BYTES
         and is_non_overlapping_and_dense_or_false(value)
         and not node.meta.get("saved_tensor_with_no_vc_check")
@@ -79,9 +81,9 @@ def _unpack(placeholders: Sequence[fx.Node], pieces: Sequence[fx.Node], pack: An
     for (old, value, users), piece in zip(olds, pieces, strict=True):
         end = start + piece.meta["val"].numel()
         own = edit(aten.slice.Tensor, kept, 0, start, end)
-        old.replace_all_uses_with(
-            edit.in_memory(own, value.shape, value.stride()), users.__contains__
-        )
+        # Its views were traced from the start of its own memory. The copy is made only for those.
+        copy = edit(aten.clone.default, edit.in_memory(own, value.shape, value.stride()))
+        old.replace_all_uses_with(copy, users.__contains__)
         if old is not kept:
             graph.erase_node(old)
         start = end
