@@ -146,12 +146,17 @@ class Constant:
 class Place:
     """Where a step's output lives: `offset` bytes into the arena, `over` the dead value in
     another slot, in a `region` of the arena that is as large as its largest tensor, or else in
-    memory of its own that nothing outside the plan sees."""
+    memory of its own that nothing outside the plan sees. With both `over` and `offset`, it is that
+    far into one of the plan's packs."""
 
     slot: int
     offset: int | None = None
     over: int | None = None
     region: int | None = None
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self.over is None and (self.offset, self.region) != (None, None)
 
 
 class SizeSource(NamedTuple):
@@ -183,6 +188,8 @@ class Plan:
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
     donated: tuple[int, ...] = ()
     """Those of them that a result is written over. A run copies any that another owner has."""
+    packs: tuple[tuple[int, TensorSpec], ...] = ()
+    """Results that a run allocates at its start, and whose parts several steps write."""
     may_replay: bool = True
     """Whether a GPU may record the whole plan, and so keep its intermediates between calls."""
     wants_fixed: tuple[int, ...] = ()

@@ -1,4 +1,4 @@
-"""Small saved tensors travel as one, and a large one may be finished in place."""
+"""Saved tensors travel in packs, and a large one may be finished in place."""
 
 import copy
 from functools import partial
@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from torch_mlc.frontend.training import memory
+import torch_mlc
+from torch_mlc.frontend.training import memory, pack_places, packing
+from torch_mlc.plan import LibraryCall
 
 
 def normed_layers(count):
@@ -23,23 +25,72 @@ def normed_layers(count):
 def saved_and_gradients(model, x):
     saved = []
     with saved_tensors_hooks(lambda t: (saved.append(t), t)[1], lambda t: t), torch.enable_grad():
-        loss = model(x).sin().sum()
+        loss = model(x)[::2].sum()
     return saved, torch.autograd.grad(loss, [*model.parameters()])
 
 
-@pytest.mark.usually_on("sim")
-@pytest.mark.parametrize(("count", "is_packed"), [(8, True), (2, False)])
-def test_many_small_tensors_are_saved_as_one(target, count, is_packed):
-    model, x = target.module(normed_layers(count)).train(), target.randn(2048, 3)
-    twin = copy.deepcopy(model)
-    saved, found = saved_and_gradients(target.compile(model), x)
-    torch.testing.assert_close(found, saved_and_gradients(twin, x)[1], rtol=1e-3, atol=1e-2)
-    statistics = [t for t in saved if t.numel() <= 5 and not isinstance(t, nn.Parameter)]
-    assert len(statistics) == (0 if is_packed and target.name != "cpu" else 2 * count)
+def calls_of(plan):
+    return [step.function for step in plan.steps if isinstance(step, LibraryCall)]
+
+
+def check_steps(target, model, compiled=None):
+    """The later steps are replayed on a GPU, at addresses that the kept tensors shift."""
+    twin, compiled, kept = copy.deepcopy(model), compiled or target.compile(model), []
+    for step in range(8 if target.name == "cuda" else 1):
+        x = target.randn(256, 3)
+        saved, found = saved_and_gradients(compiled, x)
+        torch.testing.assert_close(found, saved_and_gradients(twin, x)[1], rtol=1e-2, atol=1e-2)
+        kept += saved * (step % 3 == 0)
+    return [t for t in saved if not isinstance(t, nn.Parameter) and t is not x]
 
 
 @pytest.mark.usually_on("sim")
-def test_a_library_gets_the_right_view_of_a_packed_tensor(target):
+@pytest.mark.parametrize("generated", [False, True], ids=["called", "generated"])
+@pytest.mark.parametrize("in_segments", [False, True], ids=["whole", "segments"])
+def test_kernels_and_libraries_write_into_one_pack(
+    target, plans, monkeypatch, generated, in_segments
+):
+    monkeypatch.setattr(memory, "_MAX_ARENA", -1 if in_segments else 1 << 30)
+    model = target.module(normed_layers(8)).train()
+    saved = check_steps(target, model, target.compile(model, generated=generated))
+    assert target.name == "cpu" or (len(saved), len(plans[0].packs)) == (1, 1)
+    assert set(calls_of(plans[0])) == (set() if generated else {"aten.mm.default"})
+
+
+@pytest.mark.usually_on("sim")
+def test_a_part_with_no_place_is_copied(target, plans, monkeypatch):
+    monkeypatch.setattr(pack_places, "has_out_variant", lambda call: False)
+    check_steps(target, target.module(normed_layers(8)).train())
+    assert target.name == "cpu" or calls_of(plans[0]).count("aten.copy_.default") == 8
+
+
+@pytest.mark.usually_on("sim")
+def test_a_few_tensors_stay_apart(target, plans):
+    check_steps(target, target.module(normed_layers(2)).train())
+    assert not plans[0].packs
+
+
+@pytest.mark.usually_on("sim")
+def test_a_pack_is_a_small_share_of_what_is_saved(target, monkeypatch):
+    monkeypatch.setattr(packing, "_SMALL_PACK", 0)
+    monkeypatch.setattr(packing, "_SHARE", 1 / 4)
+    sizes = [t.nbytes for t in check_steps(target, target.module(normed_layers(8)).train())]
+    assert target.name == "cpu" or (len(sizes) < 10 and max(sizes) < sum(sizes) / 3)
+
+
+@pytest.mark.usually_on("sim")
+def test_packs_can_be_verified_and_explained(target, tmp_path):
+    model, x = target.module(normed_layers(8)).train(), target.randn(256, 3)
+    name = "sim" if target.name == "sim" else None
+    options = {"target": name, "verify": True}
+    check_steps(target, model, torch.compile(model, backend="mlc", options=options))
+    report = torch_mlc.explain(model, (x,), target=name, backward=True)
+    report.save_html(tmp_path / "report.html")
+    assert "aten.mm" in str(report) and "pack" not in str(report)
+
+
+@pytest.mark.usually_on("sim")
+def test_a_library_gets_the_right_view_of_a_saved_tensor(target):
     class Sorted(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

@@ -66,7 +66,8 @@ class _Data:
         for seconds in (whole.seconds, *(kernel.seconds for kernel in details)):
             self.passes.update(seconds)
         plan, reports = compiled.plan, iter(graph.report().steps)
-        specs = dict(enumerate(plan.arguments)) | {s: t for x in plan.steps for s, t in x.outputs}
+        addresses = Addresses(plan)
+        specs = addresses.specs
         # The row of the step that made each slot's memory, and the slot that owns that memory.
         makers: dict[int, int] = {}
         owners = {place.slot: place.over for place in plan.places if place.over is not None}
@@ -99,7 +100,6 @@ class _Data:
                 while slot in owners:
                     slot = owners[slot]
                 last_uses[slot] = row
-        addresses = Addresses(plan)
         symbols, arena_bytes = addresses.lay_out(sizes)
         buffers = [
             [

@@ -18,6 +18,7 @@ from torch_mlc.frontend.fx_passes.keep_sdpa import keep_attention_whole
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.fx_passes.stacked_scalars import stack_scalars
 from torch_mlc.frontend.training.memory import for_forward
+from torch_mlc.frontend.training.pack_places import with_parts_returned
 from torch_mlc.frontend.training.partition import partition
 from torch_mlc.frontend.training.unused_results import (
     passing_none,
@@ -142,7 +143,8 @@ def _trace(
         if metadata.bw_donated_idxs:
             # We write over nothing that autograd still holds, so any call may `retain_graph`.
             metadata.bw_donated_idxs.clear()
-        compiled = CompiledGraph(graph, options, *([for_forward] if trains else []))
+        graph, outputs = with_parts_returned(graph)
+        compiled = CompiledGraph(graph, options, *[partial(for_forward, outputs)] * trains)
         forwards.append((compiled, len(traced), metadata, trains))
         return compiled
 

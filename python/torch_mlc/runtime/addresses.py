@@ -20,7 +20,7 @@ class Address(NamedTuple):
 class Addresses:
     def __init__(self, plan: Plan) -> None:
         self._fixed_bytes = plan.arena_bytes
-        self.specs: dict[int, TensorSpec | None] = dict(enumerate(plan.arguments))
+        self.specs: dict[int, TensorSpec | None] = dict([*enumerate(plan.arguments), *plan.packs])
         self.of = {slot: Address(slot, ZERO) for slot in self.specs}
         places = {place.slot: place for place in plan.places}
         self._regions: defaultdict[int, set[Expr]] = defaultdict(set)
@@ -33,7 +33,8 @@ class Addresses:
                 elif not spec or not (place := places.get(slot)):
                     continue
                 elif place.over is not None:
-                    self.of[slot] = self.of[place.over]
+                    root, offset = self.of[place.over]
+                    self.of[slot] = Address(root, offset + (place.offset or 0))
                 elif place.offset is not None:
                     self.of[slot] = Address(ARENA, as_expr(place.offset))
                 elif place.region is not None:

@@ -74,6 +74,7 @@ class Program:
         self._is_on_cpu = self.device.type == "cpu"
         first = len(self.plan.arguments)
         self.spare_slots: Slots = [None] * (len(loaded.addresses.of) - first + 1)
+        self.pack_makers = [self.maker(slot) for slot, _ in self.plan.packs]
         for constant in loaded.constants:
             self.spare_slots[constant.outputs[0][0] - first] = self._constant(constant)
 
@@ -135,6 +136,7 @@ class Program:
         if self.loaded.arena_dtypes:
             slots[ARENA] = arena or self.new_arena()
         self._conform(slots)
+        _make(self.pack_makers, slots)
         return slots
 
     def finish(self, arguments: Sequence[Any], slots: Slots) -> list[Any]:
@@ -217,7 +219,9 @@ class Program:
     def maker(self, slot: int) -> Maker:
         """The maker of a buffer that a step writes."""
         if (place := self.places.get(slot)) and place.over is not None:
-            return self._view(slot, place.over, 0)
+            return self._view(
+                slot, place.over, (place.offset or 0) // self.layouts[slot].dtype.itemsize
+            )
         if self.loaded.addresses.of[slot].root == ARENA:
             return self._view_of_root(slot)
         allocate = self.allocator(slot)
@@ -278,14 +282,14 @@ class Program:
     def _library_call(self, step: LibraryCall, *, out: bool = False) -> BoundStep:
         targets, operands = [slot for slot, _ in step.outputs], step.operands
         sized = with_sizes_given(step, self.sizes) if self.sizes else step
-        in_arena = bool(targets) and self.loaded.addresses.of[targets[0]].root == ARENA
-        if in_arena or out:
+        is_placed = bool(targets) and self.loaded.addresses.of[targets[0]].root != targets[0]
+        if is_placed or out:
             write, given = bind_library_call(sized, self.device, out=True), (*operands, targets[0])
 
             def fill(slots: Slots) -> None:
                 write(*[slots[slot] for slot in given])
 
-            return BoundStep(step, [self.maker(targets[0])] if in_arena else [], fill)
+            return BoundStep(step, [self.maker(targets[0])] if is_placed else [], fill)
         call, what = bind_library_call(sized, self.device), f"the result of {step.function}"
         checked = [(slot, self.layouts[slot].conform) for slot, spec in step.outputs if spec]
 

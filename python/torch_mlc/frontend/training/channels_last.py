@@ -37,6 +37,7 @@ def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
             outputs[position] = copy = _reordered(Edit(output), node)
             if copy is not node:
                 _take_reordered(taken[node.name], _value(copy))
+                copy.name, node.name = node.name, copy.name  # The two graphs agree on names.
     output.args = (tuple(outputs),)
     forward.recompile()
     backward.recompile()

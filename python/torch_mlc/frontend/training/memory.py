@@ -8,6 +8,7 @@ from torch import fx
 
 from torch_mlc.capture_rules import MAX_COPIED_BYTES
 from torch_mlc.frontend.training.ops import PARTIAL_SUM
+from torch_mlc.frontend.training.pack_places import Outputs, with_packs
 from torch_mlc.plan import Launch, LibraryCall, Place, Plan
 from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.targets.description import find_target
@@ -17,13 +18,17 @@ _MAX_ARENA = 64 << 20
 _MAX_CUTS = 2
 
 
-def for_forward(plan: Plan, spare: Container[int] = ()) -> Plan:
+def for_forward(outputs: Outputs, plan: Plan) -> Plan:
+    return _for_training(with_packs(plan, outputs))
+
+
+def _for_training(plan: Plan, spare: Container[int] = ()) -> Plan:
     """An arena is held for a whole call, and by CUDA graphs between calls too, so those of all the
     graphs of a step would add to its saved activations. A large one is given up for torch's
     allocator, through which the graphs share their memory. `spare` arguments may be overwritten."""
     if _arena_bytes(plan) <= _MAX_ARENA and _cuts(plan) <= _MAX_CUTS and not spare:
         return plan
-    places = tuple(Place(place.slot, over=place.over) for place in plan.places)
+    places = tuple(Place(place.slot) if place.is_in_arena else place for place in plan.places)
     return _in_place(replace(plan, places=places, arena_bytes=0, may_replay=False), spare)
 
 
@@ -36,7 +41,7 @@ def for_backward(graph: fx.Graph, plan: Plan) -> Plan:
         if not node.name.startswith("primals") and slot not in plan.written
     )
     spare = [slot for slot in released if nodes[slot].meta.get(PARTIAL_SUM)]
-    return for_forward(replace(plan, released=released), spare)
+    return _for_training(replace(plan, released=released), spare)
 
 
 def _cuts(plan: Plan) -> int:
@@ -62,7 +67,8 @@ def _in_place(plan: Plan, spare: Container[int]) -> Plan:
     last_uses = {roots[slot]: step for step in plan.steps for slot in step.operands}
     private, taken = {place.slot for place in plan.places}, {roots[s] for s in plan.results}
     for step in (step for step in plan.steps if isinstance(step, Launch)):
-        placed, reads = set(), Counter(roots[slot] for slot in step.operands)
+        placed = {slot for slot, _ in step.outputs if roots[slot] != slot}
+        reads = Counter(roots[slot] for slot in step.operands)
         overwritten = {roots[slot] for slot, _ in step.outputs}
         for result, operand in step.in_place:
             root, offset = addresses.of[operand]

@@ -34,6 +34,19 @@ def _cross_entropy_backward(
     return aten._log_softmax_backward_data(for_logs, logs, axis, logs.dtype).to(x.dtype)
 
 
+def _pack(parts: list[torch.Tensor], starts: list[int], size: int) -> torch.Tensor:
+    """Each part keeps its strides, from its start on."""
+    pack = parts[0].new_zeros(size)
+    for part, start in zip(parts, starts, strict=True):
+        pack.as_strided(part.shape, part.stride(), start).copy_(part)
+    return pack
+
+
+PACK = define(
+    "pack(Tensor[] parts, int[] starts, int size) -> Tensor",
+    _pack,
+    lambda parts, starts, size: parts[0].new_empty(size),
+)
 SOFTMAX_STATISTICS = define(
     "softmax_statistics(Tensor x, int dim) -> (Tensor, Tensor)", _softmax_statistics
 )

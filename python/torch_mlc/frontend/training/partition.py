@@ -20,7 +20,7 @@ from torch_mlc.frontend.training.comparisons import save_compared_values
 from torch_mlc.frontend.training.linear_loss import chunk_linear_losses
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
-from torch_mlc.frontend.training.packing import pack_small_tensors
+from torch_mlc.frontend.training.packing import pack_saved_tensors
 from torch_mlc.frontend.training.statistics import (
     drop_running_statistics,
     split_log_softmaxes,
@@ -73,7 +73,8 @@ def partition(
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if is_for_gpu:
         keep_channels_last(forward, backward, settings["num_fwd_outputs"])
-        pack_small_tensors(forward, backward, settings["num_fwd_outputs"])
+    if is_for_gpu and not options.verify:  # That compares each saved tensor by itself.
+        pack_saved_tensors(forward, backward, settings["num_fwd_outputs"])
     return forward, backward
 
 

@@ -68,6 +68,7 @@ class FusionGroups:
         self._nodes: dict[Node, None] = {}
         self._node_of: dict[ir.Value, Node] = {}
         self._readers: dict[ir.Value, list[Anchor | Node]] = defaultdict(list)
+        self._siblings: dict[ir.Value, list[Anchor]] = defaultdict(list)
         self._fence: list[Node] = []
         self._since_fence: list[Node] = []
         self._writes_to: dict[ir.Value, list[ir.Operation]] = defaultdict(list)
@@ -131,14 +132,16 @@ class FusionGroups:
                 self._try_merge(self._node_of[value], self._node_of[anchor.value], note=True)
         walked = {value for value, index in anchor.reads if any(i.leaves for i in index)}
         for value in values:
-            readers = self._readers[memory_root(value)]
+            # The parts of an argument, such as a pack of saved tensors, have nothing in common.
+            root = memory_root(value)
+            siblings = self._siblings[value if isinstance(root, ir.BlockArgument) else root]
             # Sharing a small operand, such as a bias or a scalar, saves nothing.
             size = product(self.shapes.of(value)).hint if value in walked else 1
             if 2 * size > max(product(anchor.space).hint, 2) or anchor.is_matmul:
-                for other in readers[: -_SIBLINGS_TRIED - 1 : -1]:
-                    if isinstance(other, Anchor):
-                        self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
-            readers.append(anchor)
+                for other in siblings[: -_SIBLINGS_TRIED - 1 : -1]:
+                    self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
+            self._readers[root].append(anchor)
+            siblings.append(anchor)
 
     def _add_write(self, write: ir.Operation) -> None:
         source, destination = write.operands

@@ -129,9 +129,12 @@ class _Builder:
 
     def build(self) -> Recording:
         refused = reasons_not_captured(self.program.plan)
+        for maker in self.program.pack_makers:
+            self._make(maker)
         for number, bound in enumerate(self.program.steps):
             for maker in bound.makers:
-                if isinstance(bound.step, Alias) and self._is_in_moving_result(maker.slot):
+                is_view = isinstance(bound.step, Alias) or self._is_packed(maker.slot)
+                if is_view and self._is_in_moving_result(maker.slot):
                     self.moving.add(maker.slot)
                     self.views[maker.slot] = maker
                 else:
@@ -170,6 +173,9 @@ class _Builder:
     def _is_in_moving_result(self, slot: int) -> bool:
         root, _ = self.program.address_of(slot)
         return root in self.moving and root in self._results
+
+    def _is_packed(self, slot: int) -> bool:
+        return self.program.address_of(slot)[0] in dict(self.program.plan.packs)
 
     def _make(self, maker: Maker) -> None:
         if maker.source is None or maker.source in self.moving:
@@ -218,7 +224,8 @@ class _Builder:
         outputs = [
             s for s, spec in step.outputs if spec and s not in made and s not in program.places
         ]
-        sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs)]
+        packed = [*filter(self._is_packed, made)]
+        sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs, *packed)]
         launches = _RECURRENT_LAUNCHES if step.function in RECURRENT else 1
         if not all(0 < size <= launches * MAX_COPIED_BYTES for size in sizes):
             return False
@@ -232,6 +239,8 @@ class _Builder:
                 self.copied.add(slot)
                 self.slots[slot] = program.layouts[slot].empty(program.device)
                 self._copy(slot, inward=True)
+        for slot in packed:
+            self.slots[slot] = program.layouts[slot].empty(program.device)
         assert bound.perform
         try:
             bound.perform(self.slots)
@@ -242,6 +251,8 @@ class _Builder:
             raise _NeedsHost(step) from None
         for slot in outputs:
             self._make(program.maker(slot))
+        self._expose(packed)
+        for slot in (*outputs, *packed):
             self._copy(slot, inward=False)
         return True
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_mlc.capture_rules import reasons_not_captured
-from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Place, Plan
+from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
 from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.runtime.cuda.capture import CAPTURING, MemoryPool, has_pools, recorder_for
 from torch_mlc.runtime.cuda.driver import enter_context
@@ -55,14 +55,10 @@ class ReplayRules(NamedTuple):
         has_calls = calls > len(reasons_not_captured(plan))
         pays = plan.may_replay and (launches > 2 or has_calls) and has_pools()
         in_segments = (
-            not plan.may_replay and has_pools() and not any(map(_is_in_arena, plan.places))
+            not plan.may_replay and has_pools() and not any(p.is_in_arena for p in plan.places)
         )
         settings = setting_readers(plan) if has_calls else []
         return ReplayRules(pays, in_segments and _is_host_bound(plan), has_calls, settings)
-
-
-def _is_in_arena(place: Place) -> bool:
-    return place.offset is not None or place.region is not None
 
 
 def _is_host_bound(plan: Plan) -> bool:
