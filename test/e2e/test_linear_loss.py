@@ -105,7 +105,9 @@ def test_the_weights_gradient_is_held_once(target):
     if target.name != "cuda":
         pytest.skip("it measures a GPU's memory")
     x, w = (target.randn(n, 512, dtype=BF16) / 4 for n in (1280, 100_000))
-    arguments, compiled = (x, w, w[0], target.randint(0, len(w), len(x))), target.compile(plain)
+    # No class comes twice. Terms that cancel across chunks would show the rounding between those.
+    labels = torch.randperm(len(w), device=w.device)[: len(x)]
+    arguments, compiled = (x, w, w[0], labels), target.compile(plain)
     runs = partial(gradients, compiled), partial(gradients, plain)
     assert not compare_runs(*runs, arguments)
     leaves = [each.detach().requires_grad_() for each in arguments[:3]]
@@ -205,6 +207,15 @@ NEAR_MISSES += [with_a_rounded_gradient, checkpointed]
 @pytest.mark.parametrize("function", NEAR_MISSES, ids=lambda function: function.__name__)
 def test_near_misses(target, plans, function):
     check(target, function, operands(target))
+    assert holds_the_logits(plans)
+
+
+def test_partial_sums_are_rounded_only_if_torch_allows_it(target, plans):
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        check(target, plain, operands(target))
+    finally:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     assert holds_the_logits(plans)
 
 

@@ -450,3 +450,25 @@ def test_the_gradient_of_a_convolutions_bias(target):
         runs = (run(x).square().mean() for run in (target.compile(layers), layers))
         found, expected = (torch.autograd.grad(loss, biases) for loss in runs)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("returns_capped", [False, True])
+def test_logits_that_are_computed_again_fit_the_saved_statistics(target, returns_capped):
+    """Only the forward pass stores, and so would round, the value that it returns."""
+
+    def function(x, scale):
+        inner = x.tanh() * 30
+        logits = (inner * scale).masked_fill(x < -0.9, -100)
+        return logits.log_softmax(-1), inner if returns_capped else x.sum()
+
+    def gradient(run, x, scale):
+        leaf = x.detach().requires_grad_()
+        with torch.enable_grad():
+            logs, _ = run(leaf, scale)
+        return torch.autograd.grad(logs, leaf, torch.ones_like(logs))[0].float()
+
+    x = target.randn(8, 16, dtype=torch.bfloat16) / 2
+    arguments = x, torch.full_like(x, 3)
+    expected = gradient(function, *arguments)
+    error = gradient(target.compile(function), *arguments) - expected
+    assert error.norm() < 0.01 * expected.norm()

@@ -20,6 +20,8 @@ aten = torch.ops.aten
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "custom")
 STAYS_INSIDE = "mlc_stays_inside"
 """In the `meta` of an `as_strided` that sees only its operand's own elements."""
+ALWAYS_ROUNDED = "mlc_always_rounded"
+"""In the `meta` of a half-precision op whose users must not see its result in f32."""
 
 
 class Edit:

@@ -29,7 +29,7 @@ from torch_mlc.frontend.fx.metadata import SYMBOLIC, Layout, Metadata, traced_va
 from torch_mlc.frontend.fx.origins import node_locations, op_name
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
 from torch_mlc.frontend.fx.sizes import NotFixed, Size
-from torch_mlc.frontend.fx.traced_ops import STAYS_INSIDE
+from torch_mlc.frontend.fx.traced_ops import ALWAYS_ROUNDED, STAYS_INSIDE
 from torch_mlc.frontend.importer.entry_function import EntryFunction
 from torch_mlc.frontend.importer.host_scalars import SizeFormula
 from torch_mlc.frontend.importer.mutations import Mutations
@@ -175,6 +175,8 @@ class _Importer:
         else:
             operands = fx.node.map_aggregate(self.scalars.arguments_of(node), self._operand)
             tensors = decompose(node.target, layouts, *operands, **_settings(node, arguments))
+        if ALWAYS_ROUNDED in node.meta:
+            tensors[0] = tensors[0].widened().to(layouts[0].dtype)
         if isinstance(scatter := tensors.get(0), Scatter):
             return self._scatter(node, scatter, arguments[0], layouts[0])
         values: list[Value | None] = [None] * len(traced)

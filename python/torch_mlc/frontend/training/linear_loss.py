@@ -80,6 +80,10 @@ def _head_of(gradient: Any) -> _Head | None:
     *_, inputs, weight = linear.args
     # A weight's gradient that is not much smaller than the logits would only take their place.
     is_wide = len(head.sums) and 2 * _shape(weight)[0] > _shape(inputs)[0]
+    # Torch's flag says whether a matmul's partial sums may be rounded.
+    is_rounded = head.sums and linear.meta["val"].dtype == torch.bfloat16
+    if is_rounded and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+        return None
     return head if not is_wide and _serves_only(linear, {head.loss, *readers}) else None
 
 

@@ -45,13 +45,13 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
     nodes = [node for node in graph.nodes if node.op != "output" and not _is_number(node)]
     backward = _descendants(nodes, [n for n in nodes if n.op == "placeholder" and n not in forward])
     backward.update(node for node in nodes if _is_checkpointed(node))
-    backward.update(node for node in nodes if node not in forward and not _is_cheap(node))
+    backward.update(node for node in nodes if node not in forward and not is_cheap(node))
     crossing = _reach_across_kernels(nodes)
     movable = {
         node
         for node in nodes
         if node not in backward
-        and _is_cheap(node)
+        and is_cheap(node)
         and (
             _views(node)
             or node not in forward
@@ -150,7 +150,7 @@ def _is_fused(node: fx.Node) -> bool:
     return has_decomposition(_whole(node).target) and not is_matmul(node)
 
 
-def _is_cheap(node: fx.Node) -> bool:
+def is_cheap(node: fx.Node) -> bool:
     op = _whole(node)
     if "recompute" in op.meta or not _is_fused(op):
         return False
@@ -198,7 +198,7 @@ def _reach_across_kernels(nodes: Sequence[fx.Node]) -> set[fx.Node]:
 def _cost_of_saving(node: fx.Node, is_forward: bool) -> int | None:
     """The bytes to read, and to write unless it is in memory anyway. None if it cannot be saved."""
     value = node.meta.get("val")
-    if _views(node) and _is_cheap(node):
+    if _views(node) and is_cheap(node):
         return None
     if not isinstance(value, torch.Tensor):
         return _NEVER

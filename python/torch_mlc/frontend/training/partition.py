@@ -16,11 +16,11 @@ from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.attention import recompute_attention
 from torch_mlc.frontend.training.channels_last import keep_channels_last
-from torch_mlc.frontend.training.comparisons import save_compared_values
 from torch_mlc.frontend.training.linear_loss import chunk_linear_losses
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.packing import pack_saved_tensors
+from torch_mlc.frontend.training.rounding import round_logits_alike, save_compared_values
 from torch_mlc.frontend.training.statistics import (
     drop_running_statistics,
     split_log_softmaxes,
@@ -63,6 +63,7 @@ def partition(
     _save_between_checkpoints(graph)
     in_forward = _forward_nodes(graph, settings["num_fwd_outputs"])
     save_compared_values(graph, in_forward)
+    round_logits_alike(graph)
     if aot_config.activation_memory_budget == 1:
         _mark(graph, in_forward)
     else:  # Under a budget, PyTorch chooses.

@@ -1,7 +1,8 @@
-"""Keeps a comparison with a maximum, or the like, true of the same elements in both passes.
+"""Keeps what the backward pass computes again in step with what the forward pass saved.
 
 Computed again in another kernel, a value may be rounded in other places. Then none of its elements
-equals the maximum that the forward pass saved, and the gradient is lost or NaN.
+equals the maximum that the forward pass saved, and the gradient is lost or NaN. Logits no longer fit
+their saved statistics, and the power magnifies the difference.
 """
 
 import torch
@@ -9,8 +10,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_mlc.frontend.decompositions import is_pointwise
+from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.library_ops import viewed_node
-from torch_mlc.frontend.fx.traced_ops import calls
+from torch_mlc.frontend.fx.traced_ops import ALWAYS_ROUNDED, calls
+from torch_mlc.frontend.training.min_cut import is_cheap
+from torch_mlc.frontend.training.ops import SOFTMAX_STATISTICS
 from torch_mlc.runtime.library import flatten
 from torch_mlc.torch_private.tracing import must_recompute
 
@@ -29,6 +33,17 @@ def save_compared_values(graph: fx.Graph, forward: set[fx.Node]) -> None:
             operands = compared & set(map(viewed_node, result.all_input_nodes))
             for node in [comparison] if comparison in forward else operands:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def round_logits_alike(graph: fx.Graph) -> None:
+    """The half-precision ops from which they may be computed again round as eager's do."""
+    pending = [node.all_input_nodes[0] for node in calls(graph, SOFTMAX_STATISTICS)]
+    seen = set(pending)
+    for node in (node for node in pending if is_cheap(node)):
+        if is_pointwise(node.target) and getattr(node.meta["val"], "dtype", None) in FLOATS_16:
+            node.meta[ALWAYS_ROUNDED] = True
+        pending += [operand for operand in node.all_input_nodes if operand not in seen]
+        seen.update(node.all_input_nodes)
 
 
 def _forward_sources(node: fx.Node, forward: set[fx.Node]) -> set[fx.Node]:
