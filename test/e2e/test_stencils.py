@@ -152,3 +152,13 @@ def test_a_pad_that_transposes_reads_along_the_channels(mode):
     x = torch.zeros(154, 128, 35, 35, dtype=BF16).to(memory_format=torch.channels_last)
     fused = torch_mlc.compile(function, (x,), target="sm_90").ir("fused")
     assert f"({154 * 128}, {37 * 37})" in fused
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize(("taps", "steps"), [(5, 2), (3, 1)])
+def test_a_large_window_stores_an_image_of_shuffled_pixels(target, plans, taps, steps):
+    def function(x, w):
+        return F.conv2d(F.pixel_shuffle(x, 2), w, padding=taps // 2, groups=len(w))
+
+    target.check(function, target.randn(2, 12, 9, 10), target.randn(3, 1, taps, taps))
+    assert target.name == "cpu" or len(plans[-1].steps) == steps

@@ -1,8 +1,8 @@
 """Keeps what the backward pass computes again in step with what the forward pass saved.
 
 Computed again in another kernel, a value may be rounded in other places. Then none of its elements
-equals the maximum that the forward pass saved, and the gradient is lost or NaN. Logits no longer fit
-their saved statistics, and the power magnifies the difference.
+equals the maximum that the forward pass saved, and the gradient is lost or NaN.
+Logits no longer fit their saved statistics, and the power magnifies the difference.
 """
 
 import torch

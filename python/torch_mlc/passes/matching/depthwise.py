@@ -8,6 +8,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.convolutions import Convolution
 from torch_mlc.analysis.memory import dense_spec
+from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
     ZERO,
@@ -22,12 +23,14 @@ from torch_mlc.indexing import (
     product,
 )
 from torch_mlc.ir import builder, graph_builder
-from torch_mlc.ir.buffers import compute_type, tensor_type
+from torch_mlc.ir.buffers import compute_type, read_buffer, tensor_type
 from torch_mlc.ir.operands import named
 
 _MAX_UNROLLED_TAPS, _MAX_BANDS = 128, 8
 # A longer run of pixels would take more registers than it saves loads.
 _MAX_RUN = 7
+# Loading more taps for each result takes longer than storing the image once.
+_MAX_SHUFFLED_TAPS = 16
 
 
 def depthwise_sums(op: ir.Operation, found: Convolution, shapes: Shapes) -> ir.Value:
@@ -90,7 +93,12 @@ def _each_tap(window: Shape) -> list[tuple[int, ...]]:
 def _windows(op: ir.Operation, found: Convolution, shapes: Shapes) -> list[ir.Value]:
     """The image and the filters, at each element of the result and each tap."""
     given, rank, sizes = named(op), len(found.shape), shapes.sizes
-    image = graph_builder.pad(given.image, shapes.of(given.image), 2, found.padding, sizes)
+    image, shape = given.image, shapes.of(given.image)
+    if product(found.taps).hint > _MAX_SHUFFLED_TAPS and _has_shuffled_pixels(image, shapes):
+        strides = read_buffer(op.attributes["buffer"], op.result.type).strides
+        order = tuple(sorted(range(rank), key=lambda axis: -strides[axis].hint))
+        image = graph_builder.materialize(image, dense_spec(shape, image.type.element_type, order))
+    image = graph_builder.pad(image, shape, 2, found.padding, sizes)
 
     def cell(i: Index) -> list[Expr]:
         return [i[0], i[1] // found.outputs, *found.place(i[2:rank], i[rank:])]
@@ -100,6 +108,15 @@ def _windows(op: ir.Operation, found: Convolution, shapes: Shapes) -> list[ir.Va
         graph_builder.view(image, whole, cell, sizes),
         graph_builder.view(given.filters, whole, lambda i: [i[1], ZERO, *i[rank:]], sizes),
     ]
+
+
+def _has_shuffled_pixels(image: ir.Value, shapes: Shapes) -> bool:
+    """Whether its views take a pixel's place apart, so that no patch would find shared loads."""
+    point = identity_index(shapes.of(image))
+    *_, base = through_views(image, point, shapes)
+    offset = linearize(base.place, dense_strides(shapes.of(base.value)))
+    terms = (Expr({monomial: 1}) for monomial in offset.terms)
+    return any(term.divisions and any(map(term.depends_on, point[2:])) for term in terms)
 
 
 def _transposed_windows(op: ir.Operation, found: Convolution, shapes: Shapes) -> list[ir.Value]:
