@@ -139,3 +139,34 @@ def test_a_donated_tensor_is_overwritten_only_once_nobody_else_has_it(target, pl
         (found,) = torch.autograd.grad(loss, x, retain_graph=retains)
         close(found)
         assert plans[-1].donated and (found.data_ptr() in addresses) != retains
+
+
+@pytest.mark.usually_on("cpu")
+def test_a_result_that_took_over_memory_can_be_written_to(target, plans):
+    def function(x, w):
+        return (x @ w) * 2 + 1, w.sin().index_add(0, keys, w[:2])
+
+    x, keys = target.randint(0, 2, 1 << 22, 8).float(), target.randint(0, 8, 2)
+    w = target.randn(8, 8).requires_grad_()
+    with torch.enable_grad():
+        results = target.compile(function)(x, w), function(x, w)
+        ours, eager = (torch.autograd.grad(sum(r.mul_(3).sum() for r in own), w) for own in results)
+    torch.testing.assert_close(ours, eager, rtol=1e-3, atol=0)
+    assert any(
+        place.over is not None and place.slot in plans[0].results for place in plans[0].places
+    )
+
+
+@pytest.mark.usually_on("sim")
+def test_a_saved_piece_of_a_tensor_is_not_copied_into_a_pack(target, plans):
+    def function(x):
+        for _ in range(20):
+            first, second = x.cumsum(1).chunk(2)
+            x = torch.cat([first.sin(), second]).softmax(1)
+        return x.square().sum()
+
+    x = target.randn(4, 8).requires_grad_()
+    with torch.enable_grad():
+        runs = target.compile(function, generated=True), function
+        torch.testing.assert_close(*(torch.autograd.grad(run(x), x) for run in runs))
+    assert not calls_of(plans[0])

@@ -256,7 +256,9 @@ class Program:
             base = slots[source]
             return base.as_strided(shape, strides, base.storage_offset() + offset)
 
-        return Maker(slot, make, source)
+        # Autograd would refuse a write to a result that it takes for a view.
+        is_own = slot in self.places and slot in self.plan.results
+        return Maker(slot, (lambda slots: make(slots).detach()) if is_own else make, source)
 
     def _bind(self, step: Step) -> BoundStep:
         match step:

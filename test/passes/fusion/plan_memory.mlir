@@ -100,3 +100,14 @@ func.func @symbolic(%x: tensor<?xf32>) {
   call @reads(%later) : (tensor<?xf32>) -> ()
   return
 }
+
+// -----
+
+// A large result notes the operand that is read only where it is written, and not the other.
+// CHECK-LABEL: @large_result
+// CHECK: call @pointwise{{.*}}(%arg1, %arg0) {mlc.in_place = {{\[}}[0, 1]]}
+func.func @large_result(%x: tensor<4096x4096xf32>, %y: tensor<4096x4096xf32>) -> tensor<4096x4096xf32> {
+  %moved = linalg.transpose ins(%y : tensor<4096x4096xf32>) outs(%x : tensor<4096x4096xf32>) permutation = [1, 0]
+  %sum = arith.addf %x, %moved : tensor<4096x4096xf32>
+  return %sum : tensor<4096x4096xf32>
+}

@@ -16,6 +16,14 @@
 // TURNED-NEXT: %[[RESULT:.*]] = "mlc.convolution"{{.*}} padding = [2]
 // TURNED-NEXT: return %[[RESULT]]
 
+// A strided depthwise one stays, and becomes a stencil of the two taps that reach each pixel.
+// RUN: sed 's/groups = 1/groups = 5/; s/2x6x9/2x5x9/g; s/6x5x4x/5x1x4x/g' %s | %{split} | FileCheck %s --check-prefix=DEPTHWISE --implicit-check-not=mlc.view
+// DEPTHWISE: "mlc.convolution"{{.*}} output_padding
+// RUN: sed 's/groups = 1/groups = 5/; s/2x6x9/2x5x9/g; s/6x5x4x/5x1x4x/g' %s | %{split} --mlc-expand-convolutions=target=sm_90 \
+// RUN:   | FileCheck %s --check-prefix=STENCIL --implicit-check-not=mlc.convolution --implicit-check-not=math.fma
+// STENCIL: arith.mulf
+// STENCIL-NEXT: math.fma
+
 // It leaves a plain convolution alone.
 // RUN: sed 's/output_padding = .0., //; s/6x5x4x/5x6x4x/g; s/18/4/g; s/(90/(20/' %s | %{split} | FileCheck %s --check-prefix=PLAIN --implicit-check-not=mlc.view
 // PLAIN: "mlc.convolution"{{.*}} stride = [2]

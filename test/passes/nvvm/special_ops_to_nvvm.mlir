@@ -47,6 +47,20 @@ module {
       gpu.return
     }
 
+    // CHECK-LABEL: gpu.func @reciprocal
+    gpu.func @reciprocal(%x: vector<2xf32>, %z: vector<2xf32>) kernel {
+      %one = arith.constant dense<1.0> : vector<2xf32>
+      %power = math.exp2 %z fastmath<afn> : vector<2xf32>
+      %sum = arith.addf %power, %one : vector<2xf32>
+      // CHECK-COUNT-2: nvvm.rcp.approx.ftz.f
+      %0 = arith.divf %one, %sum fastmath<afn> : vector<2xf32>
+      // A large dividend would bring back what the reciprocal flushes.
+      // CHECK-NOT: nvvm.rcp
+      // CHECK-COUNT-2: nvvm.divf
+      %1 = arith.divf %x, %sum fastmath<afn> : vector<2xf32>
+      gpu.return
+    }
+
     // CHECK-LABEL: gpu.func @logistic
     gpu.func @logistic(%x: vector<2xf32>, %z: vector<2xf32>) kernel {
       %one = arith.constant dense<1.0> : vector<2xf32>

@@ -81,6 +81,7 @@ def _can_be_packed(base: fx.Node, saved: Mapping[fx.Node, fx.Node], device: torc
     marks = PARTIAL_SUM, "saved_tensor_with_no_vc_check"
     return (
         has_decomposition(viewed_node(base).target)
+        and not (base.target is operator.getitem and is_view(base.all_input_nodes[0]))
         and all(_is_whole(_value(node), _value(base), device) for node in (base, *saved))
         and not any(node.meta.get(mark) for node in saved for mark in marks)
         and all(user.op == "output" or has_decomposition(user.target) for user in _readers(base))
