@@ -115,7 +115,8 @@ def test_the_weights_gradient_is_held_once(target):
     before = torch.cuda.memory_allocated()
     with torch.enable_grad():
         compiled(*leaves, arguments[3]).backward()
-    assert torch.cuda.max_memory_allocated() - before < 1.7 * w.nbytes
+    logits = 384 * len(w) * w.itemsize  # A quarter of the rows, in whole tiles.
+    assert torch.cuda.max_memory_allocated() - before < w.nbytes + logits + 4 * x.nbytes
 
 
 def test_where_every_label_is_ignored(target):
