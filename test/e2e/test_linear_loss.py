@@ -58,7 +58,7 @@ def gradients(function, x, w, b, labels):
     return loss.detach(), first, torch.autograd.grad(loss, leaves, -loss, materialize_grads=True)
 
 
-def operands(target, dtype=BF16):
+def operands(target, dtype=torch.float32):
     labels = target.randint(-20, CLASSES, ROWS)
     x, w, b = (target.randn(*n, dtype=dtype) for n in ((ROWS, WIDTH), (CLASSES, WIDTH), [CLASSES]))
     return x, w / 4, b, labels.where(labels >= 0, -100)
@@ -75,15 +75,35 @@ def holds_the_logits(plans):
     return any(spec.span.hint >= ROWS * CLASSES for spec in specs)
 
 
-SPELLINGS = [plain, with_a_bias_and_a_batch, summed_and_weighted, with_the_loss_alone_in_f32]
+SPELLINGS = [plain, with_a_bias_and_a_batch, summed_and_weighted]
 SPELLINGS += [with_a_frozen_weight, with_a_tied_weight]
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("function", SPELLINGS, ids=lambda function: function.__name__)
-def test_spellings(target, plans, function, dtype):
-    check(target, function, operands(target, dtype))
+@pytest.mark.parametrize(
+    "function", [*SPELLINGS, with_the_loss_alone_in_f32], ids=lambda function: function.__name__
+)
+def test_spellings(target, plans, function):
+    check(target, function, operands(target))
     assert not holds_the_logits(plans)
+
+
+@pytest.mark.parametrize("function", SPELLINGS, ids=lambda function: function.__name__)
+def test_bf16_is_chunked_only_with_a_frozen_weight(target, plans, function):
+    check(target, function, operands(target, BF16))
+    assert holds_the_logits(plans) == (function is not with_a_frozen_weight)
+
+
+def test_a_bf16_log_softmax_is_rounded_once(target):
+    """Eager's on a CPU is not, so its loss is no measure for ours."""
+    x, w, _, labels = arguments = operands(target, BF16)
+    # Sums of these are exact, so the logits do not depend on a matmul's order.
+    x.round_()
+    w.mul_(8).round_().div_(8)
+    function = with_the_loss_alone_in_f32
+    ours, eager = (partial(gradients, each) for each in (target.compile(function), function))
+    logs = F.linear(x, w).float().log_softmax(-1).to(BF16).float()
+    torch.testing.assert_close(ours(*arguments)[0], F.nll_loss(logs, labels))
+    assert not compare_runs(lambda *a: ours(*a)[1:], lambda *a: eager(*a)[1:], arguments)
 
 
 @pytest.mark.usually_on("sim")
@@ -104,10 +124,9 @@ def test_the_weights_gradient_is_scaled_in_its_last_matmul(target, plans):
 def test_the_weights_gradient_is_held_once(target):
     if target.name != "cuda":
         pytest.skip("it measures a GPU's memory")
-    x, w = (target.randn(n, 512, dtype=BF16) / 4 for n in (1280, 100_000))
-    # No class comes twice. Terms that cancel across chunks would show the rounding between those.
-    labels = torch.randperm(len(w), device=w.device)[: len(x)]
-    arguments, compiled = (x, w, w[0], labels), target.compile(plain)
+    x, w = (target.randn(n, 512) / 4 for n in (1280, 100_000))
+    labels = target.randint(0, len(w), len(x))
+    arguments, compiled = (x, w, w[0], labels), target.compile(plain, generated=True)
     runs = partial(gradients, compiled), partial(gradients, plain)
     assert not compare_runs(*runs, arguments)
     leaves = [each.detach().requires_grad_() for each in arguments[:3]]
@@ -211,15 +230,9 @@ def test_near_misses(target, plans, function):
     assert holds_the_logits(plans)
 
 
-def test_partial_sums_are_rounded_only_if_torch_allows_it(target, plans):
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    try:
-        check(target, plain, operands(target))
-    finally:
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
-    assert holds_the_logits(plans)
-
-
-def test_f16_waits_for_the_scale_of_its_loss(target, plans):
-    check(target, lambda *x: plain(*x) * 128, operands(target, torch.float16))
-    assert holds_the_logits(plans)
+def test_terms_that_cancel_across_chunks(target):
+    """A sum that was rounded to bf16 after each chunk would leave those roundings behind."""
+    x, w, b, labels = operands(target, BF16)
+    half = ROWS // 2
+    x[half:], labels[half:] = -x[:half], labels[:half]
+    check(target, plain, (x, torch.zeros_like(w), b, labels))

@@ -2,7 +2,7 @@
 
 The rows are taken in chunks. While a chunk's logits exist, the forward pass also computes the
 layer's gradients, as if the loss's own were one. The backward pass scales those, the weight's in
-its last matmul's epilogue. So no matmul is repeated, but that sum is rounded once for each chunk.
+its last matmul's epilogue. So no matmul is repeated.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from torch_mlc.indexing import ceil_div, round_up
 
 aten = torch.ops.aten
 
-# With more, the roundings of a bf16 sum would outweigh those that eager has too.
+# More chunks save memory, but their smaller matmuls are slower.
 _CHUNKS, _ROW_MULTIPLE, _ALIGNED = 4, 128, 8
 _MIN_BYTES = 256 << 20
 # A gradient in f16 would underflow before the loss's scale reached it.
@@ -80,9 +80,9 @@ def _head_of(gradient: Any) -> _Head | None:
     *_, inputs, weight = linear.args
     # A weight's gradient that is not much smaller than the logits would only take their place.
     is_wide = len(head.sums) and 2 * _shape(weight)[0] > _shape(inputs)[0]
-    # Torch's flag says whether a matmul's partial sums may be rounded.
-    is_rounded = head.sums and linear.meta["val"].dtype == torch.bfloat16
-    if is_rounded and not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction:
+    # Rounded after each chunk, a weight's gradient would be far off where the chunks cancel.
+    sums_products = any(step is not _add_rows for step in head.sums.values())
+    if sums_products and linear.meta["val"].dtype != torch.float32:
         return None
     return head if not is_wide and _serves_only(linear, {head.loss, *readers}) else None
 
