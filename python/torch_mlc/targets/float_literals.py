@@ -69,7 +69,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-# Few lines have a literal, and this finds them ten times as fast.
+# Few lines have a literal, and this simpler pattern rules out the rest.
 _HINT = re.compile(r"\.(?<=\d\.)|f0x|inf|nan")
 
 

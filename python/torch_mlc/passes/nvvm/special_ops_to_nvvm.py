@@ -104,11 +104,7 @@ def _division(dividend: ir.Value, divisor: ir.Value) -> ir.Value:
 def _logistic(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
     """Half the instructions of a division, which must scale a divisor that is tiny or huge. This
     one is at least 1, and a quarter of it has a reciprocal that is not subnormal."""
-    total = produced_by(divisor, "arith.addf")
-    power = total and produced_by(total.operands[0], "math.exp")
-    if not total or not power or not _is_approximate(power):
-        return None
-    if constant_number(total.operands[1]) != 1:
+    if not (power := _one_more_than("math.exp", divisor)):
         return None
     scale, shift, quarter = (
         builder.constant(divisor.type, n) for n in (math.log2(math.e), -2, 0.25)
@@ -119,13 +115,18 @@ def _logistic(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
     return builder.value("arith.mulf", [dividend, builder.value("arith.mulf", [inverse, quarter])])
 
 
+def _one_more_than(name: str, value: ir.Value) -> ir.Operation | None:
+    """The op, if it is approximate and the value is its result plus one."""
+    total = produced_by(value, "arith.addf")
+    if not total or constant_number(total.operands[1]) != 1:
+        return None
+    power = produced_by(total.operands[0], name)
+    return power if power and _is_approximate(power) else None
+
+
 def _reciprocal(dividend: ir.Value, divisor: ir.Value) -> ir.Value | None:
     """Of one more than a power of two that is flushed to zero, so this may be too."""
-    total = produced_by(divisor, "arith.addf")
-    power = total and produced_by(total.operands[0], "math.exp2")
-    if not total or not power or not _is_approximate(power):
-        return None
-    if constant_number(dividend) != 1 or constant_number(total.operands[1]) != 1:
+    if not _one_more_than("math.exp2", divisor) or constant_number(dividend) != 1:
         return None
     return _each(lambda x: builder.value("nvvm.rcp.approx.ftz.f", [x]), divisor)
 
