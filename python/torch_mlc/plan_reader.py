@@ -16,7 +16,6 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import (
     BLOCKS,
     COST,
-    IN_PLACE,
     LIBRARY,
     NODES,
     OVERLAPS,
@@ -33,7 +32,7 @@ from torch_mlc.ir.module import (
     tied_operands,
 )
 from torch_mlc.ir.passes import Upstream
-from torch_mlc.ir.places import read_places
+from torch_mlc.ir.places import read_in_place, read_places
 from torch_mlc.ir.rewriting import body, integers, operations
 from torch_mlc.ir.symbols import entered, listed_symbols
 from torch_mlc.ir.tensor_maps import read_tensor_maps
@@ -80,8 +79,7 @@ def _read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) ->
             nodes = [node if node >= 0 else None for node in integers(op.attributes.get(NODES, ()))]
             refusals = [str(refusal.value) for refusal in op.attributes.get(REFUSALS, ())]
             notes = torch_ops, sources, tuple(nodes or [None] * len(tensors)), tuple(refusals)
-            pairs = map(integers, op.attributes.get(IN_PLACE, ()))
-            in_place = tuple((outputs[result][0], operands[operand]) for result, operand in pairs)
+            in_place = tuple(read_in_place(op, operands, [slot for slot, _ in outputs]))
             steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes, in_place))
             positions = integers(callee.attributes[WRITTEN]) if WRITTEN in callee.attributes else ()
             written.update(slots[memory_root(op.operands[position])] for position in positions)

@@ -70,6 +70,16 @@ def filters_gradient(x, grad):
     return torch.nn.grad.conv2d_weight(x.permute(0, 3, 1, 2), shape, grad.permute(0, 3, 1, 2))
 
 
+def first_filters_gradient(x, grad):
+    shape = grad.shape[-1], x.shape[1], 7, 7
+    return torch.nn.grad.conv2d_weight(x, shape, grad.permute(0, 3, 1, 2), stride=2, padding=3)
+
+
+def capped_attention(q, k, v):
+    scores = 30 * torch.tanh((q @ k.mT).float() / 240)
+    return scores.softmax(-1).to(v.dtype) @ v
+
+
 def written_attention(q, k, v):
     return (q @ k.mT / 8).softmax(-1) @ v
 
@@ -150,6 +160,13 @@ FAMILIES = {
         BF16,
         "mlc.copy_async",
     ),
+    "first filters' gradient": (
+        first_filters_gradient,
+        [(16, 3, 112, 112), (16, 56, 56, 64)],
+        BF16,
+        "mlc.warpgroup_mma",
+    ),
+    "capped attention": (capped_attention, [(2, 8, 1024, 64)] * 3, BF16, "math.exp2"),
     "attention": (causal, [(2, 8, 1024, 64)] * 3, BF16, "mlc.warpgroup_mma_held"),
     "decoding attention": (
         F.scaled_dot_product_attention,
@@ -172,12 +189,30 @@ FAMILIES = {
         "mlc.early",
     ),
     "pointwise": (lambda x, y: x.T.sin() + y, [(1023, 777), (777, 1023)], F32, "gpu.barrier"),
+    "transposition in half": (
+        lambda x, y: x.T + y,
+        [(4096, 2048), (2048, 4096)],
+        BF16,
+        "vector.shuffle",
+    ),
+    "copied bias": (
+        lambda q, k, bias: (q @ k.mT + bias.permute(2, 0, 1)).relu(),
+        [*[(8, 4, 256, 64)] * 2, (256, 256, 4)],
+        BF16,
+        "mlc.warpgroup_mma",
+    ),
     "rows": (softmax, [(512, 4096)], F32, "gpu.barrier"),
     "rows in shared memory": (softmax, [(160, 50264)], BF16, "gpu.barrier"),
     "rows in a cluster": (softmax, [(64, 262144)], BF16, "mlc.cluster_store"),
     "columns": (lambda x: x.sum(0), [(8192, 512)], F32, "gpu.barrier"),
     "stencil": (depthwise, [(16, 28, 28, 192), (192, 1, 7, 7)], BF16, "math.fma"),
     "stencil in bands": (depthwise, [(4, 28, 28, 96), (96, 1, 13, 13)], BF16, "math.fma"),
+    "stencil on shuffled pixels": (
+        lambda x, w: F.conv2d(F.pixel_shuffle(x, 2), w, padding=3, groups=len(w)),
+        [(8, 256, 28, 28), (64, 1, 7, 7)],
+        BF16,
+        "math.fma",
+    ),
     "depthwise gradients": (
         depthwise_gradients,
         [(32, 56, 56, 96), (32, 28, 28, 96), (96, 1, 3, 3)],
@@ -237,6 +272,20 @@ def test_neighbours_change_no_bit_of_attentions_gradients(head, dropout, neighbo
     check_beside(neighbours, gradients)
     launches = (step for step in plans[-1].steps if isinstance(step, Launch))
     assert sum(step.kernel.name.startswith("chained_matmul") for step in launches) == 2
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_a_last_layer_in_chunks(dtype, neighbours, plans):
+    @torch.compile(backend="mlc", options={"library_calls": False})
+    def loss(x, w):
+        with torch.autocast("cuda", BF16):
+            return F.cross_entropy(F.linear(x, w), labels)
+
+    x = torch.randn(4096, 256, dtype=dtype, device="cuda")
+    w = (torch.randn(32768, 256, dtype=dtype, device="cuda") / 16).requires_grad_()
+    labels = torch.randint(len(w), (len(x),), device="cuda")
+    check_beside(neighbours, lambda: torch.autograd.grad(loss(x, w), w)[0])
+    assert any("mlc.add_product" in getattr(step, "torch_ops", ()) for step in plans[0].steps)
 
 
 RESAMPLINGS = {

@@ -88,9 +88,36 @@ def test_spellings(target, plans, function):
 
 
 @pytest.mark.parametrize("function", SPELLINGS, ids=lambda function: function.__name__)
-def test_bf16_is_chunked_only_with_a_frozen_weight(target, plans, function):
-    check(target, function, operands(target, BF16))
+def test_a_library_chunks_bf16_only_with_a_frozen_weight(host, plans, function):
+    check(host, function, operands(host, BF16))
     assert holds_the_logits(plans) == (function is not with_a_frozen_weight)
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize("function", SPELLINGS, ids=lambda function: function.__name__)
+def test_generated_matmuls_chunk_bf16(target, plans, function):
+    check(target, function, operands(target, BF16))
+    assert target.name == "cpu" or not holds_the_logits(plans)
+
+
+@pytest.mark.usually_on("sim")
+def test_under_autocast(target, plans):
+    def function(*operands):
+        with torch.autocast(target.device.type, BF16):
+            return with_a_bias_and_a_batch(*operands)
+
+    # The reference in float64 ignores autocast, so these are already rounded.
+    *leaves, labels = operands(target, BF16)
+    check(target, function, (*(leaf.float() for leaf in leaves), labels))
+    assert target.name == "cpu" or not holds_the_logits(plans)
+
+
+@pytest.mark.usually_on("sim")
+@pytest.mark.parametrize(("dtype", "is_chunked"), [(torch.float32, True), (BF16, False)], ids=str)
+def test_the_sum_in_f32_must_be_smaller_than_the_logits(target, plans, dtype, is_chunked):
+    x, w, b, labels = operands(target, dtype)
+    check(target, plain, (x.repeat(1, 5), w.repeat(1, 5) / 4, b, labels))
+    assert holds_the_logits(plans) != is_chunked
 
 
 def test_a_bf16_log_softmax_is_rounded_once(target):
@@ -117,7 +144,7 @@ def test_the_weights_gradient_is_scaled_in_its_last_matmul(target, plans):
     gradients(target.compile(plain, generated=True), *operands(target))
     steps = (step for step in plans[-1].steps if hasattr(step, "kernel"))
     (writer,) = (s for s in steps if any(o.shape == (CLASSES, WIDTH) for _, o in s.outputs))
-    assert {"aten.addmm", "aten.mul"} <= {*writer.torch_ops}
+    assert {"mlc.add_product", "aten.mul"} <= {*writer.torch_ops}
 
 
 @pytest.mark.usually_on("cuda")
@@ -230,9 +257,11 @@ def test_near_misses(target, plans, function):
     assert holds_the_logits(plans)
 
 
-def test_terms_that_cancel_across_chunks(target):
+@pytest.mark.usually_on("sim")
+def test_terms_that_cancel_across_chunks(target, plans):
     """A sum that was rounded to bf16 after each chunk would leave those roundings behind."""
     x, w, b, labels = operands(target, BF16)
     half = ROWS // 2
     x[half:], labels[half:] = -x[:half], labels[:half]
     check(target, plain, (x, torch.zeros_like(w), b, labels))
+    assert target.name == "cpu" or not holds_the_logits(plans)

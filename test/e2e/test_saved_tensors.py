@@ -123,9 +123,14 @@ def test_a_write_to_a_small_parameter_is_still_noticed(target):
         loss.backward()
 
 
+@pytest.fixture
+def every_pass_is_large(monkeypatch):
+    monkeypatch.setattr(memory, "_MAX_ARENA", -1)
+
+
 @pytest.mark.usually_on("cpu")
-def test_a_donated_tensor_is_overwritten_only_once_nobody_else_has_it(target, plans, monkeypatch):
-    monkeypatch.setattr(memory, "PARTIAL_SUM", "tensor_meta")  # Every saved tensor has this.
+@pytest.mark.usefixtures("every_pass_is_large")
+def test_a_donated_tensor_is_overwritten_only_once_nobody_else_has_it(target, plans):
     x = target.randn(1 << 20, 8).requires_grad_()
 
     def function(x):
@@ -139,6 +144,26 @@ def test_a_donated_tensor_is_overwritten_only_once_nobody_else_has_it(target, pl
         (found,) = torch.autograd.grad(loss, x, retain_graph=retains)
         close(found)
         assert plans[-1].donated and (found.data_ptr() in addresses) != retains
+
+
+@pytest.mark.usually_on("cpu")
+@pytest.mark.usefixtures("every_pass_is_large")
+@pytest.mark.parametrize("is_returned", [False, True], ids=["private", "returned"])
+def test_the_gradient_of_logits_takes_their_place(target, plans, is_returned):
+    def function(x, w):
+        logits = x @ w
+        return nn.functional.cross_entropy(logits, labels), logits.detach() if is_returned else x
+
+    def run(function):
+        with torch.enable_grad():
+            loss, other = function(*leaves)
+        return torch.autograd.grad(loss, leaves), other
+
+    leaves = [target.randn(*shape).requires_grad_() for shape in ((1024, 8), (8, 8192))]
+    labels, compiled = target.randint(0, 8192, 1024), target.compile(function)
+    for _ in range(8 if target.name == "cuda" else 1):
+        torch.testing.assert_close(run(compiled), run(function))
+    assert bool(plans[-1].donated) != is_returned
 
 
 @pytest.mark.usually_on("cpu")

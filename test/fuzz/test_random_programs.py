@@ -26,6 +26,8 @@ def test_program_matches_eager(seed):
         "saving",
         "state",
         "column-sums",
+        "biased-scores",
+        "stencil",
         "trained-convolution",
         "loss",
     ],

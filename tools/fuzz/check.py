@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ import torch_mlc
 from torch_mlc import compiler
 from torch_mlc.aten_facts import ATTENTION, MATMULS
 from torch_mlc.driver.build import plans_for
-from torch_mlc.frontend.training import linear_loss, packing
+from torch_mlc.frontend.training import linear_loss, memory, packing
 from torch_mlc.jit import variant_builder
+from torch_mlc.passes.fusion import layouts, plan_memory
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
 
@@ -50,6 +51,7 @@ def check(program: Program, reference: Reference | Gradients, target: str) -> Fa
         # Programs this small would not reach these rewrites.
         mock.patch.object(linear_loss, "_MIN_BYTES", 0),
         mock.patch.object(packing, "_MIN_COUNT", 2),
+        _as_if_large(program),
         torch.set_grad_enabled(bool(program.differentiated)),
         warnings.catch_warnings(),
     ):
@@ -85,11 +87,22 @@ def _planning_for(program: Program) -> AbstractContextManager[Any]:
     def plans(sources: Sequence[bytes], target: Target) -> list[Plan]:
         if program.schedule_seed is not None:
             sources = [rescheduled(source, target, program.schedule_seed) for source in sources]
-        if program.through_dynamo:
+        if program.through_dynamo and not program.is_taken_as_large:
             return plans_for(sources, target)
         return [compiler.compile_plan(source, target) for source in sources]
 
     return mock.patch.object(variant_builder, "plans_for", plans)
+
+
+def _as_if_large(program: Program) -> AbstractContextManager[Any]:
+    """For copies in other layouts, and passes that write over their saved tensors. A worker would
+    not see these limits."""
+    stack = ExitStack()
+    if program.is_taken_as_large:
+        stack.enter_context(mock.patch.object(layouts, "_MIN_POINTS", 0))
+        stack.enter_context(mock.patch.object(plan_memory, "_LARGE_BYTES", 1))
+        stack.enter_context(mock.patch.object(memory, "_MAX_ARENA", -1))
+    return stack
 
 
 def _allowing_other_calls() -> AbstractContextManager[Any]:

@@ -46,6 +46,8 @@ KINDS = {
     "products": 0,
     "attention": 0,
     "column-sums": 0,
+    "biased-scores": 0,
+    "stencil": 0,
     "trained-convolution": 0,
     "loss": 0,
 }
@@ -55,6 +57,8 @@ _OPENINGS = {
     "trained-attention": attention.attention,
     "autocast": products.matmul,
     "column-sums": products.column_sums,
+    "biased-scores": products.biased_scores,
+    "stencil": products.stencil,
     "trained-convolution": products.first_convolution,
     "loss": products.linear_loss,
     "views": movement.view_chain,
@@ -73,7 +77,7 @@ def generate(
     while True:
         program = draw(rng, kind, is_dynamic)
         is_generated = program.has_product and program.generates_products
-        if kind in ("products", "attention", "column-sums") and not is_generated:
+        if kind in ("products", "attention", "column-sums", "biased-scores") and not is_generated:
             continue
         with suppress(Unusable):
             if is_dynamic:
@@ -125,4 +129,6 @@ def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Pro
         through_dynamo=draft.chance(0.5 if draft.is_trained else 0.15),
         schedule_seed=rng.randrange(1000) if draft.chance(0.25) else None,
     ).pruned()
-    return replace(program, generates_products=program.has_product and draft.chance(0.8))
+    generates = program.has_product and draft.chance(0.8)
+    is_large = kind == "biased-scores" or draft.chance(0.5 if draft.is_trained else 0.2)
+    return replace(program, generates_products=generates, is_taken_as_large=is_large)

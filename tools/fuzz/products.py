@@ -91,6 +91,43 @@ def column_sums(draft: Draft) -> None:
     )
 
 
+def biased_scores(draft: Draft) -> None:
+    """A batch of matmuls, and a bias that lies along neither of their axes and so may be copied."""
+    rng, dtype = draft.rng, draft.rng.choice((torch.bfloat16, torch.float16))
+    batch, heads, (m, n) = rng.randint(1, 3), rng.randint(1, 4), rng.choices(_WIDTHS[5:-3], k=2)
+    q, k = (draft.new([batch, heads, rows, 16], dtype) for rows in (m, n))
+    table = draft.new([m * n, heads], dtype)
+    bias = rng.choice(
+        (
+            *[f"{table}.view({m}, {n}, -1).permute(2, 0, 1)"] * 2,
+            f"{table}.view({n}, {m}, -1).permute(2, 1, 0)",
+            f"{table}.view({m}, {n}, -1).flip(1)[..., 0]",
+            f"{table}[{draft.new_indices([m, n], m * n)}].permute(2, 0, 1)",
+        )
+    )
+    after = rng.choice(("", ".relu()", f" * {bias}.mT.mT", f" - {bias}.flip(-2)", ".sum(-1)"))
+    draft.add(f"({q} @ {k}.mT + {bias}){after}", Freedom.CANCELLATION)
+
+
+def stencil(draft: Draft) -> None:
+    """A depthwise window on a view, which is stored first if it shuffles the pixels."""
+    rng, dtype = draft.rng, draft.rng.choice(FLOATS)
+    x = draft.new([2, 4 * rng.randint(1, 3), *(2 * rng.randint(2, 5) for _ in "hw")], dtype)
+    views = (
+        *[f"F.pixel_shuffle({x}, 2)"] * 2,
+        f"F.pixel_unshuffle({x}, 2)",
+        f"{x}.mT.reshape({x}.shape)",
+        f"F.interpolate({x}, scale_factor=2.0)",
+        f"{x}.roll(3, -1)",
+        f"{x}.mT",
+    )
+    image, taps = draft.add(rng.choice(views)), rng.choices((3, 4, 5, 5, 7), k=2)
+    groups, padding = draft[image].shape[1], tuple(n // 2 for n in taps)
+    w = draft.new([groups, 1, *taps], dtype, is_plain=True)
+    settings = f"{rng.choice((1, 1, 2))}, {padding}, 1, {groups}"
+    draft.add(f"F.conv2d({image}, {w}, None, {settings})", Freedom.CANCELLATION)
+
+
 def linear_loss(draft: Draft) -> None:
     """A last layer and its cross entropy, which run in chunks. Some only nearly can."""
     rng, dtype = draft.rng, draft.rng.choice(FLOATS)

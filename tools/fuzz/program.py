@@ -71,6 +71,8 @@ class Program:
     through_dynamo: bool = False
     schedule_seed: int | None = None
     """If set, kernels get random schedules in place of the compiler's choice."""
+    is_taken_as_large: bool = False
+    """Whether it gets the rewrites that pay only for large tensors."""
     generates_products: bool = False
     """Whether it is compiled with `library_calls=False`, as far as its ops allow."""
     resizings: tuple[Resizing, ...] = ()
@@ -146,6 +148,8 @@ class Program:
             lines[-1] += ", with dynamic=True"
         if self.generates_products:
             lines[-1] += ", with library_calls=False"
+        if self.is_taken_as_large:
+            lines[-1] += ", as if it were large"
         if self.autocast:
             lines[-1] += f", under autocast to {self.autocast}"
         if self.differentiated:

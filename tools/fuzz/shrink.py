@@ -34,6 +34,7 @@ def _simpler(program: Program) -> Iterator[Program]:
         known[statement.name] = statement.evaluate(known)
     yield replace(program, autocast=None, islands=frozenset())
     yield replace(program, schedule_seed=None)
+    yield replace(program, is_taken_as_large=False)
     yield replace(program, through_dynamo=False)
     yield from _fewer_resizings(program)
     for end, statement in enumerate(program.body, 1):

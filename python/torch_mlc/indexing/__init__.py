@@ -25,6 +25,7 @@ from torch_mlc.indexing.strides import (
     delinearize,
     dense_strides,
     identity_index,
+    is_strided_along,
     linearize,
 )
 
@@ -47,6 +48,7 @@ __all__ = [
     "dense_strides",
     "extent_of",
     "identity_index",
+    "is_strided_along",
     "linearize",
     "product",
     "recombine",

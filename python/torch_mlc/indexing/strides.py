@@ -36,3 +36,9 @@ def delinearize(position: Expr, shape: Shape, order: Sequence[int] | None = None
     if axes:
         index[axes[0]] = position
     return tuple(index)
+
+
+def is_strided_along(position: Expr, axes: Sequence[Expr]) -> bool:
+    """Whether the first step along each of the axes skips over other elements."""
+    moves = (position.sampled(dict.fromkeys(axis.leaves, (0, 1)), 2) for axis in axes)
+    return all(abs(second - first) > 1 for first, second in moves)

@@ -31,7 +31,6 @@ OUTPUTS = "mlc.outputs"
 OVERLAPS = "mlc.overlaps"
 RECOMPUTED = "mlc.recomputed"  # Of a contraction that is cheaper to compute again than to store.
 REFUSALS = "mlc.refusals"
-IN_PLACE = "mlc.in_place"
 RUN = "mlc.run"
 SCHEDULE = "mlc.schedule"
 SETTLED = "mlc.settled"

@@ -5,6 +5,8 @@
 {over = 1}        in the memory of operand 1, which is dead afterwards
 {}                in memory of its own, which nothing outside the plan ever sees
 unit              in memory of its own, which may outlive the plan's run
+
+`mlc.in_place` has pairs of positions: a result, and an operand that it could be written over.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +17,7 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.locations import error_at
 from torch_mlc.plan import Place
 
-PLACES = "mlc.places"
+PLACES, IN_PLACE = "mlc.places", "mlc.in_place"
 
 
 def set_places(call: ir.Operation, places: Sequence[Mapping[str, int] | None]) -> None:
@@ -53,3 +55,23 @@ def read_places(
                 yield Place(slot)
             case _:
                 raise error_at(call, f"{entry} is not a place for a result")
+
+
+def set_in_place(call: ir.Operation, pairs: Sequence[tuple[int, int]]) -> None:
+    if pairs:
+        call.attributes[IN_PLACE] = ir.ArrayAttr.get([*map(builder.integers_attr, pairs)])
+
+
+def read_in_place(
+    call: ir.Operation, operands: Sequence[int], results: Sequence[int]
+) -> Iterator[tuple[int, int]]:
+    """The pairs' slots."""
+    entries = call.attributes.get(IN_PLACE, ir.ArrayAttr.get([]))
+    for entry in entries if isinstance(entries, ir.ArrayAttr) else [None]:
+        match [*entry] if isinstance(entry, ir.ArrayAttr) else None:
+            case [ir.IntegerAttr(value=result), ir.IntegerAttr(value=operand)] if 0 <= result < len(
+                results
+            ) and 0 <= operand < len(operands):
+                yield results[result], operands[operand]
+            case _:
+                raise error_at(call, f"'{IN_PLACE}' must list pairs of a result and an operand")

@@ -77,7 +77,7 @@ def functionalize(
 ) -> Functionalized:
     """Must be called under a `TracingContext`. Raises `OverlapError`."""
     write_out_encoder_layers(module)
-    keep_attention_whole(module, partial(_generates_attention, options), options.library_calls)
+    keep_attention_whole(module, partial(_generates_matmuls, options), options.library_calls)
     write_out_flex_attention(module)
     replace_idle_expansions(module)
     keep_eager_strides(module)
@@ -111,7 +111,7 @@ def functionalize(
     )
 
 
-def _generates_attention(options: Options, device: torch.device) -> bool:
+def _generates_matmuls(options: Options, device: torch.device) -> bool:
     target = choose_target(options.target, device)
     return target.is_gpu and (target.has_tuned_matmuls or not options.library_calls)
 
@@ -163,7 +163,7 @@ def _trace(
             fw_compiler=compile_forward,  # type: ignore[arg-type]
             bw_compiler=torch.compiler.disable(compile_backward),
             inference_compiler=partial(compile_forward, trains=False),
-            partition_fn=partial(partition, options),
+            partition_fn=partial(partition, options, partial(_generates_matmuls, options)),
             keep_inference_input_mutations=True,
         )
     forward, argument_count, traced, is_trained = forwards[0]

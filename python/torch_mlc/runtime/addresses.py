@@ -42,6 +42,12 @@ class Addresses:
                     number = [*self._regions].index(place.region)
                     self.of[slot] = Address(ARENA, symbol(plan.size_count + number))
 
+    def fills_root(self, slot: int) -> bool:
+        """Whether the tensor reaches from the start of its root's memory to the end."""
+        root, offset = self.of[slot]
+        whole, own = self.specs.get(root), self.specs[slot]
+        return bool(whole and own and whole.bytes == own.bytes and offset == 0)
+
     def lay_out(self, sizes: Sequence[int]) -> tuple[list[int], int]:
         """The values of the offsets' symbols, and the arena's bytes. The regions follow the tensors
         of fixed sizes, and each is as large as its largest tensor."""

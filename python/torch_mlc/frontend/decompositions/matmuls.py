@@ -57,3 +57,11 @@ def _rule(name: str) -> Callable[..., Tensor]:
 
 for _name in AXES:
     decomposes(f"{_name}.default", takes_empty=True)(_rule(_name))
+
+
+@decomposes("mlc.add_product")
+def add_product(
+    out: Layout, total: Tensor | None, left: Tensor, right: Tensor, *, tf32: bool
+) -> Tensor:
+    product = _matmul("mm", left, right, tf32)
+    return product if total is None else product + total

@@ -10,11 +10,12 @@ from torch_mlc.frontend.fx.metadata import traced_value
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.torch_private.flags import convolution_precision, cudnn_enabled, matmul_precision
 
+_MATMULS = {*MATMULS, "mlc.add_product.default"}
 _GEMVS = ("aten.mv", "aten.addmv", "aten.dot")  # cuBLAS multiplies these exactly.
 
 
 def is_matmul(node: fx.Node) -> bool:
-    return node.op == "call_function" and str(node.target) in MATMULS
+    return node.op == "call_function" and str(node.target) in _MATMULS
 
 
 def allows_tf32(node: fx.Node) -> bool:
@@ -30,10 +31,10 @@ def tf32_readers(graph: fx.Graph) -> list[Callable[[], bool]]:
 
 
 def _tf32_reader(node: fx.Node) -> Callable[[], bool] | None:
-    is_backward = str(node.target) == CONVOLUTION_BACKWARD
-    if traced_value(node.all_input_nodes[0] if is_backward else node).dtype != torch.float32:
+    """Each of these ops has a factor as its second argument."""
+    if traced_value(node.args[1]).dtype != torch.float32:  # type: ignore[arg-type]
         return None
-    if is_backward or str(node.target) == CONVOLUTION:
+    if str(node.target) in (CONVOLUTION, CONVOLUTION_BACKWARD):
         return convolutions_allow_tf32
     return None if op_name(node) in _GEMVS else _matmuls_allow_tf32
 

@@ -14,7 +14,7 @@ from torch import fx
 from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.library_ops import is_view, viewed_node
 from torch_mlc.frontend.fx.matmul_ops import convolutions_allow_tf32
-from torch_mlc.frontend.fx.metadata import is_plain_tensor
+from torch_mlc.frontend.fx.metadata import is_plain_tensor, traced_value
 from torch_mlc.frontend.fx.traced_ops import Edit, calls, lie_alike
 from torch_mlc.runtime.library import flatten
 
@@ -26,7 +26,7 @@ _ORDERS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
     """The outputs of `forward` that follow its first `results` are the saved ones."""
     gradients: list[Any] = calls(backward.graph, aten.convolution_backward.default)
-    if not any(_suits_channels_last(_value(n.args[1]), n.args[9]) for n in gradients):
+    if not any(_suits_channels_last(traced_value(n.args[1]), n.args[9]) for n in gradients):
         return
     output, near = forward.graph.output_node(), _near_convolutions(forward.graph)
     outputs: list[Any] = flatten(output.args[0])
@@ -36,20 +36,16 @@ def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
         if node not in returned and node in near and node.name in taken:
             outputs[position] = copy = _reordered(Edit(output), node)
             if copy is not node:
-                _take_reordered(taken[node.name], _value(copy))
+                _take_reordered(taken[node.name], traced_value(copy))
                 copy.name, node.name = node.name, copy.name  # The two graphs agree on names.
     output.args = (tuple(outputs),)
     forward.recompile()
     backward.recompile()
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("val")
-
-
 def _reordered(edit: Edit, node: Any) -> fx.Node:
-    copy = edit(aten.clone.default, node, memory_format=_ORDERS[_value(node).ndim])
-    if lie_alike(_value(copy), _value(node)):
+    copy = edit(aten.clone.default, node, memory_format=_ORDERS[traced_value(node).ndim])
+    if lie_alike(traced_value(copy), traced_value(node)):
         copy.graph.erase_node(copy)
         return node
     return copy
@@ -60,13 +56,15 @@ def _near_convolutions(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
         if node.target is aten.convolution.default:
-            if _suits_channels_last(_value(node), node.args[8]):
+            if _suits_channels_last(traced_value(node), node.args[8]):
                 found.add(node)
         elif node.op == "call_function" and not found.isdisjoint(node.all_input_nodes):
             is_kept = not is_view(node) or node.target is aten.detach.default
-            if is_kept and (isinstance(_value(node), tuple | list) or _is_image(_value(node))):
+            if is_kept and (
+                isinstance(traced_value(node), tuple | list) or _is_image(traced_value(node))
+            ):
                 found.add(node)
-    return {node for node in found if _is_image(_value(node)) and not is_view(node)}
+    return {node for node in found if _is_image(traced_value(node)) and not is_view(node)}
 
 
 def _is_image(value: Any) -> bool:

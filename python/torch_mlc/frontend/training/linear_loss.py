@@ -16,6 +16,7 @@ from torch_mlc.frontend.decompositions.losses import NONE
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.frontend.fx.traced_ops import Edit, calls, without_aliases
 from torch_mlc.frontend.training.ops import (
+    ADD_PRODUCT,
     BESIDE,
     CROSS_ENTROPY_BACKWARD,
     PARTIAL_SUM,
@@ -53,10 +54,10 @@ class _Head(NamedTuple):
     """The gradients of the weight and of the bias."""
 
 
-def chunk_linear_losses(graph: fx.Graph) -> None:
+def chunk_linear_losses(graph: fx.Graph, generates_matmuls: bool) -> None:
     """After `split_log_softmaxes`, and with no dead code."""
     for gradient in calls(graph, CROSS_ENTROPY_BACKWARD):
-        if (found := _head_of(gradient)) is not None:
+        if (found := _head_of(gradient)) is not None and _gains(found, generates_matmuls):
             _rewrite(found)
 
 
@@ -77,14 +78,18 @@ def _head_of(gradient: Any) -> _Head | None:
     readers = _readers(gradient)
     if not all(_note_gradient(head, reader) for reader in readers):
         return None
-    *_, inputs, weight = linear.args
-    # A weight's gradient that is not much smaller than the logits would only take their place.
-    is_wide = len(head.sums) and 2 * _shape(weight)[0] > _shape(inputs)[0]
-    # Rounded after each chunk, a weight's gradient would be far off where the chunks cancel.
-    sums_products = any(step is not _add_rows for step in head.sums.values())
-    if sums_products and linear.meta["val"].dtype != torch.float32:
-        return None
-    return head if not is_wide and _serves_only(linear, {head.loss, *readers}) else None
+    return head if _serves_only(linear, {head.loss, *readers}) else None
+
+
+def _gains(head: _Head, generates_matmuls: bool) -> bool:
+    """The weight's gradient is summed in f32. Rounded after each chunk, it would be far off where
+    the chunks cancel. Unless it is much smaller than the logits, it would only take their place."""
+    if all(step is _add_rows for step in head.sums.values()):
+        return True
+    logits, weight = head.linear.meta["val"], head.linear.args[-1].meta["val"]
+    # A library's matmul would round its sums.
+    can_sum = generates_matmuls or logits.dtype == torch.float32
+    return can_sum and 2 * weight.numel() * torch.float32.itemsize <= logits.nbytes
 
 
 def _shape(node: Any) -> tuple[Any, ...]:
@@ -185,8 +190,7 @@ def _add_rows(edit: Edit, chunk: _Chunk, total: fx.Node | None) -> fx.Node:
 
 
 def _add_product(edit: Edit, left: fx.Node, right: fx.Node, total: fx.Node | None) -> fx.Node:
-    factors = edit(aten.t.default, left), right
-    return edit(aten.addmm.default, total, *factors) if total else edit(aten.mm.default, *factors)
+    return edit(ADD_PRODUCT, total, edit(aten.t.default, left), right)
 
 
 def _serves_only(linear: fx.Node, ends: set[fx.Node]) -> bool:

@@ -1,14 +1,15 @@
 """Keeps the peak memory of a training step down."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from torch import fx
 
 from torch_mlc.capture_rules import MAX_COPIED_BYTES
-from torch_mlc.frontend.training.ops import PARTIAL_SUM
+from torch_mlc.frontend.training.ops import DONATABLE, PARTIAL_SUM
 from torch_mlc.frontend.training.pack_places import Outputs, with_packs
+from torch_mlc.frontend.training.saved_tensors import Views
 from torch_mlc.plan import Launch, LibraryCall, Place, Plan
 from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.targets.description import find_target
@@ -18,18 +19,15 @@ _MAX_ARENA = 64 << 20
 _MAX_CUTS = 2
 
 
+def mark_donatable(private: Iterable[Views]) -> None:
+    """Two saved views of one tensor would each be another owner of the other's memory."""
+    for first, *others in (views.values() for views in private):
+        first.meta[DONATABLE] = not others
+
+
 def for_forward(outputs: Outputs, plan: Plan) -> Plan:
-    return _for_training(with_packs(plan, outputs))
-
-
-def _for_training(plan: Plan, spare: Container[int] = ()) -> Plan:
-    """An arena is held for a whole call, and by CUDA graphs between calls too, so those of all the
-    graphs of a step would add to its saved activations. A large one is given up for torch's
-    allocator, through which the graphs share their memory. `spare` arguments may be overwritten."""
-    if _arena_bytes(plan) <= _MAX_ARENA and _cuts(plan) <= _MAX_CUTS and not spare:
-        return plan
-    places = tuple(Place(place.slot) if place.is_in_arena else place for place in plan.places)
-    return _in_place(replace(plan, places=places, arena_bytes=0, may_replay=False), spare)
+    plan = with_packs(plan, outputs)
+    return _without_arena(plan) if _is_large(plan) else plan
 
 
 def for_backward(graph: fx.Graph, plan: Plan) -> Plan:
@@ -40,8 +38,41 @@ def for_backward(graph: fx.Graph, plan: Plan) -> Plan:
         for slot, node in enumerate(nodes)
         if not node.name.startswith("primals") and slot not in plan.written
     )
-    spare = [slot for slot in released if nodes[slot].meta.get(PARTIAL_SUM)]
-    return _for_training(replace(plan, released=released), spare)
+    plan = replace(plan, released=released)
+    if not _is_large(plan) and not any(node.meta.get(PARTIAL_SUM) for node in nodes):
+        return plan
+    return _without_arena(plan, {slot for slot in released if nodes[slot].meta.get(DONATABLE)})
+
+
+def _is_large(plan: Plan) -> bool:
+    """An arena is held for a whole call, and by CUDA graphs between calls too, so those of all the
+    graphs of a step would add to its saved activations."""
+    return _arena_bytes(plan) > _MAX_ARENA or _cuts(plan) > _MAX_CUTS
+
+
+def _without_arena(plan: Plan, donatable: Container[int] = ()) -> Plan:
+    """Through torch's allocator, the graphs of a step share their memory. A large value is written
+    over what its kernel reads for the last time, which may be one of the `donatable` arguments."""
+    places = {p.slot: Place(p.slot) if p.is_in_arena else p for p in plan.places}
+    plan = replace(plan, places=(*places.values(),), arena_bytes=0, may_replay=False)
+    addresses, donated = Addresses(plan), []
+    roots = {slot: address.root for slot, address in addresses.of.items()}
+    last_uses = {roots[slot]: step for step in plan.steps for slot in step.operands}
+    private, taken = {*places}, {roots[slot] for slot in plan.results}
+    for step in (step for step in plan.steps if isinstance(step, Launch)):
+        placed = {slot for slot, _ in step.outputs if roots[slot] != slot}
+        reads = Counter(roots[slot] for slot in step.operands)
+        overwritten = {roots[slot] for slot, _ in step.outputs}
+        for result, operand in step.in_place:
+            root = roots[operand]
+            is_ours = (root in private or root in donatable) and root not in taken | overwritten
+            is_dead = last_uses[root] is step and reads[root] == 1
+            if is_ours and is_dead and addresses.fills_root(operand) and result not in placed:
+                places[result] = Place(result, over=operand)
+                donated += [root] * (root in donatable)
+                placed.add(result)
+                taken.add(root)
+    return replace(plan, places=(*places.values(),), donated=tuple(donated))
 
 
 def _cuts(plan: Plan) -> int:
@@ -58,31 +89,6 @@ def _cuts(plan: Plan) -> int:
 
     calls = (step for step in plan.steps if isinstance(step, LibraryCall))
     return sum(any(map(cuts, (*call.operands, *dict(call.outputs)))) for call in calls)
-
-
-def _in_place(plan: Plan, spare: Container[int]) -> Plan:
-    """Writes large results over what their kernels read for the last time."""
-    addresses, places, donated = Addresses(plan), [], []
-    roots = {slot: address.root for slot, address in addresses.of.items()}
-    last_uses = {roots[slot]: step for step in plan.steps for slot in step.operands}
-    private, taken = {place.slot for place in plan.places}, {roots[s] for s in plan.results}
-    for step in (step for step in plan.steps if isinstance(step, Launch)):
-        placed = {slot for slot, _ in step.outputs if roots[slot] != slot}
-        reads = Counter(roots[slot] for slot in step.operands)
-        overwritten = {roots[slot] for slot, _ in step.outputs}
-        for result, operand in step.in_place:
-            root, offset = addresses.of[operand]
-            is_dead = (
-                last_uses[root] is step and reads[root] == 1 and root not in taken | overwritten
-            )
-            whole, own = addresses.specs[root], addresses.specs[result]
-            fits = whole and own and whole.bytes == own.bytes and offset == 0
-            if (root in private or root in spare) and is_dead and fits and result not in placed:
-                places.append(Place(result, over=operand))
-                donated += [root] * (root in spare)
-                placed.add(result)
-                taken.add(root)
-    return replace(plan, places=(*plan.places, *places), donated=tuple(donated))
 
 
 def _arena_bytes(plan: Plan) -> int:

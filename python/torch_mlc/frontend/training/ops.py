@@ -34,6 +34,14 @@ def _cross_entropy_backward(
     return aten._log_softmax_backward_data(for_logs, logs, axis, logs.dtype).to(x.dtype)
 
 
+def _add_product(
+    total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor
+) -> torch.Tensor:
+    """A matmul whose sums stay in f32, whatever its factors are in."""
+    product = left.float() @ right.float()
+    return product if total is None else total + product
+
+
 def _pack(parts: list[torch.Tensor], starts: list[int], size: int) -> torch.Tensor:
     """Each part keeps its strides, from its start on."""
     pack = parts[0].new_zeros(size)
@@ -46,6 +54,9 @@ PACK = define(
     "pack(Tensor[] parts, int[] starts, int size) -> Tensor",
     _pack,
     lambda parts, starts, size: parts[0].new_empty(size),
+)
+ADD_PRODUCT = define(
+    "add_product(Tensor? total, Tensor left, Tensor right) -> Tensor", _add_product
 )
 SOFTMAX_STATISTICS = define(
     "softmax_statistics(Tensor x, int dim) -> (Tensor, Tensor)", _softmax_statistics
@@ -60,4 +71,6 @@ CROSS_ENTROPY_BACKWARD = define(
 BESIDE = define("beside(Tensor x, Tensor[] others) -> Tensor", lambda x, others: x.clone())
 
 PARTIAL_SUM = "mlc_partial_sum"
-"""In a node's `meta`: it is saved for the backward pass to finish, which may do so in place."""
+"""In a node's `meta`: it is saved for the backward pass to finish, which should do so in place."""
+DONATABLE = "mlc_donatable"
+"""In the `meta` of a backward pass's placeholder: as a rule, nothing else has its memory."""

@@ -58,11 +58,11 @@ def with_packs(plan: Plan, outputs: Outputs) -> Plan:
     for own, pack in zip(slots, outputs, strict=True):
         results.append(next(numbers) if pack else own[0])
         for part, start in zip(own, pack.starts, strict=True) if pack else ():
-            (root, offset), spec = addresses.of[part], addresses.specs[part]
+            root, spec = addresses.of[part].root, addresses.specs[part]
             assert spec is not None
             place = Place(root, start * ITEMSIZES[spec.dtype], over=results[-1])
-            fits = (whole := addresses.specs[root]) and whole.bytes == spec.bytes and offset == 0
-            if not (root in free and fits and places.setdefault(root, place) == place):
+            fits = root in free and addresses.fills_root(part)
+            if not (fits and places.setdefault(root, place) == place):
                 copies += _copy(part, results[-1], start, spec, next(numbers), next(numbers))
         if pack and spec:
             packs.append((results[-1], TensorSpec(spec.dtype, (as_expr(pack.size),), (ONE,))))

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,12 @@ from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.attention import recompute_attention
 from torch_mlc.frontend.training.channels_last import keep_channels_last
 from torch_mlc.frontend.training.linear_loss import chunk_linear_losses
+from torch_mlc.frontend.training.memory import mark_donatable
 from torch_mlc.frontend.training.min_cut import mutated_arguments, recomputed_nodes
 from torch_mlc.frontend.training.narrowing import narrow_saved_values
 from torch_mlc.frontend.training.packing import pack_saved_tensors
 from torch_mlc.frontend.training.rounding import round_logits_alike, save_compared_values
+from torch_mlc.frontend.training.saved_tensors import private_tensors
 from torch_mlc.frontend.training.statistics import (
     drop_running_statistics,
     split_log_softmaxes,
@@ -41,7 +43,11 @@ _MIN_BUDGET = 1e-9
 
 
 def partition(
-    options: Options, joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any
+    options: Options,
+    generates_matmuls: Callable[[torch.device], bool],
+    joint: fx.GraphModule,
+    inputs: Sequence[Any],
+    **settings: Any,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """We mark each node as activation checkpointing would, and PyTorch's partitioner, which also
     knows about sizes, random numbers and collectives, carries that out."""
@@ -49,19 +55,20 @@ def partition(
     wrap_numbers(graph)
     drop_constant_masks(graph, is_joint=True)
     seed_random_ops(joint, is_joint=True)
-    is_for_gpu = graph_device(graph).type == "cuda" or options.target not in (None, "cpu")
+    device, results = graph_device(graph), settings["num_fwd_outputs"]
+    is_for_gpu = device.type == "cuda" or options.target not in (None, "cpu")
     if is_for_gpu:
         graph.eliminate_dead_code()
-        recompute_attention(graph, _forward_nodes(graph, settings["num_fwd_outputs"]))
+        recompute_attention(graph, _forward_nodes(graph, results))
     split_log_softmaxes(graph)
     graph.eliminate_dead_code()
-    chunk_linear_losses(graph)
+    chunk_linear_losses(graph, generates_matmuls(device))
     drop_running_statistics(graph)
     split_norms(graph)
     narrow_saved_values(graph)
     graph.eliminate_dead_code()
     _save_between_checkpoints(graph)
-    in_forward = _forward_nodes(graph, settings["num_fwd_outputs"])
+    in_forward = _forward_nodes(graph, results)
     save_compared_values(graph, in_forward)
     round_logits_alike(graph)
     if aot_config.activation_memory_budget == 1:
@@ -73,9 +80,11 @@ def partition(
     with aot_config.patch(dict.fromkeys(_UNNEEDED, False) | budget):
         forward, backward = min_cut_rematerialization_partition(joint, inputs, **settings)
     if is_for_gpu:
-        keep_channels_last(forward, backward, settings["num_fwd_outputs"])
+        keep_channels_last(forward, backward, results)
+    private = private_tensors(forward, backward, results)
+    mark_donatable(private.values())
     if is_for_gpu and not options.verify:  # That compares each saved tensor by itself.
-        pack_saved_tensors(forward, backward, settings["num_fwd_outputs"])
+        pack_saved_tensors(forward, backward, private, results)
     return forward, backward
 
 

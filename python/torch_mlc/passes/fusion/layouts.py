@@ -29,6 +29,7 @@ from torch_mlc.indexing import (
     bind,
     dense_strides,
     identity_index,
+    is_strided_along,
     linearize,
     product,
     variable,
@@ -125,11 +126,10 @@ class _Layouts:
         here = bind(identity_index(anchor.space), node.placement.point(anchor, *axes))
         place = tuple(each.substitute(here) for each in index)
         offset = linearize(place, self._groups.strides[value])
-        moves = (offset.sampled(dict.fromkeys(axis.leaves, (0, 1)), 2) for axis in axes)
-        if any(isinstance(leaf, DataIndex) for leaf in offset.leaves):
+        is_gathered = any(isinstance(leaf, DataIndex) for leaf in offset.leaves)
+        if is_gathered or not is_strided_along(offset, axes):
             return None
-        is_scattered = all(abs(second - first) > 1 for first, second in moves)
-        return innermost(Level(value, place), axes[1], shapes) if is_scattered else None
+        return innermost(Level(value, place), axes[1], shapes)
 
     def _is_held_back(self, node: Node) -> bool:
         if not _is_open(node) or node.placement is None or self._costs is None:

@@ -1,7 +1,7 @@
 """Decides where each intermediate lives."""
 
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -9,10 +9,8 @@ from torch_mlir import ir
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.memory import memory_specs
 from torch_mlc.aten_facts import OUT_VARIANTS
-from torch_mlc.ir import builder
 from torch_mlc.ir.library import BORROWS, FILLS, MUTATES
 from torch_mlc.ir.module import (
-    IN_PLACE,
     LIBRARY,
     callee_name,
     entry_function,
@@ -22,7 +20,7 @@ from torch_mlc.ir.module import (
     tied_operands,
 )
 from torch_mlc.ir.passes import Pass
-from torch_mlc.ir.places import set_places
+from torch_mlc.ir.places import set_in_place, set_places
 from torch_mlc.ir.rewriting import body, operations
 from torch_mlc.passes.fusion.arena_packing import Lifetime, pack, share_regions
 from torch_mlc.passes.fusion.overwrites import overwritable_inputs
@@ -42,7 +40,7 @@ class PlanMemory(Pass):
 
     A result, and anything that a library call might keep, gets new memory at every run. Tensors of
     symbolic sizes take turns in regions, which the runtime lays out once it knows the sizes.
-    `mlc.in_place` lists the operands over which a large result could be written. A training pass
+    `mlc.in_place` lists the operands over which a large value could be written. A training pass
     that gives up its arena makes use of that.
     """
 
@@ -90,25 +88,23 @@ class PlanMemory(Pass):
             places.update((value, {field: found[buffers[value]]}) for value in values)
         for _, call in calls:
             set_places(call, [places.get(result) for result in call.results])
-            _note_in_place(call, overwritable.get(callee_name(call), {}), specs, last_uses)
+            set_in_place(
+                call, _large_overwrites(call, overwritable.get(callee_name(call), {}), specs)
+            )
 
 
-def _note_in_place(
+def _large_overwrites(
     call: ir.Operation,
     overwritable: Mapping[int, Sequence[int]],
     specs: Mapping[ir.Value, TensorSpec],
-    intermediates: Container[ir.Value],
-) -> None:
-    pairs = [
-        builder.integers_attr((number, position))
+) -> list[tuple[int, int]]:
+    return [
+        (number, position)
         for number, result in enumerate(call.results)
         for position in overwritable.get(number, ())
-        if result not in intermediates
-        and specs[result].bytes.hint >= _LARGE_BYTES
+        if specs[result].bytes.hint >= _LARGE_BYTES
         and specs[result].bytes == specs[call.operands[position]].bytes
     ]
-    if pairs:
-        call.attributes[IN_PLACE] = ir.ArrayAttr.get(pairs)
 
 
 def _takes_a_destination(function: ir.Operation) -> bool:

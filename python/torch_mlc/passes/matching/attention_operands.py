@@ -10,7 +10,16 @@ from torch_mlc.analysis.match_attention import Product
 from torch_mlc.analysis.operands import Level, innermost
 from torch_mlc.analysis.scalar_trees import Term
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import ZERO, Expr, Index, as_expr, identity_index, linearize, product
+from torch_mlc.indexing import (
+    ZERO,
+    Expr,
+    Index,
+    as_expr,
+    identity_index,
+    is_strided_along,
+    linearize,
+    product,
+)
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import sizes_attr
@@ -60,9 +69,8 @@ class Operands:
         if (spec := self._stored.specs.get(tensor)) is None:
             return False
         offset, axes = linearize(index, spec.strides), (self._axes.row, self._axes.key)
-        moves = (offset.sampled(dict.fromkeys(axis.leaves, (0, 1)), 2) for axis in axes)
         is_reused = 2 * product(spec.shape).hint <= product(self._axes.sizes[:3]).hint
-        return is_reused and all(abs(second - first) > 1 for first, second in moves)
+        return is_reused and is_strided_along(offset, axes)
 
     def values(self, value: Term) -> ir.Value:
         """By column and key."""

@@ -123,6 +123,7 @@ class _Builder:
         # fixed argument would keep a dropped weight alive, and a kernel needs only an address.
         self.views: dict[int, Maker] = {}
         self.copied, self._results = set[int](), {*program.plan.results}
+        self._packs = {slot for slot, _ in program.plan.packs}
         # The open graph's library calls, each with the number of nodes up to its end.
         self.calls: list[tuple[int, LibraryCall]] = []
         self.moving_kernels: list[Node] = []
@@ -175,7 +176,7 @@ class _Builder:
         return root in self.moving and root in self._results
 
     def _is_packed(self, slot: int) -> bool:
-        return self.program.address_of(slot)[0] in dict(self.program.plan.packs)
+        return self.program.address_of(slot)[0] in self._packs
 
     def _make(self, maker: Maker) -> None:
         if maker.source is None or maker.source in self.moving:
