@@ -94,7 +94,9 @@ def test_a_library_chunks_bf16_only_with_a_frozen_weight(host, plans, function):
 
 
 @pytest.mark.usually_on("sim")
-@pytest.mark.parametrize("function", SPELLINGS, ids=lambda function: function.__name__)
+@pytest.mark.parametrize(
+    "function", [*SPELLINGS, with_the_loss_alone_in_f32], ids=lambda function: function.__name__
+)
 def test_generated_matmuls_chunk_bf16(target, plans, function):
     check(target, function, operands(target, BF16))
     assert target.name == "cpu" or not holds_the_logits(plans)
@@ -120,14 +122,14 @@ def test_the_sum_in_f32_must_be_smaller_than_the_logits(target, plans, dtype, is
     assert holds_the_logits(plans) != is_chunked
 
 
-def test_a_bf16_log_softmax_is_rounded_once(target):
+def test_a_whole_bf16_log_softmax_is_rounded_once(host):
     """Eager's on a CPU is not, so its loss is no measure for ours."""
-    x, w, _, labels = arguments = operands(target, BF16)
+    x, w, _, labels = arguments = operands(host, BF16)
     # Sums of these are exact, so the logits do not depend on a matmul's order.
     x.round_()
     w.mul_(8).round_().div_(8)
     function = with_the_loss_alone_in_f32
-    ours, eager = (partial(gradients, each) for each in (target.compile(function), function))
+    ours, eager = (partial(gradients, each) for each in (host.compile(function), function))
     logs = F.linear(x, w).float().log_softmax(-1).to(BF16).float()
     torch.testing.assert_close(ours(*arguments)[0], F.nll_loss(logs, labels))
     assert not compare_runs(lambda *a: ours(*a)[1:], lambda *a: eager(*a)[1:], arguments)
@@ -169,6 +171,14 @@ def test_where_every_label_is_ignored(target):
     *leaves, labels = operands(target)
     loss, found, _ = gradients(target.compile(plain), *leaves, torch.full_like(labels, -100))
     assert loss.isnan() and not any(each.any() for each in found)
+
+
+def test_an_ignored_label_may_be_a_class_of_the_padding(target):
+    def function(x, w, b, labels):
+        return F.cross_entropy(F.linear(x, w, b), labels, ignore_index=CLASSES)
+
+    *leaves, labels = operands(target)
+    check(target, function, (*leaves, labels.where(labels >= 0, CLASSES)))
 
 
 def test_a_label_that_is_no_class_is_refused(host):

@@ -50,6 +50,9 @@ class Edit:
         node.meta[STAYS_INSIDE] = True
         return node
 
+    def stored(self, tensor: fx.Node) -> fx.Node:
+        return self.in_memory(tensor, tensor.meta["val"].shape, tensor.meta["val"].stride())
+
     def replace(self, old: fx.Node, new: fx.Node) -> None:
         """Gives `new` the dtype and strides of `old`, which later views rely on. If it cannot,
         `old` stays."""

@@ -5,7 +5,8 @@ layer's gradients, as if the loss's own were one. The backward pass scales those
 its last matmul's epilogue. So no matmul is repeated.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -186,7 +187,8 @@ def _note_gradient(head: _Head, reader: Any) -> bool:
 
 def _add_rows(edit: Edit, chunk: _Chunk, total: fx.Node | None) -> fx.Node:
     own = edit(aten.sum.dim_IntList, chunk.gradient, [0], True, dtype=torch.float32)
-    return own if total is None else edit(aten.add.Tensor, total, own)
+    # Or else the sums of several chunks would share a kernel, and keep those chunks alive for it.
+    return edit.stored(own if total is None else edit(aten.add.Tensor, total, own))
 
 
 def _add_product(edit: Edit, left: fx.Node, right: fx.Node, total: fx.Node | None) -> fx.Node:
@@ -206,7 +208,7 @@ def _serves_only(linear: fx.Node, ends: set[fx.Node]) -> bool:
 def _rewrite(head: _Head) -> None:
     edit, (*bias, inputs, weight) = Edit(head.loss), head.linear.args
     _, target, classes, reduction, ignored = head.loss.args
-    (rows, columns), dtype = _shape(head.linear), head.linear.meta["val"].dtype
+    rows, columns = _shape(head.linear)
     classes = classes and edit(aten._to_copy.default, classes, dtype=torch.float32)
     one = edit(aten.new_ones.default, inputs, [], dtype=torch.float32)
 
@@ -215,27 +217,22 @@ def _rewrite(head: _Head) -> None:
         alike = edit(aten.expand.default, logs, [rows, columns])
         return edit.parts(edit(head.loss.target, alike, target, classes, reduction, ignored))
 
-    def padded(matrix: fx.Node, *inner: int) -> fx.Node:
-        """Matmuls read only aligned rows quickly, so the saved gradient must have them too."""
-        spare = -columns % _ALIGNED
-        return edit(aten.constant_pad_nd.default, matrix, [*inner, 0, spare]) if spare else matrix
-
     _, total_weight = loss_of(one)
-    settings = classes, reduction, ignored, total_weight, dtype != torch.float32
+    settings = classes and _padded(edit, classes), reduction, ignored, total_weight
     length = round_up(ceil_div(rows, _CHUNKS), _ROW_MULTIPLE)
     logs, for_inputs = [], []
-    by_class = padded(edit(aten.t.default, weight), 0, 0)
+    by_class = _padded(edit, edit(aten.t.default, weight))
+    bias, weight = [_padded(edit, each) for each in bias], edit(aten.t.default, by_class)
     sums: dict[fx.Node, Any] = dict.fromkeys(head.sums)
     for start in range(0, rows, length):
         x, own = (_rows(edit, n, start, length) for n in (inputs, target))
-        logits = edit(head.linear.target, *bias, x, weight)
-        logits = edit(aten._to_copy.default, logits, dtype=torch.float32)
-        maximum, lse = edit.parts(edit(SOFTMAX_STATISTICS, logits, 1))
-        shifted = edit(aten.sub.Tensor, _picked(edit, logits, own), maximum)
-        logs.append(edit(aten.sub.Tensor, shifted, lse))
-        gradient = edit(CROSS_ENTROPY_BACKWARD, one, logits, maximum, lse, own, *settings)
-        stored = padded(edit(aten._to_copy.default, gradient, dtype=dtype))
-        chunk = _Chunk(x, edit.in_memory(stored, _shape(logits), stored.meta["val"].stride()))
+        log, stored = _log_and_gradient(
+            edit, edit(head.linear.target, *bias, x, weight), columns, own, one, settings
+        )
+        logs.append(log)
+        chunk = _Chunk(
+            x, edit.in_memory(stored, (_shape(x)[0], columns), stored.meta["val"].stride())
+        )
         if head.for_inputs:
             for_inputs.append(edit(aten.mm.default, stored, by_class))
         is_last = start + length >= rows
@@ -264,14 +261,35 @@ def _rewrite(head: _Head) -> None:
 
 def _rows(edit: Edit, tensor: fx.Node, start: int, count: int) -> fx.Node:
     """A kernel is given their address, and so serves all the chunks."""
-    rows = edit(aten.slice.Tensor, tensor, 0, start, start + count)
-    return edit.in_memory(rows, rows.meta["val"].shape, rows.meta["val"].stride())
+    return edit.stored(edit(aten.slice.Tensor, tensor, 0, start, start + count))
 
 
-def _picked(edit: Edit, logits: fx.Node, target: fx.Node) -> fx.Node:
-    """As a sum, this joins the row's other reductions. A gather would keep the logits for later."""
-    device, count = logits.meta["val"].device, _shape(logits)[1]
+def _padded(edit: Edit, by_class: fx.Node) -> fx.Node:
+    """With classes of zeros, since kernels read and write only aligned rows of logits quickly."""
+    count, *others = _shape(by_class)
+    if count % _ALIGNED == 0:
+        return by_class
+    widths = [0, 0] * len(others) + [0, -count % _ALIGNED]
+    return edit.stored(edit(aten.constant_pad_nd.default, by_class, widths))
+
+
+def _log_and_gradient(
+    edit: Edit, logits: Any, classes: int, target: fx.Node, one: fx.Node, settings: Sequence[Any]
+) -> tuple[fx.Node, fx.Node]:
+    """The log of each row's probability of its target, and the logits' gradient. One kernel gives
+    both. Only the first `classes` columns count."""
+    dtype, device, count = logits.meta["val"].dtype, logits.meta["val"].device, _shape(logits)[1]
+    logits = edit(aten._to_copy.default, logits, dtype=torch.float32)
     columns = edit(aten.arange.default, count, dtype=torch.int32, device=device)
+    if count > classes:
+        logits = edit(
+            aten.masked_fill.Scalar, logits, edit(aten.ge.Scalar, columns, classes), -math.inf
+        )
+    maximum, lse = edit.parts(edit(SOFTMAX_STATISTICS, logits, 1))
+    # As a sum, this joins the row's other reductions. A gather would keep the logits for later.
     own = edit(aten._to_copy.default, edit(aten.unsqueeze.default, target, 1), dtype=torch.int32)
     others = edit(aten.masked_fill.Scalar, logits, edit(aten.ne.Tensor, columns, own), 0)
-    return edit(aten.sum.dim_IntList, others, [1], True)
+    shifted = edit(aten.sub.Tensor, edit(aten.sum.dim_IntList, others, [1], True), maximum)
+    is_half = dtype != torch.float32
+    gradient = edit(CROSS_ENTROPY_BACKWARD, one, logits, maximum, lse, target, *settings, is_half)
+    return edit(aten.sub.Tensor, shifted, lse), edit(aten._to_copy.default, gradient, dtype=dtype)
