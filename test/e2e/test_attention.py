@@ -180,6 +180,15 @@ def test_huge_and_special_scores(target):
     assert_fused(target, lambda q, k, v: (q @ k.mT * 0.25).softmax(-1) @ v, q, k, v)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_logits_that_rise_at_every_rate(target, dtype):
+    """Rows' shifts stay, move now and then or at every step, and pass from small to huge."""
+    q, k, v = heads(target, 1, 1, 512, 512, 16, dtype)
+    q[..., 0] = target.tensor([0, 0.25, 1, 2, 4, 16, 128, 1024]).repeat(64) * q[..., 1].sign()
+    k[..., 0] = torch.arange(512, device=target.device) // 32 / 2 - 4
+    assert_fused(target, lambda *qkv: sdpa(*qkv, is_causal=True), q, k, v, then=["reduce"])
+
+
 def test_blocks_that_a_window_rules_out_are_not_read(target):
     if target.name == "cpu":
         pytest.skip("the CPU computes every score")

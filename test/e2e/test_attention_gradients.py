@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import torch_mlc
+from torch_mlc.frontend.fx.attention_ops import SCORES, SOFTMAX_WITH_STATISTICS
 from torch_mlc.plan import Launch
 
 pytestmark = pytest.mark.usually_on("sim")
@@ -215,6 +215,59 @@ def test_near_misses(target, function):
     check(target, function, *operands(target, 48, 48))
 
 
+@pytest.fixture
+def flex_anywhere(monkeypatch):
+    """PyTorch refuses gradients of its op for CPU tensors, before any backend sees it."""
+    monkeypatch.setattr(flex_module, "_validate_device", lambda *_: None)
+
+
+def statistics(forward):
+    specs = dict(output for step in forward.steps for output in step.outputs)
+    return sum(slot in specs and specs[slot].dtype == "float32" for slot in forward.results)
+
+
+def capped(cap, hidden):
+    """The first rows see no key."""
+    return lambda scores, gap: (cap * (scores / cap).tanh()).masked_fill(
+        gap < 3 * (hidden > -INF), hidden
+    )
+
+
+SCORE_FUNCTIONS = {
+    "capped": (capped(30, -INF), 1),
+    "capped and hidden by a small number": (capped(4, -100), 1),
+    "capped and hidden by a huge number": (capped(4, -1e9), 2),
+    "with a huge cap": (capped(1e4, -INF), 2),
+    "shifted after the cap": (lambda scores, gap: scores.tanh() + 2**20 * (gap[:, :1] < 3), 2),
+    "plain": (lambda scores, gap: scores, 2),
+}
+
+
+@pytest.mark.parametrize("name", SCORE_FUNCTIONS)
+def test_a_row_saves_one_number_only_if_its_logits_are_bounded(target, plans, name):
+    def function(q, k, v):
+        return score_function(q @ k.mT / 4, distances(q, k)).softmax(-1) @ v
+
+    score_function, count = SCORE_FUNCTIONS[name]
+    check(target, function, *operands(target, head=16))
+    assert target.name == "cpu" or statistics(plans[0]) == count
+
+
+def test_the_saved_maximum_is_the_true_one(target, plans):
+    """`flex_attention` can return it. It may be above the shift that kept the weights small."""
+
+    def function(q, k, v):
+        logits = SCORES(q, k.mT, torch.float32, False).masked_fill(distances(q, k) < 0, -INF)
+        weights, *rows = SOFTMAX_WITH_STATISTICS(logits / 4, torch.float32, True)
+        return weights.to(v.dtype) @ v, rows
+
+    arguments = [x[0] for x in operands(target, 400, 400, 16)]
+    _, found = target.compile(function, generated=True)(*arguments)
+    torch.testing.assert_close(found, function(*arguments)[1])
+    assert target.name == "cpu" or kernels(plans[0], "attention") == 1
+
+
+@pytest.mark.usefixtures("flex_anywhere")
 def test_flex_attention(target, plans):
     def capped(score, batch, head, row, key):
         return 4 * torch.tanh(score / 4) - slopes[head] * (row - key)
@@ -237,12 +290,7 @@ def test_flex_attention(target, plans):
 
     slopes, documents = target.tensor([0.01, 0.02, 0.04, 0.0]), target.tensor(range(136)) // 50
     mask = create_block_mask(shown, None, None, 136, 136, device=target.device)
-    arguments = operands(target, 136, 136, 16, heads=(4, 2))
-    if target.name == "cuda":
-        check(target, function, *arguments, reference=written_out)
-    else:  # PyTorch refuses gradients of its op for CPU tensors, before any backend sees it.
-        with mock.patch.object(flex_module, "_validate_device", lambda *_: None):
-            check(target, function, *arguments, reference=written_out)
+    check(target, function, *operands(target, 136, 136, 16, heads=(4, 2)), reference=written_out)
     assert [kernels(plan, "chained_matmul") for plan in plans] == [0, 2]
     assert largest(plans) < 4 * 136 * 136 * 2
 

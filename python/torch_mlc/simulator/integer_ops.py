@@ -92,4 +92,5 @@ RULES: dict[str, Rule] = {
     "arith.index_castui": _as(unsigned, np.asarray),
     "math.absi": _as(signed, np.abs),
     "math.ipowi": _as(signed, _power),
+    "llvm.intr.expect": lambda op, value, likely: value,
 }

@@ -18,6 +18,21 @@
 // SPAN-COUNT-2: "mlc.load_index"(%arg3,
 // SPAN: "mlc.fill_box"
 
+// The peeled step and the loop each branch around the mask, a huge shift and the scaling of the sums.
+// RUN: %{tile} %s | mlc-opt --emit gpu | FileCheck %s --check-prefix=RARE
+// RARE: %[[ALL:.*]] = llvm.intr.expect
+// RARE-NEXT: scf.if %[[ALL]] -> (vector<64xf32>) {
+// RARE-NEXT: scf.yield
+// RARE-NEXT: } else {
+// RARE-NEXT: arith.select
+// RARE-COUNT-5: llvm.intr.expect
+// RARE-NOT: llvm.intr.expect
+// A guard that differs in more than a constant between a thread's scores would need a test for each.
+// RUN: sed 's/(i - j, j - i + 255)/((i + j) mod 61 - 1)/' %s | %{tile} | mlc-opt --emit gpu | FileCheck %s --check-prefix=ALWAYS
+// ALWAYS: nvvm.wgmma.commit
+// ALWAYS-NOT: llvm.intr.expect
+// ALWAYS: arith.select {{.*}} vector<64xf32>
+
 // Rows come from both ends in turn. A block's steps are those that its window reaches.
 // CHECK: %[[ROW:.*]] = affine.max
 // CHECK: %[[FIRST:.*]] = affine.max affine_map<()[s0] -> ({{.*}}s0 - 2{{.*}})>()[%[[ROW]]]

@@ -2,7 +2,9 @@
 row's statistics, as FlashAttention does. Passes then fuse each of the matmuls that use them."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch_mlir import ir
@@ -38,10 +40,8 @@ def softmax_with_statistics(
 
 
 @decomposes("mlc.softmax_weights")
-def softmax_weights(
-    out: Layout, x: Tensor, maximum: Tensor, log_sum: Tensor, kind: object
-) -> Tensor:
-    return (x.widened() - maximum - log_sum).exp(fast_math=True)
+def softmax_weights(out: Layout, x: Tensor, statistics: Sequence[Tensor], kind: object) -> Tensor:
+    return reduce(operator.sub, statistics, x.widened()).exp(fast_math=True)
 
 
 @decomposes("mlc.logits_gradient")
@@ -100,7 +100,7 @@ def attention_backward(
     if mask is not None and mask.is_float:
         # Beside a huge bias, the sum of the two statistics would lose the second.
         weights = softmax_weights(
-            out, _masked(scores * scale, mask, is_causal), maximum, log_sum, None
+            out, _masked(scores * scale, mask, is_causal), [maximum, log_sum], None
         )
     else:
         exponent = scalar_op("math.fma", scores, scale * _LOG2_E, (maximum + log_sum) * -_LOG2_E)

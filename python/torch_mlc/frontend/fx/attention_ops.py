@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -44,11 +45,12 @@ def _softmax_with_statistics(x: Tensor, dtype: torch.dtype, is_safe: bool) -> Se
     is_hidden = (maximum == -math.inf) & is_safe
     maximum = maximum.masked_fill(is_hidden, 0)
     log_sum = (x - maximum).exp().sum(-1, keepdim=True).log().masked_fill(is_hidden, math.inf)
-    return _weights(x, maximum, log_sum, dtype), maximum.contiguous(), log_sum.contiguous()
+    return _weights(x, [maximum, log_sum], dtype), maximum.contiguous(), log_sum.contiguous()
 
 
-def _weights(x: Tensor, maximum: Tensor, log_sum: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x - maximum - log_sum).exp().to(dtype).contiguous()
+def _weights(x: Tensor, statistics: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The `statistics` add up to the LSE."""
+    return reduce(torch.sub, statistics, x).exp().to(dtype).contiguous()
 
 
 def _logits_gradient(grad: Tensor, weights: Tensor, mean: Tensor, dtype: torch.dtype) -> Tensor:
@@ -104,7 +106,9 @@ def _backward(grad: Tensor, *operands: Any) -> Sequence[Tensor]:
     query, key, value, out, maximum, log_sum, mask = operands[:7]
     query_words, key_words, is_causal, scale, dropout = operands[7:]
     factors = _factors(query_words, key_words, dropout)
-    weights = _weights(_logits(query, key, mask, is_causal, scale), maximum, log_sum, torch.float32)
+    weights = _weights(
+        _logits(query, key, mask, is_causal, scale), [maximum, log_sum], torch.float32
+    )
     mean = (_wide(grad) * out).sum(-1, keepdim=True)
     for_weights = _wide(grad) @ _wide(value).mT * factors
     for_logits = _logits_gradient(for_weights, weights, mean, torch.float32)
@@ -122,7 +126,7 @@ SOFTMAX_WITH_STATISTICS = define(
     _softmax_with_statistics,
 )
 SOFTMAX_WEIGHTS = define(
-    "softmax_weights(Tensor x, Tensor largest, Tensor log_sum, ScalarType kind) -> Tensor", _weights
+    "softmax_weights(Tensor x, Tensor[] statistics, ScalarType kind) -> Tensor", _weights
 )
 LOGITS_GRADIENT = define(
     "logits_gradient(Tensor grad, Tensor weights, Tensor mean, ScalarType kind) -> Tensor",

@@ -32,6 +32,7 @@ from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.frontend.fx.origins import op_name
 from torch_mlc.frontend.fx.random_ops import bernoulli, odd_words
 from torch_mlc.frontend.fx.traced_ops import Edit, calls, named_arguments, without_aliases
+from torch_mlc.frontend.training.logit_bounds import largest_logit
 
 aten = torch.ops.aten
 
@@ -39,6 +40,8 @@ _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
 _SAME_NUMBERS = ("view", "_unsafe_view", "expand", "_to_copy", "clone", "detach", "alias")
 _MASKS = ("aten.where", "aten.masked_fill")
 _MAX_OPS = 64
+# Up to here, an error in the last bit of a logit is small beside the rounding of its weight.
+_MAX_LOGIT = 256
 
 
 class _Attention(NamedTuple):
@@ -210,7 +213,10 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
         is_safe = softmax.target is aten._safe_softmax.default
         with_statistics = edit(SOFTMAX_WITH_STATISTICS, logits, kind, is_safe)
     edit = Edit(with_statistics.next, like=softmax)
-    weights, *statistics = edit.parts(with_statistics)
+    weights, maximum, log_sum = edit.parts(with_statistics)
+    statistics = [maximum, log_sum]
+    if _can_add_statistics(logits, found.scores):
+        statistics = [edit(aten.add.Tensor, *statistics)]
 
     readers = {u for node in chain for u in node.users if u not in forward and u not in chain}
     readers = {u for u in readers if u not in (with_statistics, weights) and not _is_by_row(u)}
@@ -219,7 +225,7 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
         if node is found.scores:
             copies[node] = edit(SCORES, *node.args[:2], node.meta["val"].dtype, True)
         elif node is softmax:
-            copies[node] = edit(SOFTMAX_WEIGHTS, copies[logits], *statistics, kind)
+            copies[node] = edit(SOFTMAX_WEIGHTS, copies[logits], statistics, kind)
         elif node.target is operator.getitem:
             copies[node] = copies[softmax]
         else:
@@ -232,7 +238,14 @@ def _rewrite(found: _Attention, forward: set[fx.Node]) -> None:
     if softmax is not with_statistics:
         softmax.replace_all_uses_with(weights)
 
-    _rewrite_gradient(found, statistics[0])
+    _rewrite_gradient(found, maximum)
+
+
+def _can_add_statistics(logits: fx.Node, scores: fx.Node) -> bool:
+    """With one number for each row, the keys' gradient has registers for steps twice as long. But
+    beside huge logits the sum would lose the log. Eager's `flex_attention` takes that risk with its
+    scores, which are the only `SCORES` of a forward pass."""
+    return largest_logit(logits, {scores: 0} if scores.target is SCORES else {}) <= _MAX_LOGIT
 
 
 def _draw_by_lines(kept: Any) -> None:

@@ -21,6 +21,7 @@ from torch_mlc.passes.gpu.band_sums import store_sums
 from torch_mlc.passes.gpu.block import Block
 from torch_mlc.passes.gpu.distributor import GpuDistributor
 from torch_mlc.passes.gpu.mma import Dot
+from torch_mlc.passes.gpu.rare_selects import select_if_needed
 from torch_mlc.passes.gpu.role_checks import check_roles, field, threads_of
 from torch_mlc.passes.gpu.stage_buffers import Boxes, Ring, copy_tile, store_tile
 from torch_mlc.passes.gpu.warps import WarpScratch, synchronize_warp
@@ -44,6 +45,12 @@ def roles_of(program: ir.Operation) -> list[ir.Operation]:
         if field(role, "first") != first:
             raise error_at(role, f"roles must adjoin, so this one must start at thread {first}")
     return roles
+
+
+def _is_beside_dots(op: ir.Operation) -> bool:
+    """Whether it is in a loop over the keys."""
+    neighbours = {each.name for each in operations(op.block)}
+    return op.parent.name == "scf.for" and "mlc.held_dot" in neighbours
 
 
 class RoleDistributor(GpuDistributor):
@@ -112,6 +119,11 @@ class RoleDistributor(GpuDistributor):
         with op.location:
             if (result := _RULES[op.name](self, op)) is not None:
                 self.values[op.result] = result
+
+    def _elementwise(self, op: ir.Operation) -> list[ir.Value]:
+        is_for_scores = op.name == "arith.select" and _is_beside_dots(op)
+        found = select_if_needed(op, self.thread) if is_for_scores else None
+        return super()._elementwise(op) if found is None else [found]
 
     def _role(self, role: ir.Operation, warp: ir.Value, trade: str) -> None:
         first, threads, teams = (field(role, name) for name in ("first", "threads", "teams"))

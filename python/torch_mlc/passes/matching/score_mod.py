@@ -1,8 +1,8 @@
 """Builds all that attention does to its scores as one `linalg.generic`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Container, Mapping, Sequence
+from functools import cache, reduce
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -20,6 +20,7 @@ from torch_mlc.passes.matching.attention_shape import Arrangement
 
 # These have a faster form, which is good enough where eager rounds the result to half precision.
 _APPROXIMATED = ("math.tanh", "math.exp", "arith.divf")
+_MAX_FACTORS = 16
 
 
 class Scores(NamedTuple):
@@ -87,11 +88,35 @@ def build_term(
                 known[term] = builder.value(
                     "arith.mulf", [known[term], builder.constant(f32, factor)]
                 )
-        result = _Emitter(arrangement, known, shapes.sizes, mask, is_half).emit(top)
+        emitter = _Emitter(arrangement, known, shapes.sizes, mask, is_half)
+        factors, number = _factors(top, mask, tensors) if mask else ([top], 1)
+        values = [*map(emitter.emit, factors)]
+        if number != 1:
+            values.insert(1, builder.constant(f32, number))
+        result = reduce(lambda *pair: builder.value("arith.mulf", pair), values)
         return result if result.type == f32 else _converted(result, f32)
 
     shape, operands = arrangement.shape, [*tensors.values()]
     return graph_builder.pointwise(operands, tensor_type(shape, f32), shape, shapes.sizes, compute)
+
+
+def _factors(weight: Term, mask: Mask, leaves: Container[Term]) -> tuple[list[Term], float]:
+    """A chain's weight as a product, with its constants as one. What follows from the leaves of
+    the mask's term comes first, and then waits for the other scores in one register each."""
+    factors, pending, number = list[Term](), [weight], 1.0
+    for whole in pending:
+        term, scale = _scaled(whole)
+        if whole in leaves or whole is mask.term or not 1e-30 < abs(number * scale) < 1e30:
+            term, scale = whole, 1
+        is_open = term not in leaves and term is not mask.term and len(pending) < _MAX_FACTORS
+        if is_open and term.name == "arith.mulf" and str(term.type) == "f32":
+            pending += term.operands
+        else:
+            factors.append(term)
+        number *= scale
+    early = {*mask.term.walk()}
+    factors.sort(key=lambda factor: any(t in leaves and t not in early for t in factor.walk()))
+    return factors, number
 
 
 def _converted(scalar: ir.Value, wide: ir.Type) -> ir.Value:

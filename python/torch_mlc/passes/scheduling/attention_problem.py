@@ -20,7 +20,7 @@ from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
-from torch_mlc.ir.rewriting import produced_by
+from torch_mlc.ir.rewriting import body, operations, produced_by
 from torch_mlc.passes.scheduling.matmul_problem import SPARE_BYTES, Operand, scratch_bytes
 from torch_mlc.targets.description import Target
 
@@ -122,6 +122,8 @@ class AttentionProblem:
     """How many of the outputs have keys for their values."""
     statistics: int = 0
     """The tensors of a chain that are read for each key."""
+    functions: int = 0
+    """Those of a chain's scores, such as a soft cap, whose values it needs beside the power's."""
 
     def tiles(self, schedule: DotSchedule) -> int:
         rows, columns, _ = schedule.tile
@@ -158,8 +160,9 @@ class AttentionProblem:
         )
 
     def loaded(self, schedule: DotSchedule) -> int:
-        """The registers of what a step reads from memory."""
-        return (2 * self.biases + self.statistics) * schedule.tile[2] // 4
+        """The registers of what a step reads from memory, or keeps between its matmuls."""
+        waiting = self.functions if self.outputs > 1 else 0
+        return (2 * self.biases + self.statistics + waiting) * schedule.tile[2] // 4
 
     def defers(self, schedule: DotSchedule) -> bool:
         has_room = self.held(schedule, defers=True) + self.loaded(schedule) <= ROOM_WITH_WGMMA
@@ -216,4 +219,14 @@ def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProble
         statistics=sum(
             not (has_softmax or n in read or offset.depends_on(kernel.row)) for n, offset in by_key
         ),
+        functions=0 if has_softmax else max(map(_functions_beside_the_power, kernel.matmuls)),
     )
+
+
+def _functions_beside_the_power(anchor: Anchor) -> int:
+    generic = produced_by(anchor.lhs, "linalg.generic")
+    names = [op.name for op in operations(body(generic))] if generic else []
+    calls = sum(
+        name.startswith("math.") and name not in ("math.fma", "math.absf") for name in names
+    )
+    return max(calls - 1, 0)

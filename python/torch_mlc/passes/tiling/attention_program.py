@@ -1,8 +1,10 @@
 """The program of one block of attention: a loop over the keys, with FlashAttention's online
 softmax.
 
-Each step raises the rows' `row_max` to their largest logit so far, and scales the sums of the steps
-before it down by as much. So no weight exceeds one, and no score outlives its step.
+The weights are powers of the logits less each row's `shift`, which follows its largest logit so
+far. When that moves, the sums of the steps before are scaled down by as much. So no weight
+overflows, and no score outlives its step. The shift moves only once a weight would be large, which
+after the first steps is seldom (FlashAttention-4's conditional rescaling).
 """
 
 import math
@@ -14,6 +16,11 @@ from torch_mlc.ir import builder
 from torch_mlc.passes.tiling.epilogue import build_epilogue
 from torch_mlc.passes.tiling.key_loop import KeyLoop
 
+# A row's largest weight is then rounded as the others are, but never outweighs them all by far.
+_MAX_WEIGHT = 8
+# The rounding of an exponent up to here is far below that of a weight in half precision.
+_MAX_FUSED_EXPONENT = 256
+
 
 class AttentionProgram(KeyLoop):
     @property
@@ -24,59 +31,80 @@ class AttentionProgram(KeyLoop):
     def _scale(self) -> float:
         return float(self._op.attributes["scale"].value)
 
+    @property
+    def _is_half(self) -> bool:
+        return self.problem.itemsize == 2
+
     def build(self) -> None:
-        tiles, op, columns, (first, stop) = (
-            self.tiles,
-            self._op,
-            self.schedule.tile[1],
-            self._steps(),
-        )
-        queries = self._score_operands()
+        tiles, op, (first, stop) = self.tiles, self._op, self._steps()
+        queries, slack = self._score_operands(), math.log(_MAX_WEIGHT) / self._scale * self._is_half
         with op.location:
-            state = [self._filled(columns, 0), self._filled(1, -math.inf), self._filled(1, 0)]
+            state = [self._filled(self.schedule.tile[1], 0), self._filled(1, 0)]
+            state += [self._filled(1, -math.inf)] * 2
             with tiles.loop(state, stop, first) as step:
-                sums, row_max, row_sum = state
+                sums, row_sum, shift, row_max = state
                 scores = self._scores(queries, self._score_operands(step), step)
                 guards = self._parts.guards + scores.tiles.inside((1, self.schedule.tile[2]))
-                hidden = tiles.constant(self._f32, -math.inf)
                 logits = self._for_each_score(op.operands[0], scores)
-                logits = scores.tiles.where(guards, logits, hidden)
+                logits = scores.tiles.where(guards, logits, tiles.constant(self._f32, -math.inf))
                 (largest,) = tiles.reduce(["arith.maximumf"], [logits])
-                new_max = tiles.apply("arith.maximumf", [row_max, largest])
-                # A row that has seen only -inf would otherwise get NaN.
-                shift = self._replaced(new_max, -math.inf, new_max)
-                weights, decay = self._power(logits, shift), self._power(row_max, shift)
+                row_max = tiles.apply("arith.maximumf", [row_max, largest])
+                limit = tiles.apply("arith.addf", [shift, self._filled(1, slack)])
+                stays = builder.at_most(row_max, limit)
+                new_shift = builder.select(stays, shift, row_max)
+                weights, decay = self._weights(logits, new_shift), self._power(shift, new_shift)
                 (added,) = tiles.reduce(["arith.addf"], [weights])
-                row_sum = tiles.apply(
-                    "arith.addf", [tiles.apply("arith.mulf", [row_sum, decay]), added]
-                )
-                sums = tiles.apply("arith.mulf", [sums, decay])
+                row_sum = tiles.apply("math.fma", [row_sum, decay, added])
+                scaled = tiles.apply("arith.mulf", [sums, decay])
+                sums = tiles.apply("arith.select", [stays, sums, scaled]) if slack else scaled
                 if (factors := factors_of(op)) is not None:
                     own = self._for_each_score(factors, scores)
                     weights = tiles.apply("arith.mulf", [weights, own])
-                state[:] = (
-                    self._add_weighted(weights, self._values(op, step), sums),
-                    new_max,
-                    row_sum,
-                )
+                sums = self._add_weighted(weights, self._values(op, step), sums)
+                state[:] = sums, row_sum, new_shift, row_max
             results = {a: (self._result(a.value, *state), 0) for a in self.kernel.matmuls}
         build_epilogue(tiles, self.schedule, self._origin, self._batch, results)
 
+    def _weights(self, logits: ir.Value, shift: ir.Value) -> ir.Value:
+        """In half precision, one multiply-add gives each exponent. But a huge shift is subtracted
+        first, since the rounding of its product could make the weights overflow."""
+        if not self._is_half:
+            return self._power(logits, shift)
+        tiles, factor, shift = self.tiles, self._scale * math.log2(math.e), self._finite(shift)
+        size = tiles.apply("math.absf", [shift])
+        is_small = builder.at_most(size, self._filled(1, _MAX_FUSED_EXPONENT / factor))
+        shifted = tiles.apply("arith.subf", [logits, shift])
+        logits = tiles.apply("arith.select", [is_small, logits, shifted])
+        rest = builder.select(is_small, shift, self._filled(1, 0))
+        addend = tiles.apply("arith.mulf", [rest, self._filled(1, -factor)])
+        return self._exp2(tiles.apply("math.fma", [logits, self._filled(1, factor), addend]))
+
     def _power(self, logits: ir.Value, shift: ir.Value) -> ir.Value:
-        """The difference is taken first. One multiply-add would overflow for huge logits."""
-        tiles, is_half = self.tiles, self.problem.itemsize == 2
-        factor = tiles.constant(self._f32, self._scale * (math.log2(math.e) if is_half else 1))
-        exponent = tiles.apply("arith.mulf", [tiles.apply("arith.subf", [logits, shift]), factor])
-        if is_half:
-            approximate = ir.Attribute.parse("#arith.fastmath<afn>")
-            return tiles.apply("math.exp2", [exponent], fastmath=approximate)
-        return tiles.apply("math.exp", [exponent])
+        tiles, factor = self.tiles, self._scale * (math.log2(math.e) if self._is_half else 1)
+        difference = tiles.apply("arith.subf", [logits, self._finite(shift)])
+        exponent = tiles.apply("arith.mulf", [difference, self._filled(1, factor)])
+        return self._exp2(exponent) if self._is_half else tiles.apply("math.exp", [exponent])
+
+    def _exp2(self, exponent: ir.Value) -> ir.Value:
+        approximate = ir.Attribute.parse("#arith.fastmath<afn>")
+        return self.tiles.apply("math.exp2", [exponent], fastmath=approximate)
+
+    def _finite(self, shift: ir.Value) -> ir.Value:
+        """A row that has seen only -inf would otherwise get NaN."""
+        return self._replaced(shift, -math.inf, shift)
 
     def _result(
-        self, result: ir.Value, sums: ir.Value, row_max: ir.Value, row_sum: ir.Value
+        self,
+        result: ir.Value,
+        sums: ir.Value,
+        row_sum: ir.Value,
+        shift: ir.Value,
+        row_max: ir.Value,
     ) -> ir.Value:
         tiles = self.tiles
         if number := ir.OpResult(result).result_number:
+            # These are relative to the true maximum.
+            row_sum = tiles.apply("arith.mulf", [row_sum, self._power(shift, row_max)])
             scaled = tiles.apply("arith.mulf", [row_max, tiles.constant(self._f32, self._scale)])
             if number > 1:
                 return (scaled, row_sum)[number - 2]
