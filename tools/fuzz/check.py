@@ -52,6 +52,8 @@ def check(program: Program, reference: Reference | Gradients, target: str) -> Fa
         mock.patch.object(linear_loss, "_MIN_BYTES", 0),
         mock.patch.object(packing, "_MIN_COUNT", 2),
         _as_if_large(program),
+        # A backward pass that is compiled early would not go through `_planning_for`.
+        mock.patch.object(variant_builder, "leaves_workers_idle", lambda *_: False),
         torch.set_grad_enabled(bool(program.differentiated)),
         warnings.catch_warnings(),
     ):

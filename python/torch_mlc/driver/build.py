@@ -14,7 +14,7 @@ from typing import Any
 from torch_mlc.driver import jobs
 from torch_mlc.driver.cache import configured_cache
 from torch_mlc.driver.fingerprint import CHANGED, fingerprint
-from torch_mlc.driver.pool import POOL, JobError, OnFailure
+from torch_mlc.driver.pool import POOL, JobError, OnFailure, worker_limit
 from torch_mlc.driver.progress import Progress
 from torch_mlc.driver.reproducer import report
 from torch_mlc.driver.serialization import serialize
@@ -27,6 +27,8 @@ COUNTERS = {"graphs_compiled": 0, "kernels_compiled": 0, "cache_hits": 0}
 # A graph this large takes longer to fuse than a worker takes to start, so one for its kernels
 # costs no time. GPT-2 is about 40 kB.
 _SOURCE_BYTES_PER_WORKER = 4_000
+# With fewer, most of the time goes to kernels, which keep all workers busy.
+_WORKERS_FOR_TWO_GRAPHS = 4
 
 _FINGERPRINT = fingerprint()
 
@@ -39,6 +41,26 @@ def start_early() -> None:
 def plan_for(source: bytes, target: Target) -> Plan:
     """Compiles a module at the `torch` or `linalg` level."""
     return plans_for([source], target)[0]
+
+
+def leaves_workers_idle(sources: Sequence[bytes], target: Target) -> bool:
+    """Whether another graph could be compiled beside these in little more time."""
+    return worker_limit() >= _WORKERS_FOR_TWO_GRAPHS and not _is_cached(sources, target)
+
+
+def plans_for_two(
+    first: Sequence[bytes], second: Sequence[bytes], target: Target
+) -> tuple[list[Plan], list[Plan]]:
+    """Side by side, since fusing a graph keeps only one worker busy."""
+    are_both_new = not (_is_cached(first, target) or _is_cached(second, target))
+    plans = plans_for([*first, *second], target)
+    COUNTERS["graphs_compiled"] += are_both_new
+    return plans[: len(first)], plans[len(first) :]
+
+
+def _is_cached(sources: Sequence[bytes], target: Target) -> bool:
+    keys = (Build.key(jobs.SplitGraph(source, target)) for source in sources)
+    return all(map(configured_cache().has, keys))
 
 
 def plans_for(sources: Sequence[bytes], target: Target) -> list[Plan]:

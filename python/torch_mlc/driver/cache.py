@@ -33,6 +33,10 @@ class Cache:
         self._allowance = 0.0
         self._has_warned = False
 
+    def has(self, key: str) -> bool:
+        """It may still prove damaged."""
+        return bool(self._limit) and os.path.exists(self._path(key))
+
     def load(self, key: str) -> Any:
         """The value that was stored, or None if it is missing or damaged."""
         if not self._limit:

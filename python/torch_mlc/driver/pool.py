@@ -78,7 +78,7 @@ class Pool:
         self.add(count - len(self.workers))
 
     def add(self, count: int) -> None:
-        for _ in range(min(count, _worker_limit() - len(self.workers))):
+        for _ in range(min(count, worker_limit() - len(self.workers))):
             self.workers.append(Worker())
 
     def remove(self, worker: Worker) -> None:
@@ -184,7 +184,7 @@ class _Batch:
         self._on_failure(error)
 
 
-def _worker_limit() -> int:
+def worker_limit() -> int:
     setting = os.environ.get("MLC_WORKERS")
     if not setting:
         return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)

@@ -25,7 +25,6 @@ from torch_mlc.options import Options
 from torch_mlc.report import GraphBreakReport, Report, report_of
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.torch_private.modes import without_autocast
-from torch_mlc.torch_private.tracing import aot_config
 
 
 @dataclass(frozen=True)
@@ -129,8 +128,7 @@ def _backend(options: Options, profile: bool) -> Callable[..., Any]:
         tighten_guards()
         end: Any = module.compile_subgraph_reason
         eager = fx.GraphModule(module, copy.deepcopy(module.graph))
-        with aot_config.patch(force_non_lazy_backward_lowering=True):
-            program = functionalize(module, inputs, options)
+        program = functionalize(module, inputs, options)
 
         def run(*arguments: Any) -> Any:
             forward, backward = _FOUND.get()

@@ -63,7 +63,7 @@ class Functionalized:
     """Takes and gives what the captured graph does."""
     forward: CompiledGraph
     backwards: Sequence[BackwardPass]
-    """Empty until AOTAutograd hands over the backward graph, usually at its first call."""
+    """One if any result takes a gradient, and otherwise none."""
     mutated: tuple[int, ...]
     """The positions of the arguments that may be written to."""
     keeps_arguments: bool
@@ -156,7 +156,7 @@ def _trace(
 
     # By default the forward pass's autocast would govern the backward pass, which in eager runs
     # outside it. The gradients of a region in f32 would then be in half precision.
-    with aot_config.patch(backward_pass_autocast="off"):
+    with aot_config.patch(backward_pass_autocast="off", force_non_lazy_backward_lowering=True):
         run = aot_module_simplified(
             module,
             inputs,
@@ -170,6 +170,7 @@ def _trace(
     if is_trained and any_overlaps(traced.subclass_tangent_meta):
         with aot_config.patch(guess_tangent_strides_as_outputs=False):
             return _trace(module, inputs, options, merged)
+    forward.following = backwards[0].likely_compile if backwards else None
     mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
     if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
         mutated = list(range(len(inputs)))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from torch_mlc.frontend.fx.metadata import traced_value
 from torch_mlc.frontend.fx_passes.foreach import unroll_foreach
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.training.memory import for_backward
@@ -15,6 +16,7 @@ from torch_mlc.frontend.training.unused_results import (
     without_gradients,
 )
 from torch_mlc.jit.compiled_graph import CompiledGraph
+from torch_mlc.jit.variant_builder import Request, VariantBuilder
 from torch_mlc.options import Options
 from torch_mlc.torch_private.modes import without_autocast
 
@@ -38,6 +40,13 @@ class BackwardPass:
             adjust = partial(for_backward, own.graph)
             self._compiled[absent] = CompiledGraph(own, self._options, adjust)
         return self._compiled[absent]
+
+    def likely_compile(self) -> tuple[VariantBuilder, Request]:
+        """If some results are scalars, those are taken to be the loss."""
+        nodes = self._module.graph.find_nodes(op="placeholder")
+        others = frozenset(n for n in self._positions if getattr(traced_value(nodes[n]), "ndim", 0))
+        has_loss = len(others) < len(self._positions)
+        return self.without(others if has_loss else frozenset()).likely_compile()
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         with without_autocast():

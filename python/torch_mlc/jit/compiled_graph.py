@@ -23,7 +23,7 @@ from torch_mlc.frontend.fx_passes.unwrap_hops import prepared
 from torch_mlc.jit.recompiles import note, traced_function
 from torch_mlc.jit.shapes.traced_sizes import traced_sizes
 from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
-from torch_mlc.jit.variant_builder import VariantBuilder
+from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, Plan
 from torch_mlc.runtime.executable import Shortcut
@@ -61,6 +61,8 @@ class CompiledGraph:
         self._variants: list[Variant] = []
         self._specializations: dict[Any, Specialization] = {}
         self._recent: tuple[Shortcut, list[Any]] | None = None
+        self.following: Following | None = None
+        """Compiled beside this graph's first variant, if workers would otherwise be idle."""
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if recent := self._recent:
@@ -126,9 +128,16 @@ class CompiledGraph:
         """That of the first call, or its like for an `other` target."""
         if other is None:
             return self._variants[0]
-        values, now = [size.example for size in self._sizes], self._variants[0].key
         with _COMPILING:
-            return self._builder.build([], values, now, 0, other)
+            return self._builder.build([], Request(self._examples(), self._variants[0].key), other)
+
+    def likely_compile(self) -> tuple[VariantBuilder, Request]:
+        """For aligned arguments of the traced sizes."""
+        key = SpecializationKey((), tuple(map(operator.call, self._flag_readers)))
+        return self._builder, Request(self._examples(), key)
+
+    def _examples(self) -> tuple[int, ...]:
+        return tuple(size.example for size in self._sizes)
 
     def _existing(self, values: Sequence[int], now: SpecializationKey) -> Specialization | None:
         alike = (variant for variant in self._variants if variant.key == now)
@@ -143,4 +152,6 @@ class CompiledGraph:
         elif self._variants:
             note(self.function, now.change_from(self._variants[-1].key))
         growths = sum(variant.assumptions.is_outgrown(values) for variant in alike)
-        return self._builder.build(arguments, values, now, growths)
+        following, self.following = self.following, None
+        request = Request(tuple(values), now, growths)
+        return self._builder.build(arguments, request, following=following)

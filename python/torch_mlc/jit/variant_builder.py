@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import fx
 
 from torch_mlc.aten_facts import serves_random_kernels
-from torch_mlc.driver.build import plans_for
+from torch_mlc.driver.build import leaves_workers_idle, plans_for, plans_for_two
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.fx.metadata import Metadata
 from torch_mlc.frontend.fx.sizes import NotFixed
@@ -24,6 +25,7 @@ from torch_mlc.jit.specialization import Specialization, SpecializationKey, Vari
 from torch_mlc.options import Options
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target, find_target
+from torch_mlc.torch_private.modes import without_autocast
 
 # The room that sizes get to grow. Those that have outgrown it are likely to go on.
 _GROWTHS = (4, 32, 256)
@@ -33,6 +35,18 @@ class _Draft(NamedTuple):
     assumptions: Assumptions
     classes: SizeClasses
     imported: Imported
+
+
+class Request(NamedTuple):
+    """`values` are those of the traced sizes, which have outgrown `growths` other variants."""
+
+    values: tuple[int, ...]
+    key: SpecializationKey
+    growths: int = 0
+
+
+Following = Callable[[], tuple["VariantBuilder", Request]]
+"""Gives the compile that is likely to come next."""
 
 
 class VariantBuilder:
@@ -48,41 +62,42 @@ class VariantBuilder:
         self._options, self._adjust = options, adjust
         self._volumes = traced_volumes(module.graph) if sizes else []
         self._fixed: set[TracedSize] = set()
+        self._compiled_early: dict[tuple[Request, Target], tuple[_Draft, list[Plan]]] = {}
 
     def build(
         self,
         arguments: Sequence[Any],
-        values: Sequence[int],
-        now: SpecializationKey,
-        growths: int,
+        request: Request,
         other: Target | None = None,
+        following: Following | None = None,
     ) -> Variant:
-        """`values` are those of the traced sizes, which have outgrown `growths` other variants.
-        Nothing is tuned for an `other` target than that of the options."""
+        """Nothing is tuned for an `other` target than that of the options."""
         target = other or choose_target(self._options.target, self._device)
         if os.environ.get("MLC_LINE_INFO") == "1" and target.is_gpu and not target.simulated:
             target = replace(target, has_line_info=True)
         if target.has_onednn and not _has_onednn():
             target = replace(target, has_onednn=False)
-        draft = self._draft(values, now, target, _GROWTHS[min(growths, len(_GROWTHS) - 1)])
+        early, self._compiled_early = self._compiled_early.get((request, target)), {}
+        draft, plans = early or (self._draft(request, target), [])
         imported = draft.imported
         try:
             if self._options.autotune and not other and _can_time(target, self._device):
                 imported, built = autotune(imported, target, self._device, arguments, draft.classes)
             else:
-                built = [(plan, {}) for plan in plans_for(imported.sources, target)]
+                plans = plans or _plans_beside(following, imported.sources, target)
+                built = [(plan, {}) for plan in plans]
         except CompileError as error:
             if not draft.assumptions.symbols:
                 raise
             self._fixed.update(self._sizes)
-            variant = self.build(arguments, values, now, growths, other)
+            variant = self.build(arguments, request, other)
             message = f"torch-mlc compiles for each value of the sizes, since for any: {error}"
             warnings.warn(message, stacklevel=1)
             return variant
         symbols = draft.assumptions.symbols
         if wanted := [symbols[n] for plan, _ in built for n in plan.wants_fixed]:
             self._fixed.update(*map(draft.assumptions.traced_in, map(as_expr, wanted)))
-            return self.build(arguments, values, now, growths, other)
+            return self.build(arguments, request, other)
         if not self._options.library_calls:
             _forbid_library_calls(built[0][0])
         reference = self._module if self._options.verify else None
@@ -92,12 +107,22 @@ class VariantBuilder:
             )
             for source, (plan, own) in zip(imported.sources, built, strict=True)
         ]
-        return Variant(now, draft.assumptions, draft.classes, specializations)
+        return Variant(request.key, draft.assumptions, draft.classes, specializations)
 
-    def _draft(
-        self, values: Sequence[int], now: SpecializationKey, target: Target, growth: int
-    ) -> _Draft:
+    def compile_early(
+        self, request: Request, others: Sequence[bytes], target: Target
+    ) -> list[Plan]:
+        """Keeps its own plans for `build`, and gives those of the `others`."""
+        with without_autocast():
+            draft = self._draft(request, target)
+        theirs, own = plans_for_two(others, draft.imported.sources, target)
+        self._compiled_early = {(request, target): (draft, own)}
+        return theirs
+
+    def _draft(self, request: Request, target: Target) -> _Draft:
         """Importing shows what else must be assumed of the sizes, and then starts again."""
+        values, now, growths = request
+        growth = _GROWTHS[min(growths, len(_GROWTHS) - 1)]
         equal_sizes: dict[TracedSize, TracedSize] = {}
         while True:
             assumed = Assumptions(
@@ -116,6 +141,17 @@ class VariantBuilder:
             if not (found := assumed.equal_sizes()):
                 return _Draft(assumed, classes, imported)
             equal_sizes |= found
+
+
+def _plans_beside(
+    following: Following | None, sources: Sequence[bytes], target: Target
+) -> list[Plan]:
+    if following and leaves_workers_idle(sources, target):
+        # An error of the other graph belongs to its own first call, which may never come.
+        with suppress(CompileError):
+            builder, request = following()
+            return builder.compile_early(request, sources, target)
+    return plans_for(sources, target)
 
 
 def choose_target(name: str | None, device: torch.device) -> Target:
