@@ -1,5 +1,6 @@
 """The sizes and settings of an `mlc.convolution`, or of that behind an `mlc.filters_gradient`."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,13 @@ class Convolution(NamedTuple):
         """In the padded image, what this tap reads for this pixel of the result."""
         axes = zip(pixel, self.stride, tap, self.dilation, strict=True)
         return [p * stride + t * dilation for p, stride, t, dilation in axes]
+
+
+def first_tap(place: Expr, stride: int, dilation: int) -> Expr:
+    """Of a transposed convolution, the first that reaches this place of its padded result. None
+    does unless the place is a multiple of the factor that stride and dilation have in common."""
+    common = math.gcd(stride, dilation)
+    return place // common * pow(dilation // common, -1, stride // common) % (stride // common)
 
 
 def convolution_of(op: ir.Operation, shapes: Shapes) -> Convolution:

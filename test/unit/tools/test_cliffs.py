@@ -1,7 +1,7 @@
 import pytest
 import torch
 from tools.cliffs import kernels
-from tools.cliffs.programs import Op, Program, draw
+from tools.cliffs.programs import Op, Program, Residual, draw
 from torch import nn
 
 from torch_mlc.passes.scheduling import choose_schedule, search
@@ -23,6 +23,13 @@ def test_a_transpose_with_a_poor_schedule_is_found(monkeypatch):
     assert [each.fault for each in kernels.findings_of(program, CPU)] == [""]
     monkeypatch.setattr(choose_schedule, "best_choice", flat)
     assert [each.fault for each in kernels.findings_of(program, CPU)] == ["uncoalesced"]
+
+
+def test_of_two_stored_copies_a_reduction_reads_the_one_that_it_was_split_for():
+    """The result's gradient is stored channels-last for our kernel, and as it is for a library."""
+    layers = nn.Sequential(Residual(nn.Conv1d(384, 384, 1), nn.ReLU())).bfloat16()
+    program = Program(0, layers, (1123, 384, 49), torch.bfloat16, False, True)
+    assert [each for each in kernels.findings_of(program, CPU) if each.fault] == []
 
 
 def test_a_result_passes_if_it_is_near_eager_or_nearer_the_truth():

@@ -159,7 +159,7 @@ class _Outliner:
             if BORROWS not in flags or MUTATES in flags:
                 changing.update(map(memory_root, call.operands))
         returned = set(map(memory_root, self.ops[-1].operands))
-        copies = {}
+        copies, strides = dict[ir.Value, ir.Value](), self.groups.strides
         for node in schedule:
             own = [anchor.value for anchor in node.anchors if anchor.value in stored]
             first: dict[tuple[ir.Value, Expr], ir.Value] = {}
@@ -169,8 +169,10 @@ class _Outliner:
                     continue
                 if first.setdefault(contents, copy) != copy and copy not in returned:
                     copies[copy] = first[contents]
-                elif contents[0] in own and not is_in_memory(contents[0]):
-                    copies[contents[0]] = copy
+                elif (value := contents[0]) in own and not is_in_memory(value):
+                    # Of several, that in whose layout the value's readers were planned.
+                    is_planned = value in copies and strides[copies[value]] == strides[value]
+                    copies[value] = copies[value] if is_planned else copy
         return copies
 
     def _contents(self, copy: ir.Value) -> tuple[ir.Value, Expr] | None:

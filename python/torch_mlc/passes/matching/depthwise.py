@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.convolutions import Convolution
+from torch_mlc.analysis.convolutions import Convolution, first_tap
 from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes
@@ -130,9 +130,8 @@ def _transposed_windows(op: ir.Operation, found: Convolution, shapes: Shapes) ->
         pixels, taps = [], []
         for axis, (common, period) in enumerate(zip(commons, periods, strict=True)):
             place, gap = i[2 + axis] + found.padding[axis], found.dilation[axis] // common
-            first = place // common * pow(gap, -1, period) % period
+            first = first_tap(place, found.stride[axis], found.dilation[axis])
             pixels.append((place // common - first * gap) // period - i[rank + axis] * gap)
-            # No tap at all reaches a pixel between two multiples of the common factor.
             taps.append(first + i[rank + axis] * period + place % common * found.taps[axis])
         return pixels, taps
 

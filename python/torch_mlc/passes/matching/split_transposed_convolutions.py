@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.convolutions import Convolution, convolution_of
+from torch_mlc.analysis.convolutions import Convolution, convolution_of, first_tap
 from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Expr, Index, as_expr, ceil_div, delinearize, dense_strides, linearize
@@ -93,7 +93,7 @@ class _Phases(NamedTuple):
         """The phase and the pixel in the plain convolution. If it gives no part of this pixel of
         the result, the phase is out of range."""
         common, place = self.stride // self.period, pixel + self.padding
-        tap = place // common * pow(self.gap, -1, self.period) % self.period
+        tap = first_tap(place, self.stride, self.dilation)
         start = (place - tap * self.dilation) // self.stride
         return tap + place % common * self.period - self.first, start - self.span + self.margin
 
