@@ -105,7 +105,7 @@ def test_generated_matmuls_chunk_bf16(target, plans, function):
 @pytest.mark.usually_on("sim")
 def test_under_autocast(target, plans):
     def function(*operands):
-        with torch.autocast(target.device.type, BF16):
+        with torch.autocast(operands[0].device.type, BF16):
             return with_a_bias_and_a_batch(*operands)
 
     # The reference in float64 ignores autocast, so these are already rounded.
