@@ -188,6 +188,8 @@ class Plan:
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
     donated: tuple[int, ...] = ()
     """Those of them that a result is written over. A run copies any that another owner has."""
+    guarded: tuple[int, ...] = ()
+    """The arguments whose strides the caller checks, so that a replay need not."""
     packs: tuple[tuple[int, TensorSpec], ...] = ()
     """Results that a run allocates at its start, and whose parts several steps write."""
     may_replay: bool = True

@@ -139,6 +139,34 @@ def test_updated_and_moved_weights_are_seen(launches):
         assert len(launches) == (1 if HAS_POOLS else 0)
 
 
+def three_steps(x):
+    return (x.cumsum(0).softmax(1).cumsum(0) + x).softmax(1)
+
+
+def test_a_loaded_model_sees_other_strides_of_a_parameter(launches, tmp_path):
+    x = nn.Parameter(torch.randn(64, 64))
+    torch_mlc.compile(three_steps, (x,)).save(tmp_path / "model.mlc")
+    loaded = torch_mlc.load(tmp_path / "model.mlc")
+    for given in (*[x] * 4, nn.Parameter(x.T)):
+        torch.testing.assert_close(loaded(given), three_steps(given))
+    assert replayed(launches)
+
+
+def test_a_buffer_that_is_transposed_in_place_is_seen(launches):
+    class Model(nn.Module):
+        def forward(self, x):
+            return three_steps(self.table + x)
+
+    model, x = Model(), torch.randn(64)
+    model.register_buffer("table", torch.randn(64, 64))
+    for compiled in (torch.compile(model, backend="mlc"), torch_mlc.compile(model, (x,))):
+        for call in range(6):
+            if call == 4:
+                model.table.t_()
+            torch.testing.assert_close(compiled(x), model(x))
+    assert replayed(launches)
+
+
 def test_one_compiled_layer_serves_many(launches):
     layers, x = [stack() for _ in range(5)], torch.randn(8, 64)
     apply = torch.compile(lambda layer, x: layer(x), backend="mlc")

@@ -86,7 +86,7 @@ def test_packs_can_be_verified_and_explained(target, tmp_path):
     check_steps(target, model, torch.compile(model, backend="mlc", options=options))
     report = torch_mlc.explain(model, (x,), target=name, backward=True)
     report.save_html(tmp_path / "report.html")
-    assert "aten.mm" in str(report) and "pack" not in str(report)
+    assert "aten.mm" in str(report) and "mlc.pack" not in str(report)
 
 
 @pytest.mark.usually_on("sim")

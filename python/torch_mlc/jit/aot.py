@@ -2,7 +2,7 @@
 and a backward one. It also restores, around them, the aliasing and mutation that it removed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,7 @@ from torch_mlc.jit.backward_pass import BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
 from torch_mlc.jit.variant_builder import choose_target
 from torch_mlc.options import Options
+from torch_mlc.plan import Plan
 from torch_mlc.torch_private.modes import is_any_autocast_enabled
 from torch_mlc.torch_private.tracing import (
     PlainTensorMeta,
@@ -122,8 +123,9 @@ def _trace(
     options: Options,
     merged: MergedArguments | None = None,
 ) -> Functionalized:
-    forwards: list[tuple[CompiledGraph, int, Any, bool]] = []
+    forwards: list[tuple[CompiledGraph, bool, Any, bool]] = []
     backwards: list[BackwardPass] = []
+    is_subclass = any(hasattr(item, "__tensor_flatten__") for item in inputs)
 
     def compile_forward(
         graph: fx.GraphModule, traced: Sequence[Any], trains: bool = True
@@ -144,8 +146,16 @@ def _trace(
             # We write over nothing that autograd still holds, so any call may `retain_graph`.
             metadata.bw_donated_idxs.clear()
         graph, outputs = with_parts_returned(graph)
-        compiled = CompiledGraph(graph, options, *[partial(for_forward, outputs)] * trains)
-        forwards.append((compiled, len(traced), metadata, trains))
+        is_kept = len(traced) == len(metadata.input_info) == len(inputs) and not is_subclass
+        # Dynamo's guards and ours have checked the model's parameters and buffers.
+        guarded = tuple(metadata.static_input_indices) if is_kept else ()
+
+        def adjust(plan: Plan) -> Plan:
+            plan = replace(plan, guarded=guarded)
+            return for_forward(outputs, plan) if trains else plan
+
+        compiled = CompiledGraph(graph, options, adjust)
+        forwards.append((compiled, is_kept, metadata, trains))
         return compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
@@ -166,7 +176,7 @@ def _trace(
             partition_fn=partial(partition, options, partial(_generates_matmuls, options)),
             keep_inference_input_mutations=True,
         )
-    forward, argument_count, traced, is_trained = forwards[0]
+    forward, keeps_arguments, traced, is_trained = forwards[0]
     if is_trained and any_overlaps(traced.subclass_tangent_meta):
         with aot_config.patch(guess_tangent_strides_as_outputs=False):
             return _trace(module, inputs, options, merged)
@@ -174,8 +184,6 @@ def _trace(
     mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
     if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
         mutated = list(range(len(inputs)))
-    is_subclass = any(hasattr(item, "__tensor_flatten__") for item in inputs)
-    keeps_arguments = argument_count == len(traced.input_info) == len(inputs) and not is_subclass
     # AOTAutograd cannot take None in place of a subclass.
     if is_trained and all(
         isinstance(each, PlainTensorMeta) for each in traced.subclass_tangent_meta

@@ -1,7 +1,7 @@
 """Closes the gaps in Dynamo's guards, through which a changed model would run as it was."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any
@@ -13,16 +13,13 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
 from torch_mlc.torch_private.dynamo import (
     AttributeMutationExisting,
-    AttrSource,
     GlobalStateSource,
     GuardBuilder,
     InstructionTranslator,
-    TypeSource,
     UserDefinedObjectVariable,
     callback_handler,
     dynamo_config,
     get_closure_vars,
-    install_guard,
     tls,
 )
 from torch_mlc.torch_private.tensors import check_like
@@ -72,14 +69,23 @@ def _guard_weights(output: Any) -> None:
     nodes = compress(output.graph.find_nodes(op="placeholder"), skipped_arguments(output.graph))
     sources = [node.meta["grapharg"].source for node in nodes]
 
-    def add_check(builder: Any, guard: Any) -> None:
+    def check_for(builder: Any) -> Callable[[Any], bool]:
         check = check_like(map(builder.get, sources))
         read = _reader_of(sources, get_closure_vars() | {"G": builder.scope["G"]})
-        root = builder.guard_manager.root
-        root.add_epilogue_lambda_guard(lambda scope: check(*read(scope)), [WEIGHT_CHANGED], None)
+        return lambda scope: check(*read(scope))
 
     if sources:
-        output.guards.add(GlobalStateSource().make_guard(add_check))
+        _add_last(output, check_for, WEIGHT_CHANGED)
+
+
+def _add_last(output: Any, check_for: Callable[[Any], Callable[[Any], bool]], failure: str) -> None:
+    """A check of the frame's locals that runs after Dynamo's own guards have passed. A guard in
+    the tree of a module's attributes could keep Dynamo from skipping that module."""
+
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_epilogue_lambda_guard(check_for(builder), [failure], None)
+
+    output.guards.add(GlobalStateSource().make_guard(add))
 
 
 def _reader_of(sources: Sequence[Any], names: dict[str, Any]) -> Any:
@@ -115,16 +121,24 @@ def _guard_key_orders(output: Any) -> None:
 def _guard_methods(output: Any) -> None:
     """Dynamo checks an object's class, but not that the class still has the same methods."""
     traced = set(output.tracing_context.traced_code)
-    sources = {
-        type(variable.value): variable.source
+    kinds = {
+        type(variable.value)
         for variable in output.side_effects.id_to_variable.values()
         if isinstance(variable, UserDefinedObjectVariable)
         and variable.source
         and isinstance(variable.mutation_type, AttributeMutationExisting)
     }
-    for kind, source in sources.items():
+    owners, names = [], []
+    for kind in kinds:
         members = {name: item for base in kind.__mro__[::-1] for name, item in vars(base).items()}
         for name, member in members.items():
             if inspect.isfunction(member) and member.__code__ in traced:
-                method = AttrSource(TypeSource(source), name)
-                install_guard(method.make_guard(GuardBuilder.ID_MATCH))
+                owners.append(kind)
+                names.append(name)
+    methods, missing = [*map(getattr, owners, names)], [None] * len(names)
+
+    def are_same(scope: Any) -> bool:
+        return [*map(getattr, owners, names, missing)] == methods
+
+    if methods:
+        _add_last(output, lambda _: are_same, "a class has another method")

@@ -11,10 +11,10 @@ from torch._dynamo.callback import callback_handler
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import TorchPatcher, innermost_backend
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, unimplemented
-from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
+from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper
 from torch._dynamo.guards import _get_closure_vars as get_closure_vars
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.source import AttrSource, GlobalStateSource, TypeSource
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._dynamo.utils import get_metrics_context
 from torch._dynamo.variables import UserDefinedObjectVariable
@@ -31,7 +31,6 @@ from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, get_over
 from torch.utils._device import _device_constructors as device_constructors
 
 __all__ = [
-    "AttrSource",
     "AttributeMutationExisting",
     "AttributeMutationNew",
     "AutogradFunctionApplyVariable",
@@ -46,7 +45,6 @@ __all__ = [
     "TorchDynamoException",
     "TorchInGraphFunctionVariable",
     "TorchPatcher",
-    "TypeSource",
     "UserDefinedObjectVariable",
     "ValueMutationNew",
     "VariableBuilder",
@@ -61,7 +59,6 @@ __all__ = [
     "get_metrics_context",
     "get_overridable_functions",
     "innermost_backend",
-    "install_guard",
     "tls",
     "unimplemented",
     "variables",

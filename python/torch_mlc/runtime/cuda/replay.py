@@ -154,7 +154,9 @@ class _Recordings:
         self.held_bytes = 0
         self._is_tensor = [spec is not None for spec in program.plan.arguments]
         self._is_fixed, self._is_input = list(self._is_tensor), list(self._is_tensor)
-        self.is_moving = [False] * len(self._is_tensor)
+        self.is_moving, self._is_unchecked = [False] * len(self._is_tensor), list(self._is_tensor)
+        for slot in program.plan.guarded:
+            self._is_unchecked[slot] = False
         # A fixed argument must outlive the whole replay, and these are to be freed during it.
         for slot in program.plan.released:
             self._is_fixed[slot], self.is_moving[slot] = False, self._is_tensor[slot]
@@ -188,7 +190,7 @@ class _Recordings:
     def key(self, arguments: Sequence[Any]) -> tuple[Hashable, ...]:
         return (
             *map(_address, compress(arguments, self._is_fixed)),
-            *map(_strides, compress(arguments, self._is_input)),
+            *map(_strides, compress(arguments, self._is_unchecked)),
             *map(operator.call, self._settings),
         )
 
