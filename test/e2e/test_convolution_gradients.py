@@ -147,3 +147,17 @@ def test_each_phase_gets_its_own_taps(target, groups):
     x[0, 0, 5] = torch.inf
     found = target.compile(function, generated=True)(x, filters)
     torch.testing.assert_close(found, function(x.cpu(), filters.cpu()), check_device=False)
+
+
+@pytest.mark.usually_on("cpu")
+@pytest.mark.parametrize("shape", [(3, 2, 1, 2), (3, 2, 2, 1), (3, 2, 1, 1), (1, 2, 2, 2)], ids=str)
+def test_channels_last_filters_with_an_axis_of_one(target, shape):
+    """ATen tells their layout from that axis's stride too."""
+    x, w = (target.randn(*n, dtype=torch.float64) for n in ((2, 2, 4, 4), shape))
+    leaves = x.requires_grad_(), w.to(memory_format=torch.channels_last).requires_grad_()
+
+    def function(x, w):
+        return F.conv2d(x, w).sin().sum()
+
+    runs = target.compile(function), function
+    torch.testing.assert_close(*(torch.autograd.grad(run(*leaves), leaves) for run in runs))

@@ -12,10 +12,14 @@ from torch_mlc.frontend.fx.origins import op_name
 aten = torch.ops.aten
 
 
-def largest_logit(node: Any, known: dict[fx.Node, float]) -> float:
-    """In magnitude, given the bounds of some nodes before it. Infinite if there is none."""
-    if node in known:
-        return known[node]
+def largest_logit(node: Any, known: dict[Any, float]) -> float:
+    """In magnitude, or infinite if it has no bound. `known` has the bounds so far."""
+    if node not in known:
+        known[node] = _bound(node, known)
+    return known[node]
+
+
+def _bound(node: Any, known: dict[Any, float]) -> float:
     if (number := _number(node)) is not None:
         return 0 if number == -math.inf else abs(number)
     if _keeps_values(node):

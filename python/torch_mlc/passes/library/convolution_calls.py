@@ -66,7 +66,7 @@ def call_filters_gradient(calls: Calls, op: ir.Operation, reason: str) -> ir.Val
     gradient, image = (buffers.dense(each, order) for each in (given.gradient, given.image))
     # If either of the image and the filters is channels-last, ATen computes in that layout.
     filters = buffers.provide(
-        given.filters, lambda view: bool(order) or view.has_strides(dense_strides(shape))
+        given.filters, lambda view: bool(order) or view.has_strides(dense_strides(shape)), order
     )
     lists = [[*each] for each in (found.stride, found.padding, found.dilation)]
     settings = [None, *lists, False, [0] * rank, found.groups, [False, True, False]]
