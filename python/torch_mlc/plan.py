@@ -187,7 +187,7 @@ class Plan:
     released: tuple[int, ...] = ()
     """The arguments that a run takes out of the caller's list, to free each after its last use."""
     donated: tuple[int, ...] = ()
-    """Those of them that a result is written over. A run copies any that another owner has."""
+    """Those of them that a kernel writes over. A run copies any that another owner has."""
     guarded: tuple[int, ...] = ()
     """The arguments whose strides the caller checks, so that a replay need not."""
     packs: tuple[tuple[int, TensorSpec], ...] = ()

@@ -267,6 +267,11 @@ def test_near_misses(target, plans, function):
     assert holds_the_logits(plans)
 
 
+def test_f16_waits_for_the_scale_of_its_loss(target, plans):
+    check(target, lambda *x: plain(*x) * 128, operands(target, torch.float16))
+    assert holds_the_logits(plans)
+
+
 @pytest.mark.usually_on("sim")
 def test_terms_that_cancel_across_chunks(target, plans):
     """A sum that was rounded to bf16 after each chunk would leave those roundings behind."""

@@ -39,7 +39,7 @@ def check_steps(target, model, compiled=None):
     for step in range(8 if target.name == "cuda" else 1):
         x = target.randn(256, 3)
         saved, found = saved_and_gradients(compiled, x)
-        torch.testing.assert_close(found, saved_and_gradients(twin, x)[1], rtol=1e-2, atol=1e-2)
+        torch.testing.assert_close(found, saved_and_gradients(twin, x)[1], rtol=1e-3, atol=1e-2)
         kept += saved * (step % 3 == 0)
     return [t for t in saved if not isinstance(t, nn.Parameter) and t is not x]
 
@@ -86,7 +86,8 @@ def test_packs_can_be_verified_and_explained(target, tmp_path):
     check_steps(target, model, torch.compile(model, backend="mlc", options=options))
     report = torch_mlc.explain(model, (x,), target=name, backward=True)
     report.save_html(tmp_path / "report.html")
-    assert "aten.mm" in str(report) and "mlc.pack" not in str(report)
+    text = str(report).replace("site-packages", "")  # A recompile's note may have torch's path.
+    assert "aten.mm" in text and "pack" not in text
 
 
 @pytest.mark.usually_on("sim")

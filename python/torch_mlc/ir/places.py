@@ -69,9 +69,8 @@ def read_in_place(
     entries = call.attributes.get(IN_PLACE, ir.ArrayAttr.get([]))
     for entry in entries if isinstance(entries, ir.ArrayAttr) else [None]:
         match [*entry] if isinstance(entry, ir.ArrayAttr) else None:
-            case [ir.IntegerAttr(value=result), ir.IntegerAttr(value=operand)] if 0 <= result < len(
-                results
-            ) and 0 <= operand < len(operands):
-                yield results[result], operands[operand]
-            case _:
-                raise error_at(call, f"'{IN_PLACE}' must list pairs of a result and an operand")
+            case [ir.IntegerAttr(value=result), ir.IntegerAttr(value=operand)]:
+                if 0 <= result < len(results) and 0 <= operand < len(operands):
+                    yield results[result], operands[operand]
+                    continue
+        raise error_at(call, f"'{IN_PLACE}' must list pairs of a result and an operand")

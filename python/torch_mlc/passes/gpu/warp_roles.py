@@ -49,8 +49,8 @@ def roles_of(program: ir.Operation) -> list[ir.Operation]:
 
 def _is_beside_dots(op: ir.Operation) -> bool:
     """Whether it is in a loop over the keys."""
-    neighbours = {each.name for each in operations(op.block)}
-    return op.parent.name == "scf.for" and "mlc.held_dot" in neighbours
+    is_in_loop = op.parent.name == "scf.for"
+    return is_in_loop and any(each.name == "mlc.held_dot" for each in operations(op.block))
 
 
 class RoleDistributor(GpuDistributor):
