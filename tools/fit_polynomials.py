@@ -1,4 +1,4 @@
-"""Prints the coefficients in `torch_mlc/passes/cpu/vector_math.py`, lowest power first.
+"""Prints the coefficients in `torch_mlc/passes/distribution/vector_math.py`, lowest power first.
 
 Each polynomial is a minimax fit, weighted by its effect on the function's relative error. The
 coefficients are rounded to f32 one by one, and the later ones are fitted again to make up for it.

@@ -17,6 +17,7 @@ from torch_mlc.passes.fusion.fuse import Fuse
 from torch_mlc.passes.fusion.overlap_collectives import OverlapCollectives
 from torch_mlc.passes.fusion.plan_memory import PlanMemory
 from torch_mlc.passes.gpu.assign_dot_layouts import AssignDotLayouts
+from torch_mlc.passes.gpu.inline_sines import InlineSines
 from torch_mlc.passes.gpu.interleave_jams import InterleaveJams
 from torch_mlc.passes.gpu.keep_rows import KeepRows
 from torch_mlc.passes.gpu.overlap_launches import OverlapLaunches
@@ -128,6 +129,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 TileToGpu(),
                 OverlapLaunches(),
                 WidenBytes(),
+                InlineSines(),
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [

@@ -287,3 +287,20 @@ def test_every_pass_over_a_row_sees_the_same_values(target, dtype):
 
     is_greatest, _ = target.compile(function)(target.randn(40, 256, dtype=dtype))
     assert is_greatest.any(-1).all()
+
+
+def test_sines_are_within_two_ulp_at_any_angle(target):
+    """Huge angles take another path, and lie here among small ones."""
+    spread = torch.arange(-(2**31), 2**31, 1_048_573).int().view(torch.float32)
+    turns = (torch.arange(0, 50_000, 13, dtype=torch.float64) * torch.pi / 2).float()
+    x = torch.cat([spread, turns, torch.tensor([0.0, -0.0, torch.inf, -torch.inf])])
+    x = x[torch.randperm(len(x))].to(target.device)
+
+    def both(x):
+        return torch.stack([x.sin(), x.cos()])
+
+    ours, exact = target.export(both, x)(x), both(x.double())
+    assert torch.equal(ours.isnan(), exact.isnan())
+    assert torch.equal(ours[exact == 0].signbit(), exact[exact == 0].signbit())
+    ulp = (exact.frexp().exponent - 24).clamp(min=-149).double().exp2()
+    assert ((ours - exact).abs() / ulp).nan_to_num().max() <= 2

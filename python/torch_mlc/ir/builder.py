@@ -3,7 +3,7 @@
 Ops are created by name: that is ten times faster than through their Python classes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -151,6 +151,17 @@ def only_if(condition: ir.Value) -> ir.InsertionPoint:
     block = entry_block(create("scf.if", [condition], regions=2))
     with ir.InsertionPoint(block):
         return ir.InsertionPoint(create("scf.yield"))
+
+
+def rarely(condition: ir.Value, compute: Callable[[], ir.Value], usual: ir.Value) -> ir.Value:
+    """A branch to `compute`. Without the hint, LLVM would turn a short one into a select."""
+    hinted = value("llvm.intr.expect", [condition, constant(condition.type, 0)])
+    branch = create("scf.if", [hinted], [usual.type], regions=2)
+    with ir.InsertionPoint(entry_block(branch)):
+        create("scf.yield", [compute()])
+    with ir.InsertionPoint(entry_block(branch, region=1)):
+        create("scf.yield", [usual])
+    return branch.result
 
 
 def generic(

@@ -10,10 +10,9 @@ from torch_mlc.ir import builder
 from torch_mlc.ir.module import code_modules
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import nested_operations, replace
-from torch_mlc.passes.cpu import vector_math
 from torch_mlc.passes.cpu.sleef import Sleef
-from torch_mlc.passes.cpu.vector_dsl import Numbers
-from torch_mlc.passes.distribution import vectors
+from torch_mlc.passes.distribution import vector_math, vectors
+from torch_mlc.passes.distribution.vector_dsl import Numbers
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,9 @@ def _is_function(op: ir.Operation) -> bool:
 
 def _at_any_angle(name: str, x: Numbers, usual: Numbers, sleef: Sleef) -> Numbers:
     """Only the lanes that need the library take its result, so none depends on its neighbours."""
-    is_large = abs(x).test(">", vector_math.MAX_ANGLE)
-    any_large = vectors.any_of(is_large)
-    rarely = builder.value("llvm.intr.expect", [any_large, builder.constant(any_large.type, 0)])
-    branch = builder.create("scf.if", [rarely], [x.value.type], regions=2)
-    with ir.InsertionPoint(builder.entry_block(branch)):
-        exact = Numbers(sleef.apply(name, [x.value]))
-        builder.create("scf.yield", [usual.replaced(is_large, exact).value])
-    with ir.InsertionPoint(builder.entry_block(branch, region=1)):
-        builder.create("scf.yield", [usual.value])
-    return Numbers(branch.result)
+    is_huge = vector_math.is_huge_angle(x)
+
+    def exact() -> ir.Value:
+        return usual.replaced(is_huge, Numbers(sleef.apply(name, [x.value]))).value
+
+    return Numbers(builder.rarely(vectors.any_of(is_huge), exact, usual.value))

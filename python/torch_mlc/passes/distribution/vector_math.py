@@ -7,8 +7,10 @@ come from `tools/fit_polynomials.py`.
 import math
 import struct
 
+from torch_mlir import ir
+
 from torch_mlc.ir import builder
-from torch_mlc.passes.cpu.vector_dsl import Numbers
+from torch_mlc.passes.distribution.vector_dsl import Numbers
 
 # expm1(r) = r + r² P(r), for |r| < log(2) / 2
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366259, 0.0013870646)
@@ -26,8 +28,8 @@ _LOG_ERFC = (
     *(-0.0016756732, 0.0006373598, -0.000118859614, 9.387673e-06),
 )
 
-MAX_ANGLE = 2.0**16
-"""Beyond this, `sin` and `cos` would need more digits of π."""
+# Beyond this, `sin` and `cos` would need more digits of π.
+_MAX_ANGLE = 2.0**16
 
 _MANTISSA, _BIAS, _SIGN = 23, 127, -(1 << 31)
 # Floats of this size are whole numbers. Adding it rounds, and leaves the integer in the low bits.
@@ -111,6 +113,10 @@ def log1p(x: Numbers) -> Numbers:
     result = log(total)
     corrected = result + (x - (total - 1)) / total
     return result.replaced(abs(result).test("<", math.inf), corrected.apply("math.copysign", x))
+
+
+def is_huge_angle(x: Numbers) -> ir.Value:
+    return abs(x).test(">", _MAX_ANGLE)
 
 
 def _sine(size: Numbers, quarter_turns: int) -> Numbers:
