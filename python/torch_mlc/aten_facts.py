@@ -2,10 +2,12 @@
 
 from torch_mlc.plan import LibraryCall
 
+# A matmul of halves whose sums stay in f32. Only CUDA has it.
+WIDE_MM = "aten.mm.dtype"
 # These write straight into `out`. Most other `out` variants compute a new tensor and copy it.
 OUT_VARIANTS = {
     f"aten.{name}.default": f"aten.{name}.out" for name in ("mm", "bmm", "addmm", "baddbmm")
-}
+} | {WIDE_MM: "aten.mm.dtype_out"}
 ATTENTION = "aten.scaled_dot_product_attention.default"
 CONVOLUTION = "aten.convolution.default"
 CONVOLUTION_BACKWARD = "aten.convolution_backward.default"

@@ -14,6 +14,9 @@ from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.plan import FULL_ALIGNMENT, ITEMSIZES, TensorSpec
 
+MAX_REALIGNED_READERS = 256
+"""With no more lines in the other operand, one is read once. A copy would triple its traffic."""
+
 _MAX_BOX_AXES = 5
 _MAX_COORDINATE, _MAX_STRIDE = (1 << 31) - 1024, 1 << 38
 
@@ -51,6 +54,12 @@ def is_copyable(offset: Expr, guards: tuple[Expr, ...], axis: Expr, itemsize: in
     if start.depends_on(lane) or not start.is_multiple_of(width):
         return False
     return not any((guard.substitute(split) // width).depends_on(lane) for guard in guards)
+
+
+def can_be_realigned(memory: TensorSpec) -> bool:
+    """Whether a producer can read its rows as whole vectors, wherever they start."""
+    is_fixed = memory.span.constant is not None
+    return ITEMSIZES[memory.dtype] == 2 and memory.alignment == FULL_ALIGNMENT and is_fixed
 
 
 class Box(NamedTuple):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_mlc.aten_facts import ATTENTION, MATMULS
+from torch_mlc.aten_facts import ATTENTION, MATMULS, WIDE_MM
 from torch_mlc.measure.kernel_trials import time_in_turns
 from torch_mlc.plan import FULL_ALIGNMENT, LibraryCall, Plan
 from torch_mlc.runtime.executable import Executable
@@ -190,7 +190,7 @@ class _Rehearsal:
 
 
 def _is_matmul(call: LibraryCall, program: Program) -> bool:
-    is_chosen = call.function in MATMULS or call.function == ATTENTION
+    is_chosen = call.function in MATMULS or call.function in (ATTENTION, WIDE_MM)
     return is_chosen and program.layouts.keys() >= set(call.operands)
 
 

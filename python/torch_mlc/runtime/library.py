@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_mlc.aten_facts import CONVOLUTION, OUT_VARIANTS
+from torch_mlc.aten_facts import CONVOLUTION, OUT_VARIANTS, WIDE_MM
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr
 from torch_mlc.plan import PYTHON, LibraryCall
@@ -46,6 +46,8 @@ def bind_library_call(
     if out:
         call = replace(call, keywords=call.keywords | {"out": {"operand": len(call.operands)}})
     function = _out_variant(call.function) if out else _resolve(call.function)
+    if call.function == WIDE_MM and device.type == "cpu":
+        function = _simulated_wide_mm
     invoke = _bind_arguments(function, call, device)
     if out or not call.outputs:
 
@@ -93,6 +95,12 @@ def _out_variant(name: str) -> Function:
     if name not in OUT_VARIANTS:
         raise CompileError(f"{name} cannot write its result into the arena")
     return _resolve(OUT_VARIANTS[name])
+
+
+def _simulated_wide_mm(
+    lhs: torch.Tensor, rhs: torch.Tensor, dtype: torch.dtype, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    return torch.mm(lhs.to(dtype), rhs.to(dtype), out=out)
 
 
 def _resolve(name: str) -> Function:

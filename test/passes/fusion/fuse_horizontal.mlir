@@ -61,3 +61,22 @@ func.func @related(%a: !row, %b: !row) {
   "mlc.write"(%3, %b) : (!row, !row) -> ()
   return
 }
+
+// -----
+
+!a = tensor<2048x2048xf32>
+!b = tensor<1024x768xf32>
+!c = tensor<4096x4096xf32>
+
+// Casts of arguments share a launch, except one that is large enough to hide its own.
+// CHECK-LABEL: @casts
+// CHECK-DAG: :2 = call {{.*}}(%arg0, %arg1)
+// CHECK-DAG: call {{.*}}(%arg2)
+// TILED-LABEL: @casts
+// TILED-COUNT-2: scf.for
+func.func @casts(%a: !a, %b: !b, %c: !c) -> (tensor<2048x2048xbf16>, tensor<1024x768xbf16>, tensor<4096x4096xbf16>) {
+  %0 = arith.truncf %a : !a to tensor<2048x2048xbf16>
+  %1 = arith.truncf %b : !b to tensor<1024x768xbf16>
+  %2 = arith.truncf %c : !c to tensor<4096x4096xbf16>
+  return %0, %1, %2 : tensor<2048x2048xbf16>, tensor<1024x768xbf16>, tensor<4096x4096xbf16>
+}

@@ -9,6 +9,14 @@
 // RUN: sed 's/256/4096/g; s/512/515/g' %s | %{outline} | FileCheck %s --check-prefix=PADDED
 // PADDED: call @{{.*}} : (tensor<4096x520xbf16>, tensor<520x1024xbf16>)
 
+// An aligned weight that dwarfs the result is not copied. The next kernel adds the last 3 of K.
+// RUN: sed 's/512/8195/g' %s | %{outline} | FileCheck %s --check-prefix=TAIL
+// TAIL: mlc.library = "aten.mm.dtype"
+// TAIL: %[[WEIGHT:.*]] = "mlc.alias"(%arg1)
+// TAIL: call @{{.*}}, %[[WEIGHT]]) : (tensor<256x8192xbf16>, tensor<8192x1024xbf16>) -> tensor<256x1024xf32>
+// TAIL-COUNT-3: arith.mulf
+// TAIL: arith.truncf
+
 // A small one is not worth the copies.
 // RUN: sed 's/512/515/g' %s | %{outline} | FileCheck %s
 

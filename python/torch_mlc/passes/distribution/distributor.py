@@ -262,7 +262,7 @@ _RULES: dict[str, Callable[[Distributor, ir.Operation], list[ir.Value]]] = {
     "mlc.check": Distributor._check,
     "mlc.convert_layout": Distributor._convert_layout,
     "mlc.index": lambda self, op: self._index_or_mask(op),
-    "mlc.load": Distributor._load,
+    "mlc.load": lambda self, op: self._load(op),
     "mlc.mask": lambda self, op: self._index_or_mask(op),
     "mlc.philox": lambda self, op: [random_words(op, self.thread)],
     "mlc.prefix": lambda self, op: self._prefix(op),

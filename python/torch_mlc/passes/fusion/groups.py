@@ -92,7 +92,7 @@ class FusionGroups:
             if any(anchor.is_matmul for anchor in node.anchors):
                 self._absorb_rows(node, returned)
         self._bundle_gemvs(returned)
-        for first, *others in horizontal_groups(self.schedule(), self.shapes):
+        for first, *others in horizontal_groups(self.schedule(), self.drafts, self.shapes):
             for other in others:
                 self._try_merge(first, other, is_horizontal=True)
         self._merge_small_kernels()

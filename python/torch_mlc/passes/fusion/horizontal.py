@@ -1,7 +1,8 @@
 """Horizontal fusion: independent kernels that are alike lose nothing by sharing a launch.
 
-Training has hundreds of two kinds: an optimizer's updates in place, one for each parameter, and the
-last steps of the sums that give the gradients of biases and norms.
+Training has hundreds of three kinds: an optimizer's updates in place, one for each parameter,
+autocast's casts of the parameters and of their gradients, and the last steps of the sums that give
+the gradients of biases and norms.
 """
 
 from collections import defaultdict
@@ -13,20 +14,30 @@ from torch_mlc.analysis.memory import memory_root
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ceil_div, product
 from torch_mlc.passes.fusion.nodes import Node
+from torch_mlc.passes.scheduling.drafts import Drafts
+from torch_mlc.plan import FULL_ALIGNMENT
 
 _SMALL_OPERAND, _SMALL_REDUCTION = 1 << 13, 1 << 17
 # Updates of tensors get blocks of their own, so only the time to compile limits those.
-_MAX_MEMBERS = {"scalar": 160, "update": 40, "reduction": 12}
+_MAX_MEMBERS = {"scalar": 160, "update": 40, "cast": 40, "reduction": 12}
+# The casts of one launch run earlier or later than each would alone, and so hold more memory.
+_MAX_CAST_ELEMENTS = 1 << 24
 # A kernel's parameters may take 4 KiB.
 _MAX_BUFFERS = 400
+_CAST_OPS, _VECTOR = ("linalg.generic", "mlc.view", "mlc.materialize"), 8
 
 
-def horizontal_groups(nodes: Iterable[Node], shapes: Shapes) -> Iterator[list[Node]]:
+def horizontal_groups(
+    nodes: Iterable[Node], drafts: Drafts, shapes: Shapes
+) -> Iterator[list[Node]]:
     alike: dict[tuple[str, Hashable], list[Node]] = defaultdict(list)
     for node in nodes:
-        if kind := _kind(node, shapes):
+        if kind := _kind(node, shapes) or _kind_of_cast(node, drafts):
             alike[kind].append(node)
     for (name, _), members in alike.items():
+        if name == "cast":
+            yield from _batches_of_casts(members)
+            continue
         reductions = max(sum(anchor.reduces for anchor in node.anchors) for node in members)
         buffers = max(len(_reads(node)) + len(node.anchors) - len(node.writes) for node in members)
         most = max(
@@ -58,6 +69,38 @@ def _kind(node: Node, shapes: Shapes) -> tuple[str, Hashable] | None:
     ):
         return None
     return "scalar" if size == 1 else "update", None
+
+
+def _kind_of_cast(node: Node, drafts: Drafts) -> tuple[str, Hashable] | None:
+    """For one that narrows an argument, or widens what becomes a result, as it lies."""
+    if not drafts.target.is_gpu or node.writes or not node.anchors or len(_reads(node)) != 1:
+        return None
+    if any(op.name not in _CAST_OPS for a in node.anchors for op in a.folded):
+        return None
+    if node.placement is None or not all(a.space == a.shape for a in node.anchors):
+        return None
+    kernel = drafts.summary_of(node.anchors, node.placement, node.anchors[-1:])
+    size = kernel.rows.constant
+    if size is None or not _SMALL_OPERAND < size <= _MAX_CAST_ELEMENTS // 2 or size % _VECTOR:
+        return None
+    if not all(p.offset == kernel.row and p.alignment == FULL_ALIGNMENT for p in kernel.patterns):
+        return None
+    stored, loaded = kernel.patterns[0].itemsize, kernel.patterns[-1].itemsize
+    is_early, is_late = stored < loaded and not node.inputs, stored > loaded and not node.users
+    return ("cast", (stored, loaded)) if is_early or is_late else None
+
+
+def _batches_of_casts(casts: list[Node]) -> list[list[Node]]:
+    batches: list[list[Node]] = []
+    room = 0
+    for node in casts:
+        size = product(node.anchors[0].shape).hint
+        if size > room or len(batches[-1]) == _MAX_MEMBERS["cast"]:
+            batches.append([])
+            room = _MAX_CAST_ELEMENTS
+        batches[-1].append(node)
+        room -= size
+    return batches
 
 
 def _reads(node: Node) -> set[ir.Value]:

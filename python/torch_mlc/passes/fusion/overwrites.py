@@ -5,13 +5,14 @@ from collections import defaultdict
 from torch_mlc.analysis.accesses import BY_OPERAND
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.kernel.summary import MIN_STENCIL
+from torch_mlc.analysis.kernel.updates import separate_updates
 from torch_mlc.indexing import product
 
 
 def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     """For each result, the inputs of which every element is read only by the thread that writes
     the result's element at the same address. A thread stores after its last load of a point."""
-    if kernel.is_bundled:
+    if kernel.is_bundled or separate_updates(kernel):
         return {}
     offsets = defaultdict(set)
     for buffer, offset in kernel.loads():

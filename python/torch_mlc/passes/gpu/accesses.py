@@ -36,6 +36,9 @@ class GpuAccess(Access):
                 distance = self.thread.indices.integer(cover[-1].start - run.start, 32)
                 piece = vectors.slide(piece, distance)
             pieces.append(vectors.pick(piece, [0] * len(run.positions)) if run.repeats else piece)
+        return self._in_order(runs, pieces)
+
+    def _in_order(self, runs: list[Run], pieces: list[ir.Value]) -> ir.Value:
         order = [position for run in runs for position in run.positions]
         return vectors.pick(
             vectors.concatenate(pieces), sorted(range(len(order)), key=order.__getitem__)

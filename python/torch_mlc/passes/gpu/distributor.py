@@ -16,6 +16,7 @@ from torch_mlc.passes.distribution.scatters import store_at
 from torch_mlc.passes.distribution.thread import Thread
 from torch_mlc.passes.gpu.accesses import GpuAccess
 from torch_mlc.passes.gpu.block import Block
+from torch_mlc.passes.gpu.realigned_loads import RealignedLoad, fills_ring
 from torch_mlc.passes.gpu.reduction_tail import ending_in_one_warp
 from torch_mlc.plan import FULL_ALIGNMENT
 
@@ -30,6 +31,11 @@ class GpuDistributor(Distributor):
     def lower_program(self, program: ir.Operation, arguments: Sequence[ir.Value]) -> None:
         with ending_in_one_warp(program, self.thread):
             super().lower_program(program, arguments)
+
+    def _load(self, op: ir.Operation) -> list[ir.Value]:
+        if not fills_ring(op):
+            return super()._load(op)
+        return [RealignedLoad(op, self.thread.holder_of(op.result.type)).load()]
 
     def _elementwise(self, op: ir.Operation) -> list[ir.Value]:
         if op.name != "arith.select" or not self._selects_words(op):

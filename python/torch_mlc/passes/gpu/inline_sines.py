@@ -56,8 +56,8 @@ def _at_any_angle(name: str, x: Numbers, usual: Numbers) -> ir.Value:
 def _with_huge_angles_done(name: str, mixed: ir.Value) -> ir.Value:
     """`mixed` holds results and huge angles. Registers cannot be indexed, so it rotates."""
     count = vectors.length_of(mixed)
-    bounds = (builder.constant(builder.integer_type(32), n) for n in (0, count, 1))
-    loop, block = builder.loop(*bounds, carried=[mixed])
+    start, stop, step = (builder.constant(builder.integer_type(32), n) for n in (0, count, 1))
+    loop, block = builder.loop(start, stop, step, [mixed])
     with ir.InsertionPoint(block):
         numbers = block.arguments[1]
         first = Numbers(vectors.pick(numbers, [0]))

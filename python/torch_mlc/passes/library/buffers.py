@@ -22,6 +22,8 @@ from torch_mlc.plan import TensorSpec
 
 # A value is stored whole for a part of it this small, such as a third for each of Q, K and V.
 _MAX_EXCESS = 4
+# A result may keep so small a share of its memory unused, as the rows that pad a vocabulary.
+_MAX_UNUSED = 64
 
 Accept = Callable[[Strided], bool]
 Order = tuple[int, ...]
@@ -95,8 +97,9 @@ class Buffers:
             point = identity_index(wanted.shape)
             *_, base = through_views(named(copy).source, point, self._shapes)
             view = strided_view(base, point, spec) if base.value == result else None
-            is_whole = view and view.offset == 0 and product(wanted.shape) == product(spec.shape)
-            if not view or not is_whole or not view.has_strides(wanted.strides):
+            unused = product(spec.shape) - product(wanted.shape)
+            is_whole = unused == 0 or 0 < unused.low <= unused.high <= spec.span.low // _MAX_UNUSED
+            if not view or view.offset != 0 or not is_whole or not view.has_strides(wanted.strides):
                 continue
             readers = list(users_through_aliases(copy.result))
             if any(reader.name in ("mlc.scatter", "mlc.write") for reader in readers):

@@ -5,8 +5,10 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import is_reduction
 from torch_mlc.analysis.contractions import M
 from torch_mlc.analysis.memory import dense_spec
-from torch_mlc.indexing import ONE, ZERO, Expr, Index, Shape, bind, identity_index, product
-from torch_mlc.ir import builder, graph_builder
+from torch_mlc.analysis.scalar_trees import Terms
+from torch_mlc.aten_facts import WIDE_MM
+from torch_mlc.indexing import ONE, ZERO, Expr, Index, Shape, as_expr, bind, identity_index, product
+from torch_mlc.ir import builder, casts, graph_builder
 from torch_mlc.ir.buffers import is_16_bit_float
 from torch_mlc.ir.rewriting import users
 from torch_mlc.passes.library.calls import Calls
@@ -59,6 +61,34 @@ def _feeds_pointwise(value: ir.Value) -> bool:
     )
 
 
+def with_widening(calls: Calls, matmul: Matmul, epilogue: Epilogue) -> Epilogue:
+    """Takes in the cast of a large result that is only stored in f32, as a weight's gradient is
+    under autocast. Not from f16, whose overflow a `GradScaler` waits for."""
+    end, readers = epilogue.end, users(epilogue.end)
+    while len(readers) == 1 and readers[0].name == "mlc.view":
+        readers = users(readers[0].result)
+    is_large = calls.target.is_gpu and product(matmul.sizes).hint >= _MIN_MACS
+    is_bf16 = str(end.type.element_type) == "bf16"
+    if not (is_large and is_bf16 and _is_bare(matmul, epilogue) and len(readers) == 1):
+        return epilogue
+    if readers[0].name != "linalg.generic" or len(readers[0].results) != 1:
+        return epilogue
+    wide, shape = readers[0].result, calls.shapes.of(end)
+    if str(wide.type.element_type) != "f32" or calls.shapes.of(wide) != shape:
+        return epilogue
+    terms, point = Terms(calls.shapes), identity_index(shape)
+    term = terms.at(wide, point)
+    is_cast = term.name == "arith.extf" and term.operands[0] is terms.at(end, point)
+    is_stored = all(user.name == "mlc.materialize" for user in users(wide))
+    return Epilogue(wide) if is_cast and is_stored else epilogue
+
+
+def _is_bare(matmul: Matmul, epilogue: Epilogue) -> bool:
+    """Whether it is what `aten.mm` computes."""
+    batch, _, n, _ = matmul.sizes
+    return batch == 1 and n != 1 and epilogue == Epilogue(epilogue.end)
+
+
 class _Call:
     """Here `lhs` is [batch, M, K], `rhs` is [batch, K, N], and a result is [batch, M, N]."""
 
@@ -74,6 +104,7 @@ class _Call:
             lambda i: matmul.operand_index(1, (i[0], i[2], i[1])),
         )
         self._bias = matmul.bias_of(epilogue, calls.shapes)
+        self._is_wide = epilogue.end.type.element_type != self._element
 
     def build(self) -> ir.Value:
         target, is_plain = self._calls.target, self._bias or self._epilogue.addend is None
@@ -109,7 +140,12 @@ class _Call:
         return calls.view(source, shape, index)
 
     def _multiply(
-        self, lhs: ir.Value, rhs: ir.Value, addend: ir.Value | None, aligns: bool = False
+        self,
+        lhs: ir.Value,
+        rhs: ir.Value,
+        addend: ir.Value | None,
+        aligns: bool = False,
+        in_f32: bool = False,
     ) -> ir.Value:
         calls, (alpha, beta) = self._calls, (self._epilogue.alpha, self._epilogue.beta)
         (batch, m, _), n = calls.shapes.of(lhs), calls.shapes.of(rhs)[2]
@@ -135,8 +171,11 @@ class _Call:
             arguments.insert(0, calls.buffers.provide(addend, lambda _: True))
             name = {"bmm": "baddbmm", "mm": "addmm", "mv": "addmv"}[name]
         keywords = {key: x for key, x in (("alpha", alpha), ("beta", beta)) if x != 1}
-        spec = dense_spec(tuple((batch, m, n)[axis] for axis in kept), self._element)
-        result = calls.call(f"aten.{name}.default", arguments, spec, self._reason, keywords)
+        function, element, dtype = f"aten.{name}.default", self._element, []
+        if in_f32 or self._is_wide:
+            function, element, dtype = WIDE_MM, ir.F32Type.get(), [{"dtype": "float32"}]
+        spec = dense_spec(tuple((batch, m, n)[axis] for axis in kept), element)
+        result = calls.call(function, [*arguments, *dtype], spec, self._reason, keywords)
         return calls.view(result, (batch, m, n), lambda i: [i[axis] for axis in kept])
 
     def _keeping(self, tensor: ir.Value, axes: tuple[int, ...]) -> ir.Value:
@@ -151,11 +190,9 @@ class _Call:
     def _aligned(self) -> ir.Value:
         """Each size along which a matrix lies becomes a multiple of 8."""
         batch, m, n, k = sizes = self._matmul.sizes
-        views = [
-            self._matmul.layout(side, self._calls.buffers.specs, self._calls.shapes)[0]
-            for side in (0, 1)
-        ]
-        along_m, along_n = (view is not None and view.spec.strides[M] == 1 for view in views)
+        specs, shapes = self._calls.buffers.specs, self._calls.shapes
+        layouts = [self._matmul.layout(side, specs, shapes) for side in (0, 1)]
+        along_m, along_n = (view is not None and view.spec.strides[M] == 1 for view, _ in layouts)
 
         def rounded(size: Expr, is_innermost: bool) -> Expr:
             is_odd = is_innermost and size.constant is not None
@@ -168,8 +205,18 @@ class _Call:
         if min(size.hint for size in (m, n, k)) < MIN_REUSE or (n * k).leaves:
             return self._multiply(self._lhs, self._rhs, self._bias)
         _, wide_m, wide_n, wide_k = padded
-        lhs = self._padded(self._lhs, (batch, wide_m, wide_k), along_m)
-        rhs = self._padded(self._rhs, (batch, wide_k, wide_n), not along_n)
+        ready = [bool(is_in_memory and view and view.is_aligned) for view, is_in_memory in layouts]
+        # A copy reads and writes each half. A tail has each sum pass through memory in f32.
+        spared = (m.hint * ready[0] + n.hint * ready[1]) * k.hint
+        has_tail = padded != sizes and padded[:3] == sizes[:3] and spared > 2 * (m * n).hint
+        has_tail &= _is_bare(self._matmul, self._epilogue) and not self._is_wide
+        lhs, rhs = self._lhs, self._rhs
+        if not (has_tail and ready[0]):
+            lhs = self._padded(lhs, (batch, wide_m, wide_k), along_m)
+        if not (has_tail and ready[1]):
+            rhs = self._padded(rhs, (batch, wide_k, wide_n), not along_n)
+        if has_tail:
+            return self._with_tail(lhs, rhs)
         bias = self._bias and self._calls.view(self._bias, (wide_n,), lambda i: i, padded=True)
         return self._calls.view(self._multiply(lhs, rhs, bias, aligns=True), sizes[:3], lambda i: i)
 
@@ -182,6 +229,28 @@ class _Call:
             operand, shape = self._transposed(operand), (shape[0], shape[2], shape[1])
         stored = calls.buffers.dense(calls.view(operand, shape, lambda i: i, padded=True))
         return self._transposed(stored) if is_by_columns else stored
+
+    def _with_tail(self, lhs: ir.Value, rhs: ir.Value) -> ir.Value:
+        """One call for all but the last few of K, which the next kernel adds before it rounds.
+        So an operand whose rows are aligned is not copied just to give it more of them."""
+        calls, (batch, m, n, k) = self._calls, self._matmul.sizes
+        most, shape, sizes = k - k % _ALIGNED, (batch, m, n), calls.shapes.sizes
+        heads = calls.view(lhs, (batch, m, most), tuple), calls.view(rhs, (batch, most, n), tuple)
+        terms = [self._multiply(*heads, None, aligns=True, in_f32=True)]
+
+        def factors(step: Expr) -> tuple[ir.Value, ir.Value]:
+            column = calls.view(lhs, shape, lambda i: (i[0], i[1], step))
+            return column, calls.view(rhs, shape, lambda i: (i[0], step, i[2]))
+
+        def add(total: ir.Value, *halves: ir.Value) -> ir.Value:
+            wide = [builder.cast("arith.extf", half, total.type) for half in halves]
+            for pair in zip(wide[::2], wide[1::2], strict=True):
+                total = builder.value("arith.addf", [total, builder.value("arith.mulf", pair)])
+            return total
+
+        terms += (x for step in range(most.hint, k.hint) for x in factors(as_expr(step)))
+        total = graph_builder.pointwise(terms, terms[0].type, shape, sizes, add)
+        return casts.rounded_like(total, self._epilogue.end, shape, sizes)
 
     def _in_two(self) -> ir.Value:
         """One call for most of N, and one for its last 8, which copies no weight. The next kernel

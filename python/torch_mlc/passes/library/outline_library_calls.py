@@ -13,7 +13,7 @@ from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.library.attention_calls import AttentionCalls
 from torch_mlc.passes.library.calls import Calls
 from torch_mlc.passes.library.convolution_calls import call_convolution, call_filters_gradient
-from torch_mlc.passes.library.matmul_calls import call_matmul
+from torch_mlc.passes.library.matmul_calls import call_matmul, with_widening
 from torch_mlc.passes.library.matmuls import Epilogue, Matmul, matmul_of
 from torch_mlc.targets.description import Target
 
@@ -72,8 +72,9 @@ class _Outliner:
             return [op.result]
         if (matmul := matmul_of(op, self._calls.shapes)) is None:
             raise error_at(op, f"'{op.name}' has '{REASON}', but no library computes it")
-        self._matmuls.update((each.end, (matmul, each)) for each in matmul.epilogues)
-        return [each.end for each in matmul.epilogues]
+        epilogues = [with_widening(self._calls, matmul, each) for each in matmul.epilogues]
+        self._matmuls.update((each.end, (matmul, each)) for each in epilogues)
+        return [each.end for each in epilogues]
 
     def outline(self, op: ir.Operation, end: ir.Value) -> None:
         reason = op.attributes[REASON].value

@@ -8,9 +8,10 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.convolutions import CONVOLUTION_OPS, convolution_of
 from torch_mlc.analysis.memory import memory_specs
+from torch_mlc.analysis.operands import MAX_REALIGNED_READERS, can_be_realigned
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Expr, identity_index, product
+from torch_mlc.indexing import ONE, Expr, identity_index, product
 from torch_mlc.ir.buffers import dtype_of, element_bytes
 from torch_mlc.ir.module import entry_function, functions
 from torch_mlc.ir.operands import named
@@ -112,6 +113,9 @@ def _matmul_problem(
         if view is not None and view.is_aligned:
             return True
         reuse = matmul.sizes[2 - side].hint
+        is_read_once = is_in_memory and reuse <= MAX_REALIGNED_READERS
+        if is_read_once and view and ONE in view.steps and can_be_realigned(view.spec):
+            return True
         return is_k_aligned and (view is None or not is_in_memory or reuse >= MIN_REUSE)
 
     def is_widened(side: int) -> bool:

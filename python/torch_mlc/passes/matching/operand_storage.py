@@ -13,11 +13,19 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction
 from torch_mlc.analysis.kernel.recomputation import instruction_count
-from torch_mlc.analysis.operands import Level, innermost, is_copyable, through_views
+from torch_mlc.analysis.operands import (
+    MAX_REALIGNED_READERS,
+    Level,
+    can_be_realigned,
+    innermost,
+    is_copyable,
+    through_views,
+)
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
     Expr,
+    Index,
     dense_strides,
     identity_index,
     linearize,
@@ -50,9 +58,9 @@ def storage_for(
     base, size = levels[-1], product(shapes.of(levels[-1].value)).hint
     is_small = product(shapes.of(operand)).hint <= _FEW_ELEMENTS
     if base.value in specs:
-        is_fine = is_small or any(
-            can_be_copied(base, specs[base.value], axis) for axis in point[:0:-1]
-        )
+        spec = specs[base.value]
+        is_fine = is_small or any(can_be_copied(base, spec, axis) for axis in point[:0:-1])
+        is_fine |= readers <= MAX_REALIGNED_READERS and _can_be_realigned(base, spec, point)
     else:
         is_fine = (is_small or readers <= _FEW_READERS) and not base.guards
         is_fine &= _instructions(base.value, specs, _MAX_INSTRUCTIONS) <= _MAX_INSTRUCTIONS
@@ -63,9 +71,9 @@ def storage_for(
     is_narrow = element_bytes(base.value.type.element_type) == 2
     # A copy that is made anyway, such as one for the backward pass, serves for both.
     for copy in users(base.value) if base.value not in specs else ():
-        spec = specs.get(copy.result) if copy.name == "mlc.materialize" else None
-        if spec and any(can_be_copied(base, spec, axis) for axis in point[2 - is_narrow :]):
-            return Storage(base.value, spec)
+        made = specs.get(copy.result) if copy.name == "mlc.materialize" else None
+        if made and any(can_be_copied(base, made, axis) for axis in point[2 - is_narrow :]):
+            return Storage(base.value, made)
     # Elements of two bytes can be read either way, so they are stored as they come.
     if is_narrow and base in bounded and base.value not in specs:
         spec = innermost(base, point[1], shapes)
@@ -105,6 +113,13 @@ def _comes_as(
 def can_be_copied(level: Level, spec: TensorSpec, axis: Expr) -> bool:
     offset, itemsize = linearize(level.place, spec.strides), ITEMSIZES[spec.dtype]
     return spec.alignment == FULL_ALIGNMENT and is_copyable(offset, level.guards, axis, itemsize)
+
+
+def _can_be_realigned(level: Level, spec: TensorSpec, point: Index) -> bool:
+    offset = linearize(level.place, spec.strides)
+    return can_be_realigned(spec) and any(
+        axis.leaves and not (offset - axis).depends_on(axis) for axis in point[1:]
+    )
 
 
 def _instructions(value: ir.Value, specs: Mapping[ir.Value, TensorSpec], most: int) -> int:

@@ -99,6 +99,7 @@ def _way_of(tile: ir.Value) -> tuple[str, bool]:
         for axis in (1, 0) if itemsize == 2 else (1,):
             if is_copyable(offset, guards, dims[axis], itemsize):
                 return COPIES, axis == 0
+        return STORES, itemsize == 2 and not (offset - dims[0]).depends_on(dims[0])
     return STORES, False
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
+from torch_mlc.analysis.kernel.updates import separate_updates
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import MAX_SIZE, product
 from torch_mlc.ir import builder
@@ -35,7 +36,7 @@ from torch_mlc.passes.scheduling.cpu_schedules import cpu_cost
 from torch_mlc.passes.scheduling.matmul_schedules import problem_for
 from torch_mlc.passes.tiling.attention_program import AttentionProgram
 from torch_mlc.passes.tiling.chain_program import ChainProgram
-from torch_mlc.passes.tiling.horizontal import build_updates, separate_updates
+from torch_mlc.passes.tiling.horizontal import build_updates
 from torch_mlc.passes.tiling.jammed_program import build_patches
 from torch_mlc.passes.tiling.kept_rows import STACK_BYTES
 from torch_mlc.passes.tiling.matmul_program import MatmulProgram
