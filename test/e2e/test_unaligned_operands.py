@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import torch_mlc
 from torch_mlc.plan import Launch, LibraryCall
 
 BF16 = torch.bfloat16
@@ -23,19 +25,41 @@ def small_integers(target, *shapes):
     return [target.randint(-1, 2, *shape, dtype=BF16) for shape in shapes]
 
 
+def generated(target, function, *arguments):
+    return torch_mlc.compile(function, arguments, library_calls=False, **target.options)
+
+
 def written_elements(plan):
     launches = (step for step in plan.steps if isinstance(step, Launch))
     return [spec.span.hint for step in launches for _, spec in step.outputs]
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "lines"), [(131, 203, 64), (200, 334, 72), (72, 140, 16)]
+    ("rows", "width", "lines"), [(131, 203, 64), (201, 334, 72), (75, 140, 16)]
 )
-def test_an_operand_that_is_read_once_is_realigned_on_the_way(gpu, rows, width, lines):
+def test_rows_are_realigned_along_either_axis(gpu, rows, width, lines):
     arguments = small_integers(gpu, (rows, width), (width, lines), (rows, lines))
-    compiled = gpu.export(both_gradients, *arguments)
-    assert [type(step) for step in compiled.inference.plan.steps] == [Launch, Launch]
+    compiled = generated(gpu, both_gradients, *arguments)
+    assert len(compiled.inference.plan.steps) == 2
     torch.testing.assert_close(compiled(*arguments), both_gradients(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "is_generated"), [(8192, 64, True), (8192, 512, False), (256, 64, False)]
+)
+def test_only_a_large_operand_that_is_read_once_is_left_as_it_lies(rows, outputs, is_generated):
+    x, weight = (torch.empty(lines, 1001, dtype=BF16) for lines in (rows, outputs))
+    report = torch_mlc.explain(F.linear, (x, weight), target="sm_90")
+    assert bool(report.library_calls) != is_generated
+
+
+def test_a_layer_of_odd_width_copies_only_its_weight(target):
+    if target.name != "cuda":
+        pytest.skip("it takes too long without a GPU")
+    x, weight = small_integers(target, (40_000, 1001), (64, 1001))
+    compiled = target.export(F.linear, x, weight)
+    assert written_elements(compiled.inference.plan) == [weight.numel(), 40_000 * 64]
+    assert torch.equal(compiled(x, weight), F.linear(x.float(), weight.float()).to(BF16))
 
 
 @pytest.mark.parametrize("columns", [slice(0, 203), slice(3, 200), slice(9, 211)], ids=str)
@@ -44,12 +68,12 @@ def test_what_lies_beside_a_row_does_not_reach_its_sums(gpu, columns):
         return both_gradients(whole[:, columns], weight, inputs)
 
     width = columns.stop - columns.start
-    part, *others = small_integers(gpu, (96, width), (width, 32), (96, 32))
-    whole = part.new_full((96, 211), torch.nan)
+    part, *others = small_integers(gpu, (97, width), (width, 32), (97, 32))
+    whole = part.new_full((97, 211), torch.nan)
     whole[:, columns] = part
     whole[5, columns.start] = whole[70, columns.stop - 1] = torch.inf
     expected = [each.to(BF16) for each in function(*(x.float() for x in (whole, *others)))]
-    ours = gpu.export(function, whole, *others)(whole, *others)
+    ours = generated(gpu, function, whole, *others)(whole, *others)
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 

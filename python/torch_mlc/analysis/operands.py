@@ -14,9 +14,10 @@ from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.plan import FULL_ALIGNMENT, ITEMSIZES, TensorSpec
 
-MAX_REALIGNED_READERS = 256
-"""With no more lines in the other operand, one is read once. A copy would triple its traffic."""
-
+# With no more lines in the other operand, one is read once, and a copy would triple its traffic.
+_MAX_REALIGNED_READERS = 256
+# A producer waits for each step's loads. With fewer elements, too few blocks would hide that.
+_MIN_REALIGNED = 1 << 21
 _MAX_BOX_AXES = 5
 _MAX_COORDINATE, _MAX_STRIDE = (1 << 31) - 1024, 1 << 38
 
@@ -56,10 +57,12 @@ def is_copyable(offset: Expr, guards: tuple[Expr, ...], axis: Expr, itemsize: in
     return not any((guard.substitute(split) // width).depends_on(lane) for guard in guards)
 
 
-def can_be_realigned(memory: TensorSpec) -> bool:
-    """Whether a producer can read its rows as whole vectors, wherever they start."""
-    is_fixed = memory.span.constant is not None
-    return ITEMSIZES[memory.dtype] == 2 and memory.alignment == FULL_ALIGNMENT and is_fixed
+def is_worth_realigning(memory: TensorSpec, size: Expr, readers: int) -> bool:
+    """Whether a producer should read an operand's unaligned rows as they lie. `readers` is the
+    number of the other operand's lines."""
+    is_possible = ITEMSIZES[memory.dtype] == 2 and memory.alignment == FULL_ALIGNMENT
+    is_large = _MIN_REALIGNED <= (size.constant or 0) <= (memory.span.constant or 0)
+    return is_possible and is_large and 1 < readers <= _MAX_REALIGNED_READERS
 
 
 class Box(NamedTuple):

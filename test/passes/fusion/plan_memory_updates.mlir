@@ -11,7 +11,7 @@
 #same = affine_map<(i) -> (i)>
 #binary = {indexing_maps = [#same, #same, #same], iterator_types = ["parallel"], mlc.order = [[0]]}
 
-func.func @main(%a: !t, %b: !t) -> (!t, !t) {
+func.func @main(%a: !t {mlc.buffer = #dense}, %b: !t {mlc.buffer = #dense}) -> (!t, !t) {
   %0:2 = call @both(%a, %b) : (!t, !t) -> (!t, !t)
   return %0#0, %0#1 : !t, !t
 }

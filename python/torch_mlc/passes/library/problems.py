@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.convolutions import CONVOLUTION_OPS, convolution_of
 from torch_mlc.analysis.memory import memory_specs
-from torch_mlc.analysis.operands import MAX_REALIGNED_READERS, can_be_realigned
+from torch_mlc.analysis.operands import is_worth_realigning
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ONE, Expr, identity_index, product
@@ -113,10 +113,15 @@ def _matmul_problem(
         if view is not None and view.is_aligned:
             return True
         reuse = matmul.sizes[2 - side].hint
-        is_read_once = is_in_memory and reuse <= MAX_REALIGNED_READERS
-        if is_read_once and view and ONE in view.steps and can_be_realigned(view.spec):
-            return True
         return is_k_aligned and (view is None or not is_in_memory or reuse >= MIN_REUSE)
+
+    def is_realigned(side: int) -> bool:
+        """The other is small, and can be stored along its lines if K is odd."""
+        (view, is_in_memory), lines = matmul.layout(side, specs, shapes), matmul.sizes[2 - side]
+        if view is None or not is_in_memory or ONE not in view.steps:
+            return False
+        is_worth = is_worth_realigning(view.spec, product(view.spec.shape), lines.hint)
+        return is_worth and (is_aligned(1 - side) or lines.is_multiple_of(FULL_ALIGNMENT // 2))
 
     def is_widened(side: int) -> bool:
         index = matmul.operand_index(side, identity_index(matmul.operand_shape(side)))
@@ -128,6 +133,6 @@ def _matmul_problem(
         matmul.sizes,
         element,
         tf32=matmul.contraction.allows_tf32,
-        aligned=is_aligned(0) and is_aligned(1),
+        aligned=(is_aligned(0) and is_aligned(1)) or is_realigned(0) or is_realigned(1),
         widens=is_widened(0) or is_widened(1),
     )

@@ -14,18 +14,16 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction
 from torch_mlc.analysis.kernel.recomputation import instruction_count
 from torch_mlc.analysis.operands import (
-    MAX_REALIGNED_READERS,
     Level,
-    can_be_realigned,
     innermost,
     is_copyable,
+    is_worth_realigning,
     through_views,
 )
 from torch_mlc.analysis.scalar_trees import Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import (
     Expr,
-    Index,
     dense_strides,
     identity_index,
     linearize,
@@ -60,7 +58,9 @@ def storage_for(
     if base.value in specs:
         spec = specs[base.value]
         is_fine = is_small or any(can_be_copied(base, spec, axis) for axis in point[:0:-1])
-        is_fine |= readers <= MAX_REALIGNED_READERS and _can_be_realigned(base, spec, point)
+        if is_worth_realigning(spec, product(shapes.of(operand)), readers):
+            offset = linearize(base.place, spec.strides)
+            is_fine |= any(a.leaves and not (offset - a).depends_on(a) for a in point[1:])
     else:
         is_fine = (is_small or readers <= _FEW_READERS) and not base.guards
         is_fine &= _instructions(base.value, specs, _MAX_INSTRUCTIONS) <= _MAX_INSTRUCTIONS
@@ -84,7 +84,13 @@ def storage_for(
         if product(spec.shape).hint <= MAX_GROWTH * size and can_be_copied(level, spec, point[2]):
             return Storage(level.value, spec)
     if base.value in specs:
-        return None
+        across = innermost(base, point[1], shapes)
+        is_reused = is_narrow and base in bounded and readers > _FEW_READERS
+        return (
+            Storage(base.value, across)
+            if is_reused and can_be_copied(base, across, point[1])
+            else None
+        )
     return Storage(bounded[-1].value, innermost(bounded[-1], point[2], shapes))
 
 
@@ -113,13 +119,6 @@ def _comes_as(
 def can_be_copied(level: Level, spec: TensorSpec, axis: Expr) -> bool:
     offset, itemsize = linearize(level.place, spec.strides), ITEMSIZES[spec.dtype]
     return spec.alignment == FULL_ALIGNMENT and is_copyable(offset, level.guards, axis, itemsize)
-
-
-def _can_be_realigned(level: Level, spec: TensorSpec, point: Index) -> bool:
-    offset = linearize(level.place, spec.strides)
-    return can_be_realigned(spec) and any(
-        axis.leaves and not (offset - axis).depends_on(axis) for axis in point[1:]
-    )
 
 
 def _instructions(value: ir.Value, specs: Mapping[ir.Value, TensorSpec], most: int) -> int:

@@ -109,7 +109,9 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
     # Words gain by shared memory, after which each instruction moves a whole line.
     has_words = min(pattern.itemsize for pattern in problem.streams) >= 4
     if has_words and problem.fills_gpu and min(problem.rows, problem.columns) >= WARP:
-        yield TileFactors((8, WARP), (1, 1), (4, 1))
+        # More loads in flight gain, except where rows end within sectors that others also write.
+        down = 4 if min(tall, wide) >= 4 else 8
+        yield TileFactors((down, WARP), (1, 1), (WARP // down, 1))
     if min(tall, wide) >= 4:
         if problem.fills_gpu and wide == 8 and min(problem.rows, problem.columns) >= 2 * WARP:
             yield TileFactors((WARP, 8), (2, wide))
