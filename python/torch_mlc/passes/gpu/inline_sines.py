@@ -1,6 +1,7 @@
 """Sines and cosines whose rare path, for huge angles, is shared by a thread's elements."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from torch_mlir import ir
 
@@ -46,8 +47,10 @@ def _is_sine(op: ir.Operation) -> bool:
 
 def _at_any_angle(name: str, x: Numbers, usual: Numbers) -> ir.Value:
     is_huge = vector_math.is_huge_angle(x)
+    # Of a reduction, LLVM would first pack the flags into an integer.
+    flags = (vectors.element_at(is_huge, n) for n in range(vectors.length_of(is_huge)))
     return builder.rarely(
-        vectors.any_of(is_huge),
+        reduce(lambda *pair: builder.value("arith.ori", pair), flags),
         lambda: _with_huge_angles_done(name, usual.replaced(is_huge, x).value),
         usual.value,
     )
