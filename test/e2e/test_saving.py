@@ -339,6 +339,28 @@ def test_an_order_or_strides_that_the_model_depends_on_are_checked(path):
             loaded(y.T)
 
 
+class Swapped(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (torch.cos if func is torch.sin else func)(*args, **kwargs or {})
+
+
+def test_a_mode_is_an_effect_only_if_it_stays_active(path):
+    """`create_block_mask` enters one and leaves it."""
+
+    def function(x):
+        with Swapped():
+            x = torch.sin(x)
+        return torch.sin(x)
+
+    x = torch.randn(4)
+    for compiled in torch_mlc.compile(function, (x,)), reloaded(path, function, x):
+        torch.testing.assert_close(compiled(x), x.cos().sin())
+    mode = Swapped()
+    lasting = torch_mlc.compile(lambda x: (x + 1, mode.__enter__())[0], (x,))
+    with pytest.raises(CompileError, match="changes the active torch function modes"):
+        lasting.save(path)
+
+
 def test_what_cannot_be_saved(path):
     x, wide = torch.ones(2, 2), torch.ones(2, dtype=torch.complex128)
     branches = torch_mlc.compile(

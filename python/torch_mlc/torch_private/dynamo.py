@@ -28,6 +28,7 @@ from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, get_overridable_functions
+from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
 from torch.utils._device import _device_constructors as device_constructors
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "InstructionTranslator",
     "LoggingLoggerVariable",
     "TorchDynamoException",
+    "TorchFunctionModeStackVariable",
     "TorchInGraphFunctionVariable",
     "TorchPatcher",
     "UserDefinedObjectVariable",

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_mlc.torch_private.dynamo import (
     AttributeMutationNew,
+    TorchFunctionModeStackVariable,
     ValueMutationNew,
     modified_variables,
 )
@@ -18,6 +19,12 @@ def lasting_effects(output: Any) -> list[str]:
     found = ["draws from Python's `random`"] * bool(output.random_calls)
     for variable in modified_variables(effects):
         if isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew):
+            continue
+        if isinstance(variable, TorchFunctionModeStackVariable):
+            # It has no name, and counts as modified even if each mode that was entered was left.
+            modes = [id(mode.value) for mode in variable.symbolic_stack]
+            is_restored = modes == [*map(id, output.torch_function_mode_stack)]
+            found += ["changes the active torch function modes"] * (not is_restored)
             continue
         name = variable.source.name
         stores = effects.store_attr_mutations.get(variable)
