@@ -295,6 +295,21 @@ def test_flex_attention(target, plans):
     assert largest(plans) < 4 * 136 * 136 * 2
 
 
+@pytest.mark.usefixtures("flex_anywhere")
+def test_a_table_that_a_score_mod_indexes_gets_its_gradient_with_no_library_call(target):
+    def function(q, k, v, table):
+        def biased(score, batch, head, row, key):
+            return score + table[head, row - key]
+
+        return flex_attention(q, k, v, biased).contiguous()
+
+    def written_out(q, k, v, table):
+        return sdpa(q, k, v, table[:, distances(q, k)]).contiguous()
+
+    table = target.randn(2, 48, dtype=torch.bfloat16)
+    check(target, function, *operands(target, 24, 24, 16), table, reference=written_out)
+
+
 @pytest.mark.usually_on("cpu", "sim")
 @pytest.mark.parametrize("function", [causal, padded, with_a_bias])
 def test_what_has_no_kernel_is_written_out_where_no_call_is_allowed(target, function):

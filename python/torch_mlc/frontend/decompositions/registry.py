@@ -18,6 +18,7 @@ _RULES: dict[str, Callable[..., Any]] = {}
 _POINTWISE: set[Callable[..., Any]] = set()
 _TAKES_EMPTY: set[Callable[..., Any]] = set()
 
+_OTHER_NAMESPACES = ("prims.", "mlc.", "flex_lib.")
 # The result's layout already says all that these do.
 _PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
 # Eager converts these numbers to the tensor's dtype with a check. Operands just overflow.
@@ -46,7 +47,7 @@ def decomposes(
 
     def register(rule: Rule) -> Rule:
         for name in names.split():
-            qualified = name if name.startswith(("prims.", "mlc.")) else f"aten.{name}"
+            qualified = name if name.startswith(_OTHER_NAMESPACES) else f"aten.{name}"
             assert qualified not in _RULES, qualified
             _RULES[qualified] = rule
         if takes_empty:

@@ -75,6 +75,14 @@ def index_put(
     return _in_any_order(_spread(values, x, shape), picks, accumulate)
 
 
+@decomposes("flex_lib.zeros_and_scatter")
+def zeros_and_scatter(
+    out: Layout, shape: object, indices: Sequence[Tensor], values: Tensor
+) -> Tensor | Scatter:
+    """The gradient of a tensor that a `score_mod` of `flex_attention` indexes."""
+    return index_put(out, Tensor(out.shape, out.dtype, 0), indices, values, accumulate=True)
+
+
 def _slices(x: Tensor, dim: int, indices: Tensor, values: Operand, adds: bool = False) -> Scatter:
     axis = axis_of(dim, x.rank)
     if not x.shape:
