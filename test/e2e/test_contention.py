@@ -6,10 +6,13 @@ A missing wait or fence seldom shows on an idle GPU, where loads finish long bef
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import torch_mlc
+from torch_mlc.frontend.training import memory as training_memory
 from torch_mlc.indexing import as_expr
 from torch_mlc.plan import Kernel, Launch
+from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.runtime.cuda.driver import driver
 from torch_mlc.runtime.launchers import load_on_gpu
 from torch_mlc.targets.description import find_target
@@ -270,8 +273,60 @@ def test_neighbours_change_no_bit_of_attentions_gradients(head, dropout, neighbo
         function, backend="mlc", options={"library_calls": False}, dynamic=False
     )
     check_beside(neighbours, gradients)
-    launches = (step for step in plans[-1].steps if isinstance(step, Launch))
-    assert sum(step.kernel.name.startswith("chained_matmul") for step in launches) == 2
+    assert len(launches(plans[-1], "chained_matmul")) == 2
+
+
+def capped_window(q, k, v):
+    places = torch.arange(q.shape[2], device=q.device)
+    scores, gap = 30 * torch.tanh(q @ k.mT / 240), places[:, None] - places
+    return scores.masked_fill((gap < 0) | (gap >= 300), -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("head", [64, 128], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_a_capped_windows_gradients(head, neighbours, plans):
+    check_gradients_beside(neighbours, capped_window, [(2, 8, 1024, head)] * 3)
+    assert len(launches(plans[-1], "chained_matmul")) == 2
+
+
+@pytest.mark.parametrize("head", [64, 128], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_flex_attentions_gradients(head, neighbours, plans):
+    def shown(batch, head, row, key):
+        return (row >= key) & (documents[row] == documents[key])
+
+    def function(q, k, v):
+        result, rows = flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True))
+        return result * rows.lse[..., None].sigmoid().to(result.dtype)
+
+    documents = torch.arange(1024, device="cuda") // 300
+    mask = create_block_mask(shown, None, None, 1024, 1024, device="cuda")
+    check_gradients_beside(neighbours, function, [(2, 8, 1024, head)] * 3)
+    assert len(launches(plans[-1], "chained_matmul")) == 2
+
+
+def two_layers(x, up, down):
+    return F.linear(F.gelu(F.linear(x, up)), down)
+
+
+def logits_loss(x, w):
+    return F.cross_entropy(F.linear(x, w), torch.arange(len(x), device=x.device))
+
+
+# By the kind of kernel that writes over a saved tensor, which must have 32 MiB or more.
+DONORS = {
+    "matmul": (two_layers, [(8192, 128), (4096, 128), (128, 4096)]),
+    "pointwise": (logits_loss, [(2048, 128), (16384, 128)]),
+}
+
+
+@pytest.mark.parametrize("kind", DONORS, ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_what_overwrites_a_saved_tensor(
+    kind, neighbours, plans, monkeypatch
+):
+    monkeypatch.setattr(training_memory, "_MAX_ARENA", -1)
+    check_gradients_beside(neighbours, *DONORS[kind])
+    plan, addresses = plans[-1], Addresses(plans[-1])
+    written = (slot for step in launches(plan, kind) for slot, _ in step.outputs)
+    assert any(addresses.of[slot].root in plan.donated for slot in written)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids="cuda-{}".format)
@@ -302,6 +357,27 @@ def test_neighbours_change_no_bit_of_a_resamplings_gradient(name, neighbours):
     result = torch.compile(RESAMPLINGS[name], backend="mlc", options={"library_calls": False})(x)
     incoming = torch.randn_like(result)
     check_beside(neighbours, lambda: torch.autograd.grad(result, x, incoming, retain_graph=True)[0])
+
+
+def launches(plan, kind):
+    return [s for s in plan.steps if isinstance(s, Launch) and s.kernel.name.startswith(kind)]
+
+
+def check_gradients_beside(neighbours, function, shapes):
+    """Each call has its own forward pass. Under `retain_graph`, a kernel would get a copy of the
+    saved tensor that it writes over."""
+
+    def gradients():
+        found = torch.autograd.grad(compiled(*leaves), leaves, incoming)
+        return torch.cat([gradient.flatten() for gradient in found])
+
+    leaves = [torch.randn(shape, dtype=BF16, device="cuda").requires_grad_() for shape in shapes]
+    options = {"library_calls": False}
+    compiled = torch.compile(
+        function, backend="mlc", options=options, fullgraph=True, dynamic=False
+    )
+    incoming = torch.randn_like(compiled(*leaves))
+    check_beside(neighbours, gradients)
 
 
 def check_beside(neighbours, run):
