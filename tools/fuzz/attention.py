@@ -3,6 +3,7 @@
 import torch
 
 from .draft import Draft
+from .logits import near_the_bound
 from .program import Freedom
 from .reference import Unusable
 
@@ -33,9 +34,9 @@ def attention(draft: Draft) -> None:
     is_masked, is_written_out = draft.chance(0.7), draft.chance(0.65 - 0.25 * draft.is_trained)
     # What a mask hides is not looked at, and libraries differ over infinite scores and values.
     is_plain = is_masked or not is_written_out
-    query = _heads(draft, [batch, heads * group, rows, head], dtype, is_plain)
-    key = _heads(draft, [batch, heads, keys, head], dtype, is_plain)
-    value = _heads(draft, [batch, heads, keys, width], dtype, is_plain=True)
+    query = heads_of(draft, [batch, heads * group, rows, head], dtype, is_plain)
+    key = heads_of(draft, [batch, heads, keys, head], dtype, is_plain)
+    value = heads_of(draft, [batch, heads, keys, width], dtype, is_plain=True)
     if is_written_out:
         if group > 1:
             key, value = (draft.add(f"{x}.repeat_interleave({group}, 1)") for x in (key, value))
@@ -51,7 +52,7 @@ def attention(draft: Draft) -> None:
     draft.add(f"{line}.contiguous()", Freedom.WEIGHTS)
 
 
-def _heads(draft: Draft, shape: list[int], dtype: torch.dtype, is_plain: bool) -> str:
+def heads_of(draft: Draft, shape: list[int], dtype: torch.dtype, is_plain: bool) -> str:
     if draft.chance(0.5):
         name = draft.new(shape, dtype, is_plain)
     else:
@@ -120,7 +121,10 @@ def _written_out(draft: Draft, query: str, key: str, value: str, is_masked: bool
     if draft.chance(0.25):
         bias = draft.new([heads, rng.choice((1, rows)), keys], dtype, is_plain=True)
         scores = draft.add(f"{scores} + {bias}", Freedom.ROUNDING)
-    if is_masked:
+    if is_masked and draft.is_trained and draft.chance(0.4):
+        logits = near_the_bound(rng, scores, _mask(draft, query, keys))
+        scores = draft.add(logits, Freedom.CANCELLATION)
+    elif is_masked:
         visible, hidden = _visible(draft, query, keys), rng.choice(_HIDDEN)
         zeros = f"{scores}.new_zeros({list(draft[visible].shape)})"
         spellings = (

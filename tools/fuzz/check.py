@@ -20,6 +20,7 @@ from torch_mlc.passes.fusion import layouts, plan_memory
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
 
+from .flex_call import with_gradients_on_a_cpu
 from .gradients import Gradients
 from .program import Program
 from .reference import Reference
@@ -48,6 +49,7 @@ def check(program: Program, reference: Reference | Gradients, target: str) -> Fa
     with (
         _planning_for(program),
         _allowing_other_calls(),
+        with_gradients_on_a_cpu(),
         # Programs this small would not reach these rewrites.
         mock.patch.object(linear_loss, "_MIN_BYTES", 0),
         mock.patch.object(packing, "_MIN_COUNT", 2),

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from . import arithmetic, attention, movement, products, vectors
+from . import arithmetic, attention, flex, movement, products, vectors
 from .draft import Draft
 from .gradients import Gradients
 from .program import Program, Statement
@@ -36,7 +36,9 @@ _WEIGHTS = {
 
 # What a program is about, and of how many in a hundred. The first has a little of everything.
 KINDS = {
-    "any": 64,
+    "any": 60,
+    "flex": 1,
+    "trained-flex": 3,
     "gradients": 14,
     "autocast": 5,
     "trained-attention": 4,
@@ -51,10 +53,19 @@ KINDS = {
     "trained-convolution": 0,
     "loss": 0,
 }
-_TRAINED = ("gradients", "autocast", "trained-attention", "trained-convolution", "loss")
+_TRAINED = (
+    "gradients",
+    "autocast",
+    "trained-attention",
+    "trained-flex",
+    "trained-convolution",
+    "loss",
+)
 _OPENINGS = {
     "attention": attention.attention,
     "trained-attention": attention.attention,
+    "flex": flex.flex_attention,
+    "trained-flex": flex.flex_attention,
     "autocast": products.matmul,
     "column-sums": products.column_sums,
     "biased-scores": products.biased_scores,
@@ -83,7 +94,10 @@ def generate(
             if is_dynamic:
                 program = with_resizings(program, rng)
             if kind in _TRAINED:
-                program = _for_training(program, rng, kind == "autocast")
+                has_autocast = kind == "autocast" or (
+                    kind == "trained-flex" and rng.random() < 0.15
+                )
+                program = _for_training(program, rng, has_autocast)
             if kind == "saving":
                 program = replace(program, is_saved=True, through_dynamo=False)
             return program, {device: reference_for(program, device) for device in set(devices)}

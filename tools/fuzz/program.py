@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F  # noqa: F401
 
+from .flex_call import flex
 from .inputs import indices, permutations, size, values  # noqa: F401
 
 NAME = re.compile(r"\b[xv]\d+\b")
 SIZE = re.compile(r"\bsize\((\d+)\)")
-_PRODUCT = re.compile(r" @ |F\.linear|F\.conv|mm\(|einsum|attention")
+_PRODUCT = re.compile(r" @ |F\.linear|F\.conv|mm\(|einsum|attention|flex")
 
 # Programs run in this module's globals, because Dynamo imports the module of a function.
 _GLOBALS = globals()
@@ -55,7 +56,8 @@ class Statement:
         return "_(" in self.expression
 
     def evaluate(self, known: dict[str, Tensor]) -> Tensor:
-        return eval(_compiled(self.expression), _GLOBALS, known)
+        # A lambda would not see the operands if they were locals.
+        return eval(_compiled(self.expression), _GLOBALS | known)
 
     def __str__(self) -> str:
         return f"{self.name} = {self.expression}"
@@ -142,6 +144,8 @@ class Program:
 
     def __str__(self) -> str:
         lines = [*map(str, self.resized(()).inputs), self._definition()]
+        if "flex(" in lines[-1]:
+            lines.insert(0, f"from {flex.__module__} import flex")
         uses_dynamo = self.through_dynamo or self.resizings
         lines.append(f"# Through {'torch' if uses_dynamo else 'torch_mlc'}.compile")
         if self.resizings:
