@@ -195,6 +195,11 @@ def scores_transposed(q, k, v):
     return (scores + scores.mT).softmax(-1) @ v
 
 
+def scores_only_where_hidden(q, k, v):
+    gap = distances(q, k)
+    return (q @ k.mT).where(gap < 0, -1.0).tanh().where(gap >= 0, -INF).softmax(-1) @ v
+
+
 def weights_squared(q, k, v):
     return (q @ k.mT / 8).softmax(-1).square() @ v
 
@@ -207,6 +212,7 @@ def weights_squared(q, k, v):
         weights_transposed,
         scores_used_again,
         scores_transposed,
+        scores_only_where_hidden,
         weights_squared,
     ],
     ids=lambda function: function.__name__,

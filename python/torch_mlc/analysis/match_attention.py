@@ -132,7 +132,10 @@ def attention_of(op: ir.Operation, terms: Terms) -> Attention | None:
         logit, is_safe, *reductions = softmax
         for first in products_in(islice(logit.walk(), _MAX_OPS), axes, terms):
             rest, guards = _masks(logit, first.score, axes)
-            parts = found, row_kind, axes, first, value, within(rest, guards), guards, is_safe
+            rest = within(rest, guards)
+            if first.score not in rest.walk():  # The masks leave no place that takes its score.
+                continue
+            parts = found, row_kind, axes, first, value, rest, guards, is_safe
             if dropout and _follows(dropout.kept, first.op):
                 continue
             if _serves_only(first.op, [op]):

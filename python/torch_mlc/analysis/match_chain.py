@@ -72,6 +72,8 @@ def _chain_of(op: ir.Operation, terms: Terms) -> Chain | None:
         if fits:
             guards = tuple(dict.fromkeys(_guards(weight, marked)))
             weight = within(weight, guards)
+            if not {*marked} <= {*weight.walk()}:  # The masks leave no place that takes a score.
+                continue
             power = next((f for f in _factors(weight) if _is_power(f) and _uses(f, marked)), None)
             logit = power and _logit(power, marked)
             return Chain(found, row_kind, axes, products, value, weight, power, logit, guards)
