@@ -354,3 +354,14 @@ def test_a_score_function_that_reuses_its_terms_compiles_quickly(target, plans):
     check(target, function, *operands(target, head=16))
     assert time.process_time() - start < 60
     assert target.name == "cpu" or kernels(plans[1], "chained_matmul") == 2
+
+
+def test_one_tile_of_a_wide_head_stores_the_statistics(target):
+    """The simulator refuses a second block's write."""
+    arguments = [target.randn(1, 1, 64, 192, dtype=torch.float16).requires_grad_() for _ in "qkv"]
+
+    def attend(q, k, v):
+        return (q @ k.mT / 16).softmax(-1) @ v
+
+    exact = attend(*(x.double() for x in arguments))
+    assert (target.compile(attend)(*arguments) - exact).norm() < 2**-9 * exact.norm()

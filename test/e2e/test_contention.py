@@ -138,6 +138,20 @@ FAMILIES = {
     "fma": (linear, [(128, 1024), (256, 1024)], F32, "math.fma"),
     "wgmma": (linear, [(512, 1024), (1024, 1024)], BF16, "mlc.warpgroup_mma"),
     "wgmma, persistent": (linear, [(4096, 1024), (4096, 1024)], BF16, "nvvm.setmaxregister"),
+    "realigned along K": (torch.mm, [(16384, 1001), (1001, 64)], BF16, "memref.prefetch"),
+    "realigned across K": (
+        lambda a, b: a.T @ b,
+        [(1024, 20001), (1024, 128)],
+        BF16,
+        "memref.prefetch",
+    ),
+    "casts with blocks of their own": (
+        lambda x, y: F.linear(x.bfloat16(), y.bfloat16()),
+        [(4096, 1024), (768, 1024)],
+        F32,
+        "arith.truncf",
+    ),
+    "sines": (lambda x: (x**9 * 100).sin(), [(1 << 22,)], F32, "math.sin"),
     "sums of bands": (
         lambda x, w: F.linear(x, w).float().var(0),
         [(32768, 64), (256, 64)],

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from . import arithmetic, attention, flex, movement, products, vectors
+from . import arithmetic, attention, flex, large, movement, products, vectors
 from .draft import Draft
 from .gradients import Gradients
 from .program import Program, Statement
@@ -50,6 +50,8 @@ KINDS = {
     "column-sums": 0,
     "biased-scores": 0,
     "stencil": 0,
+    "long-product": 0,
+    "casts": 0,
     "trained-convolution": 0,
     "loss": 0,
 }
@@ -70,6 +72,8 @@ _OPENINGS = {
     "column-sums": products.column_sums,
     "biased-scores": products.biased_scores,
     "stencil": products.stencil,
+    "long-product": large.long_product,
+    "casts": large.casts,
     "trained-convolution": products.first_convolution,
     "loss": products.linear_loss,
     "views": movement.view_chain,

@@ -23,7 +23,7 @@ from .program import Freedom, Program, Statement, storage_of
 _IMITATIONS = 10
 _CANCELLING = (Freedom.CANCELLATION, Freedom.WEIGHTS)
 _MAX_EAGER_ERROR = 0.1
-_MAX_ELEMENTS, _MAX_UNCHECKED = 1 << 19, 1 << 24
+_MAX_ELEMENTS, _MAX_ARGUMENT, _MAX_UNCHECKED = 1 << 19, 1 << 23, 1 << 24
 
 
 class Unusable(Exception):
@@ -40,13 +40,15 @@ def run_eagerly(statement: Statement, known: dict[str, Tensor]) -> Tensor:
         # Two long axes that broadcast against each other would exhaust the memory.
         if math.prod(tensor.numel() for tensor in operands.values()) > _MAX_UNCHECKED:
             _check_size(statement.evaluate({name: t.to("meta") for name, t in operands.items()}))
-        return _check_size(statement.evaluate(operands))
+        return _check_size(
+            statement.evaluate(operands), _MAX_ELEMENTS if operands else _MAX_ARGUMENT
+        )
     except Exception as error:
         raise Unusable(str(error)) from error
 
 
-def _check_size(result: Tensor) -> Tensor:
-    if result.numel() > _MAX_ELEMENTS:
+def _check_size(result: Tensor, most: int = _MAX_ELEMENTS) -> Tensor:
+    if result.numel() > most:
         raise Unusable("a tensor is too large")
     return result
 

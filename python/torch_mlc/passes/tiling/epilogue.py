@@ -41,4 +41,6 @@ def build_epilogue(
                 "column": builder.integer_attr(0 if by_row else first + column),
             }
             program.elements.anchors[matmul] = builder.value("mlc.slice", [whole], type_, **place)
-        program.store([s for s in kernel.stores if not (column and program.is_per_row(s.anchor))])
+        # Each tile of a row has that row's statistics, and the first stores them.
+        stores = [s for s in kernel.stores if not (column and program.is_per_row(s.anchor))]
+        program.store(stores, row_guards=(origin[1] * -1,))

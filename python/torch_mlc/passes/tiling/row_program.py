@@ -24,7 +24,7 @@ from torch_mlc.ir.rewriting import body
 from torch_mlc.passes.tiling.elements import Elements
 from torch_mlc.passes.tiling.kept_rows import KeptRows
 from torch_mlc.passes.tiling.multiply_adds import chain_sums, mask_product
-from torch_mlc.passes.tiling.tile_builder import TileBuilder
+from torch_mlc.passes.tiling.tile_builder import Guards, TileBuilder
 
 _MAX_CHAIN = 16
 # Each loop takes registers, so those of a row of unknown length cover only this many columns.
@@ -91,13 +91,15 @@ class TileProgram:
                 point, guards = self.kernel.point(anchor), self.kernel.guards(anchor)
                 known[anchor] = self.elements.compute(anchor.value, point, guards)
 
-    def store(self, stores: list[Store]) -> None:
+    def store(self, stores: list[Store], row_guards: Guards = ()) -> None:
+        """What belongs to a whole row is stored only where the `row_guards` hold."""
         # Every load comes before any store, since a store may overwrite an input.
         kernel, tiles = self.kernel, self.tiles
         self.compute(store.anchor for store in stores)
         offsets = {store: self._scattered(store) for store in stores if store.anchor.scatters}
         for store in stores:
             anchor, guards = store.anchor, kernel.guards(store.anchor)
+            guards += row_guards if self.is_per_row(anchor) else ()
             shape = (tiles.tile[0], 1) if self.is_per_row(anchor) else tiles.tile
             with anchor.op.location:
                 tile = tiles.broadcast(self.elements.anchors[anchor], shape)
