@@ -81,3 +81,10 @@ def test_any_choice_gives_the_same_result(target, function, monkeypatch):
     arguments = x, last(target.randn(*x.shape))
     assert copies_of(function, *(each.cpu() for each in arguments))
     target.check(function, *arguments)
+
+
+@pytest.mark.usually_on()
+@pytest.mark.parametrize("channels", [16, 48, 80])
+def test_a_transposition_takes_whole_pixels(target, channels):
+    x = target.randn(7, 100, 100, channels).permute(0, 3, 1, 2)
+    target.check_generated(lambda x: x.relu().contiguous(), x)

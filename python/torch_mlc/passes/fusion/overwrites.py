@@ -12,7 +12,8 @@ from torch_mlc.indexing import product
 def overwritable_inputs(kernel: FusedKernel) -> dict[int, list[int]]:
     """For each result, the inputs of which every element is read only by the thread that writes
     the result's element at the same address. A thread stores after its last load of a point."""
-    if kernel.is_bundled or separate_updates(kernel):
+    has_results = len(kernel.buffers) > len(kernel.inputs)
+    if kernel.is_bundled or not has_results or separate_updates(kernel):
         return {}
     offsets = defaultdict(set)
     for buffer, offset in kernel.loads():

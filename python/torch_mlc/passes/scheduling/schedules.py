@@ -24,7 +24,7 @@ from torch_mlc.passes.scheduling.tile_factors import (
 )
 from torch_mlc.targets.description import Target
 
-_MANY_ACCESSES = 32
+_MANY_ACCESSES, _HALF_WARP = 32, WARP // 2
 # With so many rows for each SM, a thread to a row keeps it busy.
 _MANY_ROWS = 1024
 # These bound a thread's code, and so the time to compile it.
@@ -109,6 +109,10 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
     # Words gain by shared memory, after which each instruction moves a whole line.
     has_words = min(pattern.itemsize for pattern in problem.streams) >= 4
     if has_words and problem.fills_gpu and min(problem.rows, problem.columns) >= WARP:
+        # A tile of 32 rows would split short runs, such as a pixel's channels, between blocks.
+        runs = [p.step(kernel.column).constant for p in problem.streams if p.step(kernel.row) == 1]
+        if height := next((n for n in runs if n and n % WARP == _HALF_WARP and n < 3 * WARP), 0):
+            yield TileFactors((_HALF_WARP, _HALF_WARP), (1, 1), (height // _HALF_WARP, 2))
         # More loads in flight gain, except where rows end within sectors that others also write.
         down = 4 if min(tall, wide) >= 4 else 8
         yield TileFactors((down, WARP), (1, 1), (WARP // down, 1))
