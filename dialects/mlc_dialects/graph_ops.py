@@ -340,7 +340,8 @@ class SdpaOp(CheckedOp, name="sdpa", traits=[Pure]):
 
 class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
     """`product[b, i, j]` is the sum over `k` of `lhs[b, i, k] * rhs[b, j, k]`, in f32. With the
-    unit attribute `tf32`, operands of f32 may be rounded to TF32."""
+    unit attribute `tf32`, operands of f32 may be rounded to TF32. `lhs_rounded` and `rhs_rounded`
+    say that one already is."""
 
     lhs: Operand[Tensor]
     rhs: Operand[Tensor]
@@ -348,6 +349,26 @@ class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
 
     def errors(self) -> Iterator[str]:
         yield from element_errors(self.lhs, self.rhs)
+        yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
+
+
+class SplitMatmulOp(CheckedOp, name="split_matmul", traits=[Pure]):
+    """An `mlc.matmul` of f32, each of whose factors is given as three parts in bf16. They add up to
+    2^16 times the factor. Where the first is not finite, the others are instead the upper and the
+    lower half of the factor's bits."""
+
+    lhs: Operand[Tensor]
+    rhs: Operand[Tensor]
+    lhs_middle: Operand[Tensor]
+    rhs_middle: Operand[Tensor]
+    lhs_low: Operand[Tensor]
+    rhs_low: Operand[Tensor]
+    product: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        parts = [part.type for part in self.operands]
+        if any(str(part.element_type) != "bf16" for part in parts) or parts != parts[:2] * 3:
+            yield "expects each operand's parts to be of one type, of bf16"
         yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
 
 

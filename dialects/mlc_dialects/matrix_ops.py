@@ -58,9 +58,9 @@ def _matrix_errors(*matrices: MatrixAttr) -> Iterator[str]:
             yield "expects a matrix's offsets to be multiples of 16 below 2^18"
 
 
-def _warpgroup_errors(op: CheckedOp) -> Iterator[str]:
-    if str(op.lhs.type.element_type) not in ("f16", "bf16"):
-        yield "expects matrices of f16 or bf16"
+def _warpgroup_errors(op: CheckedOp, *, takes_f32: bool = False) -> Iterator[str]:
+    if str(op.lhs.type.element_type) not in ("f16", "bf16", *["f32"] * takes_f32):
+        yield "expects matrices of f16 or bf16, or of f32 in shared memory that run along K"
     allowed = {f"vector<{n}xf32>" for n in range(4, 129, 4)}
     if op.sum.type != op.accumulator.type or str(op.sum.type) not in allowed:
         yield "expects to accumulate in a multiple of 4 f32, up to 128"
@@ -217,6 +217,7 @@ class WarpMmaOp(CheckedOp, name="warp_mma"):
 class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
     """`wgmma.mma_async.m64nNk16`: four warps start to add the product of two matrices of f16 or
     bf16 in shared memory to their accumulators, of which each thread holds `N / 2`, in PTX's order.
+    Of f32 it is `m64nNk8`, which ignores the bits that TF32 lacks.
     Until an `mlc.warpgroup_wait` has passed it on, the sum may only be accumulated further."""
 
     lhs: Operand[Buffer]
@@ -232,7 +233,8 @@ class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
         yield from element_errors(self.lhs, self.rhs)
         yield from _shared_errors(self.lhs, self.rhs)
         yield from _matrix_errors(self.lhs_matrix, self.rhs_matrix)
-        yield from _warpgroup_errors(self)
+        is_transposed = self.lhs_matrix.transposed.value or self.rhs_matrix.transposed.value
+        yield from _warpgroup_errors(self, takes_f32=not is_transposed)
 
 
 class WarpgroupMmaHeldOp(CheckedOp, name="warpgroup_mma_held"):

@@ -6,15 +6,11 @@ Every value lives in a numbered slot. The arguments fill the first slots, and st
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch_mlc.element_types import ELEMENT_TYPES
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ZERO, Expr, Shape, Symbol, as_expr, linearize, product
 
-ITEMSIZES = {
-    **dict.fromkeys(("bool", "uint8", "int8"), 1),
-    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
-    **dict.fromkeys(("int32", "float32"), 4),
-    **dict.fromkeys(("int64", "float64"), 8),
-}
+ITEMSIZES = {each.dtype: each.bits // 8 for each in ELEMENT_TYPES}
 
 # The widest access that a kernel makes. Torch's allocators align to more than this.
 FULL_ALIGNMENT = 16
@@ -61,6 +57,7 @@ class TensorMap:
     sizes: tuple[Expr | int, ...]
     strides: tuple[Expr | int, ...]
     box: tuple[int, ...]
+    rounds_to_tf32: bool = False
 
     @property
     def is_symbolic(self) -> bool:

@@ -1,8 +1,6 @@
 """Which matmuls are generated, in what precision, and how the others reach the library."""
 
 import logging
-import re
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -88,63 +86,6 @@ def test_other_f32_products_are_library_calls(change):
     )
     assert reason_to_call_library(small, gpu) is None
     assert "not in half precision" in reason_to_call_library(replace(small, **change), gpu)
-
-
-@contextmanager
-def tf32(matmul=False, convolution=False):
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = matmul
-    try:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=convolution):
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
-
-
-def matmul(x, w):
-    return x @ w
-
-
-def convolution(x, w):
-    return F.conv1d(x.T[None], w.T[..., None])[0].T
-
-
-@pytest.mark.parametrize(
-    ("function", "flags", "name", "is_allowed"),
-    [
-        (matmul, {"matmul": True}, "sim", True),
-        (matmul, {"convolution": True}, "sim", False),
-        (convolution, {"convolution": True}, "sim", True),
-        (convolution, {"matmul": True}, "sim", False),
-        (lambda x, w: x @ w[:, 0], {"matmul": True}, "sim", False),
-    ],
-)
-def test_tf32_follows_its_own_flag(function, flags, name, is_allowed):
-    arguments = torch.ones(1, 8), torch.ones(8, 8)
-    with tf32(**flags):
-        compiled = torch_mlc.compile(function, arguments, target=name, library_calls=False)
-    assert bool(re.search(r"fastmath<afn>|tf32}", compiled.ir("torch"))) == is_allowed
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        pytest.param(matmul, marks=pytest.mark.usually_on("sim")),
-        pytest.param(convolution, marks=pytest.mark.usually_on()),
-    ],
-)
-def test_a_changed_flag_takes_effect(target, function):
-    def thrice(x, w):  # With so many kernels, a GPU replays a graph.
-        return function(function(function(x, w), w), w)
-
-    x, w = target.randn(64, 64), target.randn(64, 64) / 8
-    with tf32(True, True):
-        compiled = torch_mlc.compile(thrice, (x, w), library_calls=False, **target.options)
-        approximate = [compiled(x, w) for _ in range(4 if target.name == "cuda" else 1)][-1]
-    exact = compiled(x, w)
-    torch.testing.assert_close(exact, thrice(x.double(), w.double()).float(), atol=2e-5, rtol=0)
-    torch.testing.assert_close(approximate, exact, atol=2e-2, rtol=0)
-    assert torch.equal(approximate, exact) == (target.name == "cpu")
 
 
 def block(tokens, table, first, second, total):

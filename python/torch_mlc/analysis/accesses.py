@@ -29,7 +29,8 @@ from torch_mlc.ir.rewriting import (
 Read = tuple[ir.Value, Index]
 
 KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
-MATMUL_OPS = ("mlc.matmul", *KEY_LOOP_OPS)
+PLAIN_MATMULS = ("mlc.matmul", "mlc.split_matmul")
+MATMUL_OPS = (*PLAIN_MATMULS, *KEY_LOOP_OPS)
 """To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
 BY_OPERAND = ("mlc.scatter", "mlc.band_sums")
@@ -53,9 +54,14 @@ def is_reduction(op: ir.Operation) -> bool:
     return op.name == "linalg.generic" and bool(reduced_axes(op))
 
 
+def parts_of(matmul: ir.Operation, side: int) -> list[ir.Value]:
+    """Of its left or right operand, largest first. All but a split matmul have one."""
+    return list(matmul.operands)[side : None if matmul.name == "mlc.split_matmul" else 2 : 2]
+
+
 def span_of(op: ir.Operation) -> list[ir.Value]:
     """Of a loop over keys, the two ends of its keys, if data gives them."""
-    return list(op.operands)[2:4] if len(op.operands) > 3 else []
+    return list(op.operands)[2:4] if op.name in KEY_LOOP_OPS and len(op.operands) > 3 else []
 
 
 def factors_of(op: ir.Operation) -> ir.Value | None:
@@ -206,7 +212,8 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
     elif op.name in (*MATMUL_OPS, "mlc.scores"):
         batch, row, column, *rest = point
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
-        yield from zip(op.operands, ((batch, row, k), (batch, column, k)), strict=False)
+        yield from ((part, (batch, row, k)) for part in parts_of(op, 0))
+        yield from ((part, (batch, column, k)) for part in parts_of(op, 1))
         yield from ((end, (batch, row // SPAN_ROWS)) for end in span_of(op))
         if (factors := factors_of(op)) is not None:
             yield factors, (batch, row, k)

@@ -134,7 +134,13 @@ class Shapes:
                 return self.of(operands[1])[0], *self.of(operands[0])[1:]
             case "mlc.attention" if ir.OpResult(tensor).result_number > 1:
                 return (*self.of(operands[0])[:2], as_expr(1))
-            case "mlc.matmul" | "mlc.scores" | "mlc.attention" | "mlc.chained_matmul":
+            case (
+                "mlc.matmul"
+                | "mlc.split_matmul"
+                | "mlc.scores"
+                | "mlc.attention"
+                | "mlc.chained_matmul"
+            ):
                 return (*self.of(operands[0])[:2], self.of(operands[1])[1])
             case "func.call":
                 callee = ir.SymbolTable(self._module)[callee_name(op)].operation

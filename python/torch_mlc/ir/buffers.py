@@ -6,17 +6,15 @@ from functools import cache
 from torch_mlir import ir
 
 from mlc_dialects import BufferAttr
+from torch_mlc.element_types import ELEMENT_TYPES
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Shape
 from torch_mlc.ir.builder import integer_attr, integer_type
 from torch_mlc.ir.maps import apply_map, map_attr, symbols_of
 from torch_mlc.plan import ITEMSIZES, TensorSpec
 
-# MLIR's integers have no sign, so uint8 is known only from the buffer attribute.
-_ELEMENTS = {
-    **{"uint8": "i8", "bool": "i1", "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64"},
-    **{"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"},
-}
+_ELEMENTS = {each.dtype: each.mlir for each in ELEMENT_TYPES}
+_WIDER = {each.mlir: each.computed_as for each in ELEMENT_TYPES if each.mlir != each.computed_as}
 _DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
 
 
@@ -41,7 +39,8 @@ def is_16_bit_float(element: ir.Type) -> bool:
 
 
 def compute_type(element: ir.Type) -> ir.Type:
-    return ir.F32Type.get() if is_16_bit_float(element) else element
+    wider = _WIDER.get(str(element))
+    return element if wider is None else ir.Type.parse(wider)
 
 
 def element_bytes(element: ir.Type) -> int:

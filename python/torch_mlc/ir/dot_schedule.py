@@ -7,6 +7,7 @@ from torch_mlir import ir
 from mlc_dialects import DotScheduleAttr
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.builder import integer_attr, integers_attr
+from torch_mlc.ir.instructions import UNITS, Unit
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import DOT_SCHEDULE
 from torch_mlc.ir.rewriting import integers
@@ -30,7 +31,7 @@ class DotSchedule:
     cluster: int = 1
 
     def __post_init__(self) -> None:
-        if self.instruction not in ("wgmma", "mma", "fma"):
+        if self.instruction not in UNITS:
             raise CompileError(f"'{self.instruction}' is none of 'wgmma', 'mma' and 'fma'")
         if len(self.tile) != 3 or min(self.tile) < 1:
             raise CompileError("a schedule needs a tile of three sizes: [rows, columns, K]")
@@ -43,10 +44,14 @@ class DotSchedule:
                 f"a tile has up to 256 rows, a multiple of {WARP_ROWS} for each warp, "
                 "and a multiple of 16 columns"
             )
-        if self.instruction == "wgmma" and (self.warps % 4 or self.stages < 2):
+        if self.warps % self.unit.warps or (self.unit.is_asynchronous and self.stages < 2):
             raise CompileError("wgmma needs warps in fours, and at least two stages")
         if not 1 <= self.stages <= _MAX_STAGES:
             raise CompileError(f"a ring has 1 to {_MAX_STAGES} stages")
+
+    @property
+    def unit(self) -> Unit:
+        return UNITS[self.instruction]
 
     @property
     def threads(self) -> int:

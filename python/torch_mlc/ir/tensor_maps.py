@@ -14,12 +14,15 @@ from torch_mlc.plan import TensorMap
 TENSOR_MAPS = "mlc.tensor_maps"
 
 
-def list_tensor_map(code: ir.Operation, source: ir.BlockArgument, tensor: ir.Attribute) -> None:
+def list_tensor_map(
+    code: ir.Operation, source: ir.BlockArgument, tensor: ir.Attribute, rounds: bool
+) -> None:
     entry = {
         "argument": builder.integer_attr(source.arg_number),
         "item_bytes": builder.integer_attr(element_bytes(source.type.element_type)),
         "tensor": tensor,
     }
+    entry |= {"tf32": ir.UnitAttr.get()} if rounds else {}
     earlier = code.attributes.get(TENSOR_MAPS, ())
     code.attributes[TENSOR_MAPS] = ir.ArrayAttr.get([*earlier, ir.DictAttr.get(entry)])
 
@@ -32,4 +35,4 @@ def _read(entry: ir.DictAttr) -> TensorMap:
     tensor = entry["tensor"]
     sizes, strides = (tuple(map(read_size, axes)) for axes in (tensor.sizes, tensor.strides))
     argument, item, offset = entry["argument"].value, entry["item_bytes"].value, tensor.offset.value
-    return TensorMap(argument, item, offset, sizes, strides, integers(tensor.box))
+    return TensorMap(argument, item, offset, sizes, strides, integers(tensor.box), "tf32" in entry)

@@ -126,6 +126,7 @@ def _write_kernel(kernel: Kernel, keep: Callable[[bytes], str]) -> dict[str, Any
             "sizes": [*map(write_size, tensor.sizes)],
             "strides": [*map(write_size, tensor.strides)],
             "box": tensor.box,
+            **({"tf32": True} if tensor.rounds_to_tf32 else {}),
         }
         for tensor in kernel.tensor_maps
     ]
@@ -151,6 +152,7 @@ def _read_kernel(data: dict[str, Any], binary: Callable[[str], bytes]) -> Kernel
             sizes=tuple(map(read_size, tensor["sizes"])),
             strides=tuple(map(read_size, tensor["strides"])),
             box=tuple(tensor["box"]),
+            rounds_to_tf32="tf32" in tensor,
         )
         for tensor in data["tensor_maps"]
     ]

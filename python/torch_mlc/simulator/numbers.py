@@ -55,3 +55,15 @@ def to_odd(near: Array, remainder: Array) -> Array:
     stays = (unsigned(near) & 1 == 1) | (remainder == 0) | ~np.isfinite(remainder)
     toward = np.where(remainder > 0, np.inf, -np.inf).astype(near.dtype)
     return np.where(stays, near, np.nextafter(near, toward))
+
+
+def cut_to_tf32(values: Array) -> Array:
+    """TF32 keeps 10 bits of the fraction."""
+    return np.asarray(unsigned(values) >> 13 << 13).view(np.float32)
+
+
+def rounded_to_tf32(values: Array, *, ties_to_even: bool = False) -> Array:
+    """`cvt.rna` rounds ties away from zero, and TMA to even."""
+    bits = unsigned(values)
+    half = (1 << 12) - ((~bits >> 13) & 1 if ties_to_even else 0)
+    return np.where(np.isnan(values), np.float32("nan"), cut_to_tf32(bits + half))

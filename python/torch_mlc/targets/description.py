@@ -12,11 +12,6 @@ class Costs:
     """What the cost model knows of a GPU. The defaults are a fit to schedules that were timed on an
     H100, by `tools/fit_costs.py`."""
 
-    wgmma_macs: int = 512
-    """The multiply-accumulates of one warp in a cycle, as are the next three."""
-    mma_macs: int = 256
-    tf32_macs: int = 128
-    fma_macs: int = 32
     shared_bytes: int = 144
     """What an SM moves in a cycle in shared memory."""
     l2_bytes: int = 128

@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torch_mlc.ir.instructions import BF16, F16, F32, TF32
 from torch_mlc.passes.scheduling.matmul_problem import MatmulProblem
 from torch_mlc.passes.scheduling.matmul_schedules import ranked_schedules, split_k
 from torch_mlc.targets.description import TARGET_NAMES, find_target
@@ -15,14 +16,16 @@ SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=2
 
 @st.composite
 def problems(draw):
-    target, copies, item = draw(GPUS), draw(PAIRS), draw(st.sampled_from([2, 4]))
+    target, copies = draw(GPUS), draw(PAIRS)
+    precision = draw(st.sampled_from([BF16, F16, TF32, F32]))
+    is_split = precision == BF16 and target.has_wgmma and draw(st.booleans())
     return MatmulProblem(
         target,
         draw(st.sampled_from([1, 3, 500])),
         *(draw(SIZES) for _ in range(3)),
-        item,
+        precision,
         matmuls=draw(st.integers(1, 3)),
-        allows_tf32=item == 4 and draw(st.booleans()),
+        parts=3 if is_split else 1,
         boxes=tuple(target.has_tma and side and draw(st.booleans()) for side in copies),
         copies=copies,
         transposed=draw(PAIRS),
@@ -42,7 +45,7 @@ def test_some_schedule_fits(problem):
 def test_the_largest_prologues_fit(target, case):
     item, matmuls, k = case
     ways = {"boxes": (False, target.has_tma), "copies": (False, True), "has_prologue": True}
-    problem = MatmulProblem(target, 1, 32, 512, k, item, matmuls, **ways)
+    problem = MatmulProblem(target, 1, 32, 512, k, BF16 if item == 2 else F32, matmuls, **ways)
     assert ranked_schedules(problem)[0].tile[2] == k
 
 

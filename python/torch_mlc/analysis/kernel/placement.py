@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import parts_of
 from torch_mlc.analysis.kernel.anchors import Anchor, Member
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
@@ -130,7 +131,7 @@ class Placement:
         if matmuls[0].is_attention and len(ops) > 1:
             _check_chains(matmuls)
         elif (
-            len({(m.space, m.lhs, "tf32" in m.op.attributes) for m in matmuls}) > 1
+            len({(m.space, *parts_of(m.op, 0), "tf32" in m.op.attributes) for m in matmuls}) > 1
             or len(ops) > _MAX_MATMULS
         ):
             raise Refusal(f"a kernel has up to {_MAX_MATMULS} matmuls, of one size and one input")

@@ -27,6 +27,7 @@ def can_precede(rows: Placement, matmul: Sequence[Anchor]) -> bool:
         and (rows.columns.constant or math.inf) <= _MAX_COLUMNS
         and any(anchor.reduces for anchor in before)
         and not any(anchor.is_attention or anchor.sums_bands for anchor in matmul)
+        and not any(anchor.op.name == "mlc.split_matmul" for anchor in matmul)
         and all(map(_is_plain, before))
         and _has_room([anchor for anchor in matmul if anchor.is_matmul])
         and bool(crossing)

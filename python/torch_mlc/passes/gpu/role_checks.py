@@ -13,6 +13,7 @@ from torch_mlc.indexing import round_up, variable
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import WARPGROUP, DotSchedule, dot_schedule_of
 from torch_mlc.ir.functions import find_operations
+from torch_mlc.ir.instructions import instruction_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map, read_size
 from torch_mlc.ir.operands import named
@@ -43,8 +44,10 @@ def check_roles(program: ir.Operation, consumer: ir.Operation, producer: ir.Oper
         raise error_at(consumer, "the first role must hold an 'mlc.staged_dot' or 'mlc.held_dot'")
     held = [dot for dot in dots if dot.name == "mlc.held_dot"]
     check_dots(program, dots, [dot for dot in held if "role" not in dot.attributes])
-    for dot in (dot for dot in held if element_bytes(named(dot).lhs.type.element_type) == 4):
-        refuse(dot, {"'mma' cannot take f32 from registers": schedule.instruction == "mma"})
+    for dot in held:
+        element = named(dot).lhs.type.element_type
+        message = f"'{schedule.instruction}' cannot take {element} from registers"
+        refuse(dot, {message: not instruction_of(schedule.unit, element).takes_sums})
     _check_shared_memory(program, schedule)
     _check_agreement(program, consumer, producer, schedule)
     _check_registers(consumer, producer)
@@ -71,7 +74,7 @@ def _check_agreement(
     names, teams = {op.name for op in ops}, field(consumer, "teams")
     shares, reaches = (any(m in op.attributes for op in ops) for m in ("multicast", "cluster"))
     fixed = {
-        "instruction": ("mlc.finish_dots" in names) != (schedule.instruction == "wgmma"),
+        "instruction": ("mlc.finish_dots" in names) != (schedule.unit.is_asynchronous),
         "warps": field(consumer, "threads") != schedule.threads,
         "teams": teams > schedule.teams or (teams > 1) != bool(users(body(consumer).arguments[0])),
         "cluster": schedule.cluster == 1 and (shares or reaches),
@@ -83,7 +86,7 @@ def _check_agreement(
         raise error_at(consumer, "a signal can reach the cluster only if a box is multicast")
     copied = {named(op).ring for op in ops if op.name == "mlc.fill_async"}
     for dot in (op for op in ops if op.name in ("mlc.staged_dot", "mlc.held_dot")):
-        if schedule.instruction == "wgmma" and not copied.isdisjoint(dot.operands):
+        if schedule.unit.is_asynchronous and not copied.isdisjoint(dot.operands):
             refuse(dot, {"this needs 'copied' after copies": "copied" not in dot.attributes})
     threads = WARPGROUP if names & {"mlc.fill", "mlc.fill_async"} else 1
     if (field(producer, "teams"), field(producer, "threads")) != (1, threads):

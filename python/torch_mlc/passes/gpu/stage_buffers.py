@@ -124,9 +124,10 @@ def copy_tile(op: ir.Operation, ring: Ring, thread: Thread, threads: int) -> Non
 
 class Boxes:
     """An `mlc.fill_box` as TMA takes it: one box for each panel, innermost axis first.
-    With `multicast`, the lines are divided between the two blocks."""
+    With `multicast`, the lines are divided between the two blocks. If it `rounds`, f32 arrives
+    as TF32."""
 
-    def __init__(self, op: ir.Operation, ring: Ring, thread: Thread) -> None:
+    def __init__(self, op: ir.Operation, ring: Ring, thread: Thread, rounds: bool) -> None:
         self._op, self._ring, self._thread = op, ring, thread
         self.source, self._sharers = (
             thread.values[named(op).buffer],
@@ -139,7 +140,8 @@ class Boxes:
         self._lines = lines if lines <= _MAX_BOX else math.gcd(lines, _MAX_BOX)
         box = [ring.line, self._lines, *[1] * (len(sizes) - 2)]
         lists = [ir.ArrayAttr.get([axes[a] for a in self._order]) for axes in (sizes, strides)]
-        self.tensor = TensorMapAttr.get(op.attributes["offset"], *lists, builder.integers_attr(box))
+        tensor = TensorMapAttr.get(op.attributes["offset"], *lists, builder.integers_attr(box))
+        self.tensor_map = {"tensor": tensor} | ({"tf32": ir.UnitAttr.get()} if rounds else {})
 
     def copy(self, rank: Expr) -> None:
         op, ring, thread, indices = self._op, self._ring, self._thread, self._thread.indices
@@ -158,6 +160,4 @@ class Boxes:
             index = indices.index(ring.plain(stage, row + op.attributes["row"].value, k))
             groups = [[self.source], [ring.buffer], [index], [barriers], [barrier]]
             groups.append([indices.index(corner[axis]) for axis in self._order])
-            builder.segmented(
-                "mlc.copy_box", groups, [], {"tensor": self.tensor, "multicast": mask}
-            )
+            builder.segmented("mlc.copy_box", groups, [], self.tensor_map | {"multicast": mask})

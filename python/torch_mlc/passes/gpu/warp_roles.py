@@ -9,6 +9,7 @@ from torch_mlc.indexing import ZERO, Expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import WARPGROUP, DotSchedule
 from torch_mlc.ir.functions import find_operations
+from torch_mlc.ir.instructions import FMA, MMA, TF32, WGMMA, instruction_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import attributes_of, body, nested_operations, operations
@@ -84,7 +85,7 @@ class RoleDistributor(GpuDistributor):
                 self.lower(op)
         self._scratch = WarpScratch(self._kernel, roles[0])
         has_boxes = bool(find_operations(roles[1], ["mlc.fill_box"]))
-        if has_boxes and self._schedule.instruction != "wgmma":
+        if has_boxes and not self._schedule.unit.is_asynchronous:
             self._release_to_tma = {
                 named(w).barriers for w in find_operations(roles[1], ["mlc.wait"])
             }
@@ -217,11 +218,12 @@ class RoleDistributor(GpuDistributor):
         copy_tile(op, self._rings[named(op).ring], self.thread, self._member.high + 1)
 
     def _fill_box(self, op: ir.Operation) -> None:
-        boxes = Boxes(op, self._rings[named(op).ring], self.thread)
+        ring, unit = self._rings[named(op).ring], self._schedule.unit
+        # `wgmma` would cut off the bits that TF32 lacks, and so shrink every product.
+        rounds = unit.is_asynchronous and instruction_of(unit, ring.element).precision == TF32
+        boxes = Boxes(op, ring, self.thread, rounds)
         with self._setup:
-            builder.segmented(
-                "mlc.prefetch_box", [[boxes.source], []], [], {"tensor": boxes.tensor}
-            )
+            builder.segmented("mlc.prefetch_box", [[boxes.source], []], [], boxes.tensor_map)
         with nullcontext() if self._member == 0 else self._elected():
             boxes.copy(self._rank)
 
@@ -257,7 +259,7 @@ class RoleDistributor(GpuDistributor):
 
     def _fence_for_wgmma(self) -> None:
         """It reads shared memory by another path than that of ordinary stores."""
-        if self._schedule.instruction == "wgmma":
+        if self._schedule.unit.is_asynchronous:
             _fence_proxy()
 
     def _staged_dot(self, op: ir.Operation) -> ir.Value:
@@ -269,8 +271,8 @@ class RoleDistributor(GpuDistributor):
         left = self._rings[lhs] if op.name == "mlc.staged_dot" else self.values[lhs]
         right = self._rings[rhs].turned() if "transposed" in op.attributes else self._rings[rhs]
         dot = Dot(left, right, self.thread.expr(stage), self.thread, self._warp)
-        ways = {"wgmma": dot.by_warpgroups, "mma": dot.by_warps, "fma": dot.by_threads}
-        return ways[self._schedule.instruction](self.values[sums])
+        ways = {WGMMA: dot.by_warpgroups, MMA: dot.by_warps, FMA: dot.by_threads}
+        return ways[self._schedule.unit](self.values[sums])
 
     def _finish_dots(self, op: ir.Operation) -> ir.Value:
         return builder.value(

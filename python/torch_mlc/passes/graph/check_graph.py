@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from mlc_dialects import OpaqueType
-from torch_mlc.analysis.accesses import KEY_LOOP_OPS, output_axes
+from torch_mlc.analysis.accesses import KEY_LOOP_OPS, MATMUL_OPS, output_axes
 from torch_mlc.analysis.memory import is_in_memory
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.errors import CompileError
@@ -19,7 +19,7 @@ from torch_mlc.ir.rewriting import body, operations, producer, users
 _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
     *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
-    *("mlc.convolution", "mlc.sdpa", "mlc.matmul", "mlc.scores", *KEY_LOOP_OPS),
+    *("mlc.convolution", "mlc.sdpa", "mlc.scores", *MATMUL_OPS),
     *("mlc.filters_gradient", "mlc.reduce_segments", "mlc.band_sums"),
 }
 _PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply", "mlc.philox"}

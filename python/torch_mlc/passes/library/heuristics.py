@@ -2,6 +2,7 @@
 
 from torch_mlc.analysis.match_attention import MAX_HEAD
 from torch_mlc.passes.library.problems import LibraryProblem
+from torch_mlc.passes.scheduling.matmul_schedules import is_worth_splitting
 from torch_mlc.targets.description import Target
 
 # With a larger K, a matmul hardly notices its neighbours, and may need a finer split-K than ours.
@@ -36,8 +37,13 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
         return f"generated matmuls have not been tuned for {target.name}"
     if _is_small_f32(problem) or _is_weighted_sum(problem):
         return None
-    if not problem.is_16_bit:
-        return "the library is faster at matmuls that are not in half precision"
+    if problem.dtype == "float32" and not problem.tf32:
+        is_split = is_worth_splitting(problem.batch, problem.m, problem.n, problem.k, target)
+        if is_split and "k" not in problem.varies:
+            return None
+        return "the matmul is too small to gain by tensor cores in exact f32"
+    if not problem.is_16_bit and not problem.tf32:
+        return f"generated matmuls take no {problem.dtype} to tensor cores"
     if not problem.aligned:
         return "an operand cannot be read 16 bytes at a time"
     if "k" in problem.varies:

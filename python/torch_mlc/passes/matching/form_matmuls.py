@@ -23,8 +23,14 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, operations, replace
+from torch_mlc.passes.matching.converted_operands import (
+    ROUNDING,
+    SPLIT,
+    Conversion,
+    ConvertedOperands,
+)
 from torch_mlc.passes.matching.stored_operands import StoredOperands
-from torch_mlc.passes.scheduling.matmul_schedules import FEW_SPLITS, split_k
+from torch_mlc.passes.scheduling.matmul_schedules import FEW_SPLITS, is_worth_splitting, split_k
 from torch_mlc.targets.description import Target
 
 # With a smaller K, a matmul is no more work than storing it.
@@ -41,6 +47,9 @@ class FormMatmuls(TargetPass):
     An operand is stored first if it is expensive to compute, or lies badly for copying. If the
     results are too few to keep the GPU busy, K is split (split-K): its parts become a batch, and
     are added in order. A GEMV stays a reduction, which reads each element once anyway.
+
+    A large matmul of exact f32 becomes an `mlc.split_matmul`, whose operands are each stored as
+    three parts in bf16. For TF32, an operand that TMA cannot load is stored rounded.
     """
 
     name = "mlc-form-matmuls"
@@ -59,7 +68,10 @@ class _Former:
         self.target, self.shapes = target, Shapes(entry)
         # Matmuls can share a kernel only if they have the very same operand.
         self._operands: dict[tuple[ir.Value, Index, Shape], ir.Value] = {}
+        self._prepared: dict[ir.Value, ir.Value] = {}
+        self._parts: dict[tuple[ir.Value, Conversion], list[ir.Value] | None] = {}
         self._stored = StoredOperands(module, self.shapes)
+        self._converted = ConvertedOperands(self._stored, self.shapes)
 
     def visit(self, op: ir.Operation) -> None:
         found = contraction_of(op, self.shapes)
@@ -70,20 +82,56 @@ class _Former:
         if may_be_empty or min(rows.high, columns.high) < 2 or k.high < _MIN_K:
             return
         itemsize, sizes = element_bytes(op.operands[0].type.element_type), self.shapes.sizes
+        hints = [size.hint for size in (batch, rows, columns, k)]
+        is_split = found.element == "f32" and not found.allows_tf32
+        is_split &= is_worth_splitting(hints[0], hints[1], hints[2], hints[3], self.target)
         splits, length = split_k(
-            batch.hint, rows.hint, columns.hint, k.constant or 0, itemsize, self.target
+            hints[0], hints[1], hints[2], k.constant or 0, itemsize, self.target
         )
         k = as_expr(length) if splits > 1 else k
         with ir.InsertionPoint(op), op.location:
-            operands = [self._operand(op, found, side, splits, k) for side in (M, N)]
+            views = [self._view(op, found, side, splits, k) for side in (M, N)]
             type_ = tensor_type((batch * splits, rows, columns), ir.F32Type.get())
-            flags = {"tf32": ir.UnitAttr.get()} if found.allows_tf32 else {}
-            matmul = builder.value("mlc.matmul", operands, type_, **flags)
+            matmul = self._split_matmul(views, type_) if is_split else None
+            matmul = matmul or self._matmul(views, type_, found.allows_tf32)
             total = _total(op, found, matmul, splits, sizes)
         self.shapes.forget(op)
         replace(op, [total])
 
-    def _operand(
+    def _split_matmul(self, views: list[ir.Value], type_: ir.Type) -> ir.Value | None:
+        parts = [self._conversion(view, SPLIT) for view in views]
+        lefts, rights = parts
+        if lefts is None or rights is None:
+            return None
+        operands = [part for pair in zip(lefts, rights, strict=True) for part in pair]
+        return builder.value("mlc.split_matmul", operands, type_)
+
+    def _matmul(self, views: list[ir.Value], type_: ir.Type, allows_tf32: bool) -> ir.Value:
+        operands, flags = [], ["tf32"] * allows_tf32
+        for name, view, other in zip(("lhs", "rhs"), views, views[::-1], strict=True):
+            readers, rounded = self.shapes.of(other)[1].hint, None
+            # TMA rounds to TF32 on the way, and other copies cannot.
+            if (
+                allows_tf32
+                and self.target.has_wgmma
+                and not self._converted.will_be_a_box(view, readers)
+            ):
+                rounded = self._conversion(view, ROUNDING)
+            if rounded is None and view not in self._prepared:
+                self._prepared[view] = self._stored.prepared(view, readers)
+            operands += rounded or [self._prepared[view]]
+            flags += [f"{name}_rounded"] * bool(rounded)
+        return builder.value(
+            "mlc.matmul", operands, type_, **dict.fromkeys(flags, ir.UnitAttr.get())
+        )
+
+    def _conversion(self, view: ir.Value, conversion: Conversion) -> list[ir.Value] | None:
+        if (key := (view, conversion)) not in self._parts:
+            storage = self._converted.storage(view, conversion)
+            self._parts[key] = storage and self._converted.converted(view, storage, conversion)
+        return self._parts[key]
+
+    def _view(
         self, op: ir.Operation, found: Contraction, side: int, splits: int, k: Expr
     ) -> ir.Value:
         """`k` is the length of a part."""
@@ -108,8 +156,8 @@ class _Former:
             extents = tuple(map(found.extent, (BATCH, side, K)))
             whole = graph_builder.view(key[0], extents, index, sizes)
             view = graph_builder.view(whole, shape, unsplit, sizes, padded=True)
-        self._operands[key] = self._stored.prepared(view, found.extent(M + N - side).hint)
-        return self._operands[key]
+        self._operands[key] = view
+        return view
 
 
 def _total(

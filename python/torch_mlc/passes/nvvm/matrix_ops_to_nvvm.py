@@ -43,7 +43,7 @@ def _lower(kernel: ir.Operation, target: Target) -> None:
     def tensor_map(op: ir.Operation) -> ir.Value:
         if named(op).source not in list(body(kernel).arguments):
             raise error_at(op, f"the source of '{op.name}' must be an argument of the kernel")
-        return parameter(named(op).source, op.attributes["tensor"])
+        return parameter(named(op).source, op.attributes["tensor"], "tf32" in op.attributes)
 
     rules: dict[str, _Rule] = {
         "mlc.barrier_init": barriers.initialize,
@@ -79,8 +79,10 @@ def _has_instruction(target: Target, op: ir.Operation) -> bool:
     return target.has_tma or op.name not in ("mlc.copy_box", "mlc.prefetch_box")
 
 
-def _add_tensor_map(kernel: ir.Operation, source: ir.Value, tensor: ir.Attribute) -> ir.Value:
-    list_tensor_map(kernel.parent, ir.BlockArgument(source), tensor)
+def _add_tensor_map(
+    kernel: ir.Operation, source: ir.Value, tensor: ir.Attribute, rounds: bool
+) -> ir.Value:
+    list_tensor_map(kernel.parent, ir.BlockArgument(source), tensor, rounds)
     types, pointer = kernel.attributes["function_type"].value.inputs, ir.Type.parse("!llvm.ptr")
     if (earlier := kernel.attributes.get("arg_attrs")) is not None:
         kernel.attributes["arg_attrs"] = ir.ArrayAttr.get([*earlier, ir.DictAttr.get({})])

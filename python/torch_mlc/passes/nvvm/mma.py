@@ -8,6 +8,7 @@ from mlc_dialects import MatrixAttr
 from torch_mlc.analysis.contractions import is_zero
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.instructions import MMA, WGMMA, instruction_of
 from torch_mlc.ir.operands import named
 from torch_mlc.passes.distribution import vectors
 from torch_mlc.passes.nvvm.addresses import (
@@ -40,10 +41,10 @@ def load_matrices(op: ir.Operation) -> ir.Value:
 
 def warp_mma(op: ir.Operation) -> ir.Value:
     lhs, rhs, accumulator = op.operands
-    element, f32 = lhs.type.element_type, accumulator.type.element_type
-    kind = "#nvvm.mma_type<{}>".format("tf32" if element == f32 else element)
+    instruction, f32 = instruction_of(MMA, lhs.type.element_type), accumulator.type.element_type
+    kind = f"#nvvm.mma_type<{instruction.precision.name}>"
     attributes = _parse(
-        shape=f"#nvvm.shape<m = 16, n = 8, k = {256 // element.width}>",
+        shape=f"#nvvm.shape<m = 16, n = 8, k = {instruction.k}>",
         layoutA=_layout(by_rows=True),
         layoutB=_layout(by_rows=False),
         multiplicandAPtxType=kind,
@@ -57,11 +58,15 @@ def warp_mma(op: ir.Operation) -> ir.Value:
 def warpgroup_mma(op: ir.Operation) -> ir.Value:
     lhs, lhs_index, rhs, rhs_index, accumulator = op.operands
     left, right = op.attributes["lhs_matrix"], op.attributes["rhs_matrix"]
-    count, kind = vectors.length_of(accumulator), f"#nvvm.wgmma_type<{lhs.type.element_type}>"
+    count, instruction = (
+        vectors.length_of(accumulator),
+        instruction_of(WGMMA, lhs.type.element_type),
+    )
+    kind = f"#nvvm.wgmma_type<{instruction.precision.name}>"
     # The instruction can ignore its accumulators, which then need not be cleared.
     is_fresh, f32 = is_zero(accumulator), accumulator.type.element_type
     attributes = _parse(
-        shape=f"#nvvm.shape<m = 64, n = {2 * count}, k = 16>",
+        shape=f"#nvvm.shape<m = 64, n = {2 * count}, k = {instruction.k}>",
         typeA=kind,
         typeB=kind,
         typeD="#nvvm.wgmma_type<f32>",

@@ -1,5 +1,6 @@
 """A loop's dots in the order in which they start, and the tiles that they read."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class DotLoop:
     def __init__(
         self, dots: Sequence[ir.Operation], ops: list[ir.Operation], schedule: DotSchedule
     ) -> None:
-        self.holder, is_asynchronous = dots[0].parent, schedule.instruction == "wgmma"
+        self.holder, is_asynchronous = dots[0].parent, schedule.unit.is_asynchronous
         self.op = self.holder if self.holder.name == "scf.for" else None
         self.chained, self.held = chained_dots(dots), held_dots(dots)
         self.staged = [dot for dot in dots if dot not in self.held]
@@ -46,7 +47,9 @@ class DotLoop:
         # If nothing in the loop waits for the sums, they stay in flight from step to step.
         is_plain = not self.held and self._only_accumulate(dots, inside)
         self.in_flight = self.staged if is_asynchronous and is_plain else []
-        self.lifetimes = self._lifetimes(is_plain)
+        self.continued = [] if self.held or is_plain else _continued(dots)
+        """Those whose sum only goes on in the next, which need not wait for it."""
+        self.lifetimes = self._lifetimes(is_plain or bool(self.continued))
         fed = sources_of([tile for operand in self.lifetimes for tile in operand], self.holder)
         self.own_loads = [load for load in plain_loads(inside) if load not in fed]
         if self.op is None:
@@ -70,14 +73,14 @@ class DotLoop:
             found += run if value == result and users(value) == [final] else []
         return len(found) == len(dots)
 
-    def _lifetimes(self, is_plain: bool) -> dict[Operand, Lifetime]:
+    def _lifetimes(self, is_one_run: bool) -> dict[Operand, Lifetime]:
         """Dots that nothing comes between share one, and so one queue."""
         order = [*self.staged, *self.later, *self.deferred]
         readers: dict[Operand, list[ir.Operation]] = {left_of(dot): [] for dot in self.staged}
         resident = {each for each in readers if self.chained and not self._changes(each[0])}
         for dot in order:
             for operand in [left_of(dot)] * (dot in self.staged) + [right_of(dot)]:
-                readers.setdefault(operand, []).extend(order if is_plain else [dot])
+                readers.setdefault(operand, []).extend(order if is_one_run else [dot])
         return {each: Lifetime(by[0], by[-1], each in resident) for each, by in readers.items()}
 
     def _changes(self, tile: ir.Value) -> bool:
@@ -89,6 +92,13 @@ class DotLoop:
 
     def needs_held_dot(self, value: ir.Value) -> bool:
         return not sources_of([value], self.holder).isdisjoint(self.held)
+
+
+def _continued(dots: Sequence[ir.Operation]) -> list[ir.Operation]:
+    """All but the last, if they form one run."""
+    pairs = itertools.pairwise(dots)
+    is_run = all(users(a.result) == [b] and named(b).accumulator == a.result for a, b in pairs)
+    return list(dots[:-1]) if is_run else []
 
 
 def left_of(dot: ir.Operation) -> Operand:

@@ -69,7 +69,7 @@ class LoopPipeline:
         target: Target,
     ) -> None:
         self.schedule = schedule = dot_schedule_of(program)
-        self.is_asynchronous = schedule.instruction == "wgmma"
+        self.is_asynchronous = schedule.unit.is_asynchronous
         self.loop = loop = DotLoop(dots, old, schedule)
         self.epilogue = Epilogue(old, loop.op or dots[-1], schedule)
         self.rings: dict[Operand, ir.Value] = {}
@@ -222,6 +222,8 @@ class LoopPipeline:
         given = [left, self.rings[right_of(dot)], stage, sums]
         name = "mlc.staged_dot" if is_staged else "mlc.held_dot"
         running.mapping[running.name] = builder.value(name, given, sums.type, **flags)
+        if dot in self.loop.continued:
+            return
         if dot not in self.loop.in_flight:
             self.running.append(running)
             self._finish([] if self.is_asynchronous else [running])

@@ -29,7 +29,7 @@ class MbarrierQueue:
         self._signals += [] if self._signals or pipeline.only_tma else ["loads"]
         self._full = new_barriers(self.stages, boxes + WARPGROUP * len(self._signals))
         # One lane could speak for its warp here too, but racecheck does not follow that order.
-        is_plain = schedule.instruction != "wgmma" and self.ways != {BOX} and not self._is_shared
+        is_plain = not schedule.unit.is_asynchronous and self.ways != {BOX} and not self._is_shared
         self._after, self._empty = "loads" if is_plain else "reads", None
         if pipeline.is_persistent or steps > self.stages:
             warps = schedule.warps * (schedule.cluster if self._is_shared else 1)

@@ -15,6 +15,7 @@ from torch_mlc.analysis.operands import is_copyable
 from torch_mlc.indexing import Expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
+from torch_mlc.ir.instructions import precision_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map, read_size
 from torch_mlc.ir.rewriting import attributes_of, clone, producer, used_values
@@ -84,7 +85,7 @@ def operand_loads(tiles: Sequence[ir.Value], stages: int) -> list[OperandLoad]:
 
 
 def _way_of(tile: ir.Value) -> tuple[str, bool]:
-    """The way, and whether it runs along the rows. Only 2-byte elements can be read back so."""
+    """The way, and whether it runs along the rows."""
     op, itemsize = tile.owner.operation, element_bytes(tile.type.element_type)
     if op.name == "mlc.load_box":
         return BOX, read_size(op.attributes["strides"][0]) == 1
@@ -96,10 +97,11 @@ def _way_of(tile: ir.Value) -> tuple[str, bool]:
     ):
         dims = [variable(name, size) for name, size in zip("ij", tile.type.shape, strict=True)]
         (offset,), guards = (_results(op, name, dims) for name in ("offset", "guards"))
-        for axis in (1, 0) if itemsize == 2 else (1,):
+        is_transposable = precision_of(tile.type.element_type).is_transposable
+        for axis in (1, 0) if is_transposable else (1,):
             if is_copyable(offset, guards, dims[axis], itemsize):
                 return COPIES, axis == 0
-        return STORES, itemsize == 2 and not (offset - dims[0]).depends_on(dims[0])
+        return STORES, is_transposable and not (offset - dims[0]).depends_on(dims[0])
     return STORES, False
 
 

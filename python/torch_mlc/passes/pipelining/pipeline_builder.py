@@ -59,7 +59,7 @@ class PipelineBuilder:
         schedule = self.schedule
         consumers = schedule.threads * self.teams
         registers = _REGISTERS_WITH_TMA if self.only_tma else _REGISTERS_OTHERWISE
-        if schedule.instruction != "wgmma" or consumers < 2 * WARPGROUP:
+        if not schedule.unit.is_asynchronous or consumers < 2 * WARPGROUP:
             registers = (0, 0)
         producers, teams = 1 if self.only_tma else WARPGROUP, self.teams if consumes else 1
         first, threads = (0, schedule.threads) if consumes else (consumers, producers)

@@ -16,8 +16,8 @@ from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import indexing_maps
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, ceil_div, linearize, round_up, variable
-from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
+from torch_mlc.ir.instructions import Instruction, Precision, Unit, instructions_for, precision_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.rewriting import body, operations, produced_by
@@ -112,7 +112,7 @@ class AttentionProblem:
     keys: int
     heads: tuple[int, ...]
     columns: int
-    itemsize: int
+    precision: Precision
     boxes: bool = True
     biases: int = 0
     skips: bool = False
@@ -125,20 +125,31 @@ class AttentionProblem:
     functions: int = 0
     """Those of a chain's scores, such as a soft cap, whose values it needs beside the power's."""
 
+    @property
+    def itemsize(self) -> int:
+        return self.precision.itemsize
+
+    @property
+    def units(self) -> dict[Unit, Instruction]:
+        return instructions_for(self.precision, self.target)
+
     def tiles(self, schedule: DotSchedule) -> int:
         rows, columns, _ = schedule.tile
         return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
     def padded(self, head: int, schedule: DotSchedule) -> int:
         """With fewer than 64 lines, the warps that load need lines of 128 bytes."""
-        return round_up(head, 32 if schedule.instruction == "wgmma" else 128 // self.itemsize)
+        return round_up(head, 32 if schedule.unit.is_asynchronous else 128 // self.itemsize)
 
     def padded_heads(self, schedule: DotSchedule) -> int:
         return sum(self.padded(head, schedule) for head in self.heads)
 
     def reuses_keys(self, schedule: DotSchedule) -> bool:
         """Whether a tile of keys has the shape of one of values."""
-        return self.itemsize == 2 and self.padded(self.columns, schedule) == schedule.tile[1]
+        return (
+            self.precision.is_transposable
+            and self.padded(self.columns, schedule) == schedule.tile[1]
+        )
 
     def stage_bytes(self, schedule: DotSchedule) -> int:
         _, columns, keys = schedule.tile
@@ -170,14 +181,10 @@ class AttentionProblem:
 
     def check(self, schedule: DotSchedule) -> None:
         target, (_, columns, keys), name = self.target, schedule.tile, schedule.instruction
-        has_instruction = {
-            "wgmma": target.has_wgmma and self.itemsize == 2,
-            "mma": self.itemsize == 2,
-            "fma": self.itemsize == 4,
-        }
-        needed, step = self.shared_bytes(schedule), 16 if name == "fma" else 32
+        needed, step = self.shared_bytes(schedule), 32 if schedule.unit.has_tensor_cores else 16
         errors = {
-            f"'{name}' cannot multiply these operands on {target.name}": not has_instruction[name],
+            f"'{name}' cannot multiply these operands on {target.name}": schedule.unit
+            not in self.units,
             "attention has one team, and no cluster": max(schedule.teams, schedule.cluster) > 1,
             f"a step has a multiple of {step} keys, up to 256": keys % step or keys > 256,
             "a tile has a multiple of 32 columns, up to 256": columns % 32 or columns > 256,
@@ -206,7 +213,7 @@ def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProble
         keys,
         tuple(pair.head for pair in parts.scores.values()),
         columns,
-        itemsize=element_bytes(operands[-1].value.type.element_type),
+        precision=precision_of(operands[-1].value.type.element_type),
         boxes=target.has_tma and all(operand.box(kernel) for operand in operands),
         biases=sum(offset.depends_on(kernel.row) for _, offset in by_key),
         skips=any(limit.depends_on(kernel.row) for limit in limits),

@@ -26,11 +26,12 @@ def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:
 
 
 def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
-    if problem.itemsize == 4:  # A longer step, unrolled, would miss the instruction cache.
-        shapes, steps, widest = [("fma", n) for n in (1, 2, 4)], [16], 128
-    else:
-        name = "wgmma" if problem.target.has_wgmma else "mma"
-        shapes, steps, widest = [("mma", 1), ("mma", 2), (name, 4), (name, 8)], [32, 64, 128], 256
+    units = [*problem.units]
+    small, large = units[-1].name, units[0].name
+    if units[0].has_tensor_cores:
+        shapes, steps, widest = [(small, 1), (small, 2), (large, 4), (large, 8)], [32, 64, 128], 256
+    else:  # A longer step, unrolled, would miss the instruction cache.
+        shapes, steps, widest = [(small, n) for n in (1, 2, 4)], [16], 128
     splits = {ceil_div(problem.columns, width) for width in (widest, widest // 2)}
     widths = [round_up(ceil_div(problem.columns, count), 32) for count in sorted(splits)]
     for (name, warps), columns, keys in itertools.product(shapes, widths, steps):
@@ -44,7 +45,7 @@ def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
 
 def _is_sensible(problem: AttentionProblem, schedule: DotSchedule) -> bool:
     rows, _, keys = schedule.tile
-    is_asynchronous = schedule.instruction == "wgmma"
+    is_asynchronous = schedule.unit.is_asynchronous
     # The warps that load take more registers if they have addresses to compute.
     room = ROOM_WITH_WGMMA if is_asynchronous and (problem.boxes or schedule.warps == 4) else 144
     room = 96 if not is_asynchronous and schedule.warps == 8 else room
@@ -64,7 +65,7 @@ def _with_stages(problem: AttentionProblem, schedule: DotSchedule) -> DotSchedul
     shares = schedule.warps <= 4 and 2 * stage + fixed <= target.row_bytes_per_block
     room = (target.row_bytes_per_block if shares else target.shared_memory_bytes) - fixed
     wanted = ceil_div(problem.keys, schedule.tile[2]) if shares else 4
-    least = 2 if schedule.instruction == "wgmma" else 1
+    least = 2 if schedule.unit.is_asynchronous else 1
     return replace(schedule, stages=max(min(room // stage, wanted, 4), least))
 
 
@@ -76,7 +77,9 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     width = problem.padded_heads(schedule) + problem.outputs * columns
     # Each quarter of an SM works for one warp at a time, and a second hides its pauses.
     warps = schedule.warps * resident
-    per_score = width / {"wgmma": 512, "mma": 256, "fma": 16}[schedule.instruction] + 0.15
+    # Without tensor cores, half of the instructions are loads.
+    macs = problem.units[schedule.unit].macs // (1 if schedule.unit.has_tensor_cores else 2)
+    per_score = width / macs + 0.15
     arithmetic = WARP_ROWS * per_score * (1 + 16 / keys) * max(warps / 4, 1.4) / resident
     if not problem.has_softmax and schedule.warps < 8:
         arithmetic *= _ALONE

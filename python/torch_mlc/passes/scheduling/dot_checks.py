@@ -7,9 +7,9 @@ from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr
-from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import dot_schedule_of
 from torch_mlc.ir.functions import find_operations
+from torch_mlc.ir.instructions import precision_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import BLOCKS, TARGET
@@ -52,13 +52,13 @@ def check_dots(
         return
     for dot in dots:
         left, width = named(dot).lhs.type, dot.result.type.shape[1]
-        (rows, k), itemsize = left.shape[-2:], element_bytes(left.element_type)
+        (rows, k), precision = left.shape[-2:], precision_of(left.element_type, allows_tf32=True)
         matmuls, rest = divmod(width, dot_schedule_of(program).tile[1])
         if dot.name == "mlc.dot":
             matmuls, rest = len(named(dot).rhs), 0
         columns = width if rest else width // matmuls
         # From here on, only the instruction says whether TF32 is allowed.
-        problem = MatmulProblem(gpu_of(program), 1, rows, columns, k, itemsize, matmuls, True)
+        problem = MatmulProblem(gpu_of(program), 1, rows, columns, k, precision, matmuls)
         _check(program, problem, (rows, columns, k))
 
 
@@ -69,8 +69,8 @@ def _check_chain(
     values = {dot.operands[1]: "transposed" in dot.attributes for dot in held}
     (rows, keys), columns = held[0].operands[0].type.shape, held[0].result.type.shape[1]
     heads = tuple(each.type.shape[-1] for each in dict.fromkeys(queries))
-    itemsize = element_bytes(queries[0].type.element_type)
-    problem = AttentionProblem(gpu_of(program), 1, rows, keys, heads, columns, itemsize)
+    precision = precision_of(queries[0].type.element_type)
+    problem = AttentionProblem(gpu_of(program), 1, rows, keys, heads, columns, precision)
     has_softmax = bool(find_operations(program, ["linalg.reduce"]))
     outputs, reused = len(values), sum(values.values())
     problem = replace(problem, has_softmax=has_softmax, outputs=outputs, reused=reused)

@@ -18,6 +18,7 @@ _MULTICAST_SHARE = 0.96
 # The epilogue's instructions for each result and cycle in one warp, and how more warps add to it.
 _EPILOGUE_RATE, _WARP_GAIN = 13.8, 0.87
 _SLICE_INSTRUCTIONS = 47
+_PAUSE_CYCLES = 200
 _SOFTNESS = 4.8
 
 
@@ -50,28 +51,29 @@ def _epilogue_cycles(problem: MatmulProblem, schedule: DotSchedule, waves: int) 
 
 def _step_cycles(problem: MatmulProblem, schedule: DotSchedule, busy: float, waves: int) -> float:
     """`busy` is the share of the SMs that compete for the L2 cache."""
-    (rows, columns, k), name = schedule.tile, schedule.instruction
+    (rows, columns, k), unit = schedule.tile, schedule.unit
     columns, line = columns * problem.matmuls, k * problem.itemsize
     # Small blocks share an SM, and so use more of its four schedulers.
     warps = min(schedule.warps * min(waves, 2), 4)
     costs = problem.target.costs
-    mma_macs = costs.mma_macs if problem.itemsize == 2 else costs.tf32_macs
-    macs = {"wgmma": costs.wgmma_macs, "mma": mma_macs, "fma": costs.fma_macs}[name]
-    arithmetic = rows * columns * k / (macs * warps)
-    if name == "fma":  # A thread's loads, of which those of its columns cost the most.
+    arithmetic = problem.products * rows * columns * k / (problem.units[unit].macs * warps)
+    if not unit.has_tensor_cores:  # A thread's loads, of which those of its columns cost the most.
         arithmetic *= 1 + 24 * schedule.warps / rows + 4 / columns
     # The right operand is read again for every 64 rows, or without wgmma for every warp.
-    readers = rows // 64 if name == "wgmma" else schedule.warps
-    shared = (2 * rows + (readers + 1) * columns) * line / costs.shared_bytes
+    readers = rows // 64 if unit.is_asynchronous else schedule.warps
+    moved = problem.parts * (rows + columns) + problem.products * (rows + readers * columns)
+    shared = moved * line / costs.shared_bytes
     lines = _lines(rows, problem.m, waves), _lines(schedule.tile[1], problem.n, waves)
     shares = (1, problem.matmuls * _MULTICAST_SHARE ** (schedule.cluster - 1))
     fetched = sum(
         lines[side] * shares[side] * _fetch_cost(problem, schedule, side) for side in (0, 1)
     )
-    copies = fetched * line / (costs.l2_bytes - costs.l2_contention * busy)
+    copies = problem.parts * fetched * line / (costs.l2_bytes - costs.l2_contention * busy)
     # A soft maximum, since these never overlap perfectly.
     longest = sum(part**_SOFTNESS for part in (arithmetic, shared, copies)) ** (1 / _SOFTNESS)
-    return float(longest + costs.step_cycles)
+    # Sums of parts leave the tensor cores at every step. A second warpgroup fills that pause.
+    pauses = problem.parts > 1 and schedule.warps < 8
+    return float(longest + costs.step_cycles + pauses * _PAUSE_CYCLES)
 
 
 def _lines(tile: int, extent: int, waves: int) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import parts_of
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.kernel.recomputation import instruction_count
 from torch_mlc.analysis.operands import Box, box_of, is_copyable, through_views
@@ -13,6 +14,14 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, ceil_div, extent_of, linearize, product, round_up
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
+from torch_mlc.ir.instructions import (
+    TF32,
+    Instruction,
+    Precision,
+    Unit,
+    instructions_for,
+    precision_of,
+)
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.schedule import WARP_ROWS
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -39,14 +48,22 @@ class Operand(NamedTuple):
         buffer = kernel.inputs.index(base.value)
         return buffer, linearize(base.place, kernel.buffers[buffer].strides), base.guards
 
+    def is_rounded(self, kernel: FusedKernel) -> bool:
+        """Whether each matmul that reads it says that it has no bits beyond TF32's."""
+        return all(
+            f"{name}_rounded" in matmul.op.attributes
+            for matmul in kernel.matmuls
+            for name in ("lhs", "rhs")
+            if getattr(named(matmul.op), name) == self.value
+        )
+
     def box(self, kernel: FusedKernel) -> Box | None:
         access = self.access(kernel)
         if access is None:
             return None
         box = box_of(*access[1:], self.line, self.k, kernel.buffers[access[0]])
-        # Only elements of two bytes can be transposed on their way out of shared memory.
-        is_wide = element_bytes(self.value.type.element_type) > 2
-        return None if box is None or (is_wide and box.strides[0] == 1) else box
+        is_transposable = precision_of(self.value.type.element_type).is_transposable
+        return box if box and (is_transposable or box.strides[0] != 1) else None
 
 
 @dataclass(frozen=True)
@@ -60,9 +77,10 @@ class MatmulProblem:
     m: int
     n: int
     k: int
-    itemsize: int
+    precision: Precision
     matmuls: int = 1
-    allows_tf32: bool = False
+    parts: int = 1
+    """Those into which each element of an operand is split."""
     has_prologue: bool = False
     boxes: tuple[bool, bool] = (True, True)
     copies: tuple[bool, bool] = (True, True)
@@ -75,8 +93,25 @@ class MatmulProblem:
     """What a thread needs for the loads and the sums of one slice of the epilogue."""
 
     @property
-    def warp_instruction(self) -> str:
-        return "mma" if self.itemsize == 2 or self.allows_tf32 else "fma"
+    def itemsize(self) -> int:
+        return self.precision.itemsize
+
+    @property
+    def units(self) -> dict[Unit, Instruction]:
+        return instructions_for(self.precision, self.target)
+
+    @property
+    def warp_unit(self) -> Unit:
+        return next(unit for unit in self.units if unit.warps == 1)
+
+    @property
+    def products(self) -> int:
+        """The dots of a step."""
+        return self.parts * (self.parts + 1) // 2
+
+    def sums(self, schedule: DotSchedule) -> int:
+        """The registers that hold them. The products of parts are first summed apart."""
+        return schedule.accumulators(self.matmuls) * min(self.parts, 2)
 
     def tiles(self, schedule: DotSchedule) -> int:
         down = round_up(ceil_div(self.m, schedule.tile[0]), schedule.cluster)
@@ -84,28 +119,26 @@ class MatmulProblem:
 
     def stage_bytes(self, schedule: DotSchedule) -> int:
         rows, columns, k = schedule.tile
-        return (rows + columns * self.matmuls) * k * self.itemsize
+        return (rows + columns * self.matmuls) * k * self.itemsize * self.parts
 
     def shared_bytes(self, schedule: DotSchedule) -> int:
         return schedule.stages * self.stage_bytes(schedule) + scratch_bytes(schedule) + SPARE_BYTES
 
     def check(self, schedule: DotSchedule) -> None:
         target, (_, columns, k), name = self.target, schedule.tile, schedule.instruction
-        has_instruction = {
-            "wgmma": target.has_wgmma and self.itemsize == 2,
-            "mma": self.warp_instruction == "mma",
-            "fma": self.itemsize == 4,
-        }
+        # The producer's threads take whole lines of 128 bytes, or else 64 shorter ones at a time.
+        fit = (box or n % 64 == 0 for box, n in zip(self.boxes, schedule.tile, strict=False))
+        line = 64 if schedule.unit.is_asynchronous and all(fit) else 128
         needed = self.shared_bytes(schedule)
         errors = {
-            f"'{name}' cannot multiply these operands on {target.name}": not has_instruction[name],
-            "a tile's K must be a multiple of 128 bytes": k * self.itemsize % 128,
+            f"'{name}' cannot multiply these operands on {target.name}": schedule.unit
+            not in self.units,
+            f"a tile's K must be a multiple of {line} bytes": k * self.itemsize % line,
             "the sums of bands need whole warpgroups": self.sums_bands and schedule.warps % 4,
             "a prologue needs whole rows in one tile": self.has_prologue and k < self.k,
             "a tile's matmuls have 256 columns at most": columns * self.matmuls > 256,
-            f"a thread has room for {MAX_ACCUMULATORS} results": (
-                schedule.accumulators(self.matmuls) > MAX_ACCUMULATORS
-            ),
+            f"a thread has room for {MAX_ACCUMULATORS} results": self.sums(schedule)
+            > MAX_ACCUMULATORS,
             f"{target.name} has no clusters": schedule.cluster > 1 and not target.has_tma,
             f"it needs {needed} bytes of shared memory, and {target.name} has "
             f"{target.shared_memory_bytes}": needed > target.shared_memory_bytes,
@@ -127,15 +160,18 @@ def scratch_bytes(schedule: DotSchedule) -> int:
 
 def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
     first = kernel.matmuls[0]
-    sides = [[Operand(first.lhs, kernel.row, kernel.k)]]
-    sides.append([Operand(named(m.op).rhs, kernel.column, kernel.k) for m in kernel.matmuls])
+    precision = precision_of(first.lhs.type.element_type, allows_tf32="tf32" in first.op.attributes)
+    lefts = [Operand(part, kernel.row, kernel.k) for part in parts_of(first.op, 0)]
+    rights = [
+        Operand(part, kernel.column, kernel.k) for m in kernel.matmuls for part in parts_of(m.op, 1)
+    ]
     left, right = (
         (
             target.has_tma and all(operand.box(kernel) for operand in side),
-            all(_is_copied(kernel, operand, target) for operand in side),
+            all(_is_copied(kernel, operand, target, precision) for operand in side),
             _is_transposed(kernel, side[0]),
         )
-        for side in sides
+        for side in (lefts, rights)
     )
     batch, rows, columns, k = (size.hint for size in first.space)
     after = {op for a in kernel.anchors.values() if not a.is_matmul for op in a.folded}
@@ -151,9 +187,9 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         rows,
         columns,
         k,
-        itemsize=element_bytes(first.lhs.type.element_type),
+        precision,
         matmuls=len(kernel.matmuls),
-        allows_tf32="tf32" in first.op.attributes,
+        parts=len(lefts),
         has_prologue=kernel.prologue is not None,
         boxes=(left[0], right[0]),
         copies=(left[1], right[1]),
@@ -180,15 +216,16 @@ def _loaded_registers(kernel: FusedKernel, results: int, columns: int) -> int:
     return sum(large) + sum(sorted(by_column)[:-1])
 
 
-def _is_copied(kernel: FusedKernel, operand: Operand, target: Target) -> bool:
+def _is_copied(kernel: FusedKernel, operand: Operand, target: Target, precision: Precision) -> bool:
     if target.has_tma and operand.box(kernel):
         return True
-    if (access := operand.access(kernel)) is None:
+    needs_rounding = precision == TF32 and target.has_wgmma and not operand.is_rounded(kernel)
+    if (access := operand.access(kernel)) is None or needs_rounding:
         return False
-    (buffer, offset, guards), itemsize = access, element_bytes(operand.value.type.element_type)
+    (buffer, offset, guards), itemsize = access, precision.itemsize
     return kernel.buffers[buffer].alignment == FULL_ALIGNMENT and any(
         is_copyable(offset, (*guards, extent_of(axis) - 1 - axis), axis, itemsize)
-        for axis in ((operand.k, operand.line) if itemsize == 2 else (operand.k,))
+        for axis in ((operand.k, operand.line) if precision.is_transposable else (operand.k,))
     )
 
 

@@ -9,6 +9,7 @@ from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
 from torch_mlc.ir.dot_schedule import DotSchedule
+from torch_mlc.ir.instructions import MMA, WGMMA
 from torch_mlc.passes.scheduling.attention_problem import AttentionProblem, attention_problem_of
 from torch_mlc.passes.scheduling.attention_schedules import ranked_attention_schedules
 from torch_mlc.passes.scheduling.matmul_costs import cycles
@@ -21,6 +22,7 @@ _MAX_COMPUTED_ELEMENTS = 8192
 # Of a consumer's 232. With more for sums and loads, it spills.
 _MAX_TILE_REGISTERS = 224
 _MAX_CANDIDATES = 10
+_MIN_SPLIT_MACS, _MIN_SPLIT_DEPTH, _MIN_SPLIT_USES = 1 << 26, 64, 128
 # Beyond a few parts, each must be longer, since the sum of the parts is a reduction of its own.
 FEW_SPLITS, _MIN_SPLIT_K, _LONG_SPLIT_K = 8, 512, 1024
 
@@ -47,6 +49,13 @@ def ranked_schedules(problem: MatmulProblem | AttentionProblem) -> list[DotSched
     return sorted(found, key=lambda schedule: cycles(problem, schedule))
 
 
+def is_worth_splitting(batch: int, rows: int, columns: int, k: int, target: Target) -> bool:
+    """Whether a matmul of exact f32 is faster as six of bf16. Splitting takes each element of an
+    operand through memory once more, which enough uses of it must pay for."""
+    is_large = batch * rows * columns * k >= _MIN_SPLIT_MACS and k >= _MIN_SPLIT_DEPTH
+    return target.has_wgmma and is_large and rows * columns >= _MIN_SPLIT_USES * (rows + columns)
+
+
 def split_k(
     batch: int, rows: int, columns: int, k: int, itemsize: int, target: Target
 ) -> tuple[int, int]:
@@ -66,10 +75,11 @@ def _schedules(problem: MatmulProblem) -> Iterator[DotSchedule]:
     target, step = problem.target, 128 // problem.itemsize
     widths = range(16, min(round_up(problem.n, 64), 256 // problem.matmuls) + 1, 16)
     if problem.has_prologue:  # Whole rows are computed at once.
-        shapes, depths = [(problem.warp_instruction, 16, 1, 1)], [round_up(problem.k, step)]
+        shapes, depths = [(problem.warp_unit.name, 16, 1, 1)], [round_up(problem.k, step)]
     else:
         shapes = [s for s in _shapes(problem) if s[1] < 2 * max(problem.m, 16)]
         depths = [step, 2 * step] if problem.k >= 4 * step else [step]
+        depths = depths if problem.parts == 1 else [step // 2, step]
     clusters = (1, 2) if target.has_tma and any(problem.boxes) else (1,)
     for (name, rows, warps, teams), columns, k, cluster in itertools.product(
         shapes, widths, depths, clusters
@@ -80,18 +90,19 @@ def _schedules(problem: MatmulProblem) -> Iterator[DotSchedule]:
                 schedule = _with_stages(problem, schedule)
                 problem.check(schedule)
                 # A block that takes tile after tile stalls with so little loaded ahead.
-                if schedule.stages > 3 or not _is_persistent(problem, schedule) or name != "wgmma":
+                is_ahead = schedule.stages * problem.parts > 3 or not schedule.unit.is_asynchronous
+                if is_ahead or not _is_persistent(problem, schedule):
                     yield schedule
 
 
 def _shapes(problem: MatmulProblem) -> list[tuple[str, int, int, int]]:
     """The instruction, rows, warps and teams."""
-    name = problem.warp_instruction
+    name, wide = problem.warp_unit.name, WGMMA.name
     small = [(name, 16, 1, 1), (name, 32, 2, 1)] if problem.m <= 256 else []
-    if not problem.target.has_wgmma or problem.itemsize != 2:
+    if WGMMA not in problem.units:
         return [*small, (name, 64, 4, 1), (name, 128, 4, 1), (name, 128, 8, 1), (name, 256, 8, 1)]
-    alone = [("wgmma", 64, 4, 1), ("wgmma", 128, 8, 1), ("wgmma", 256, 8, 1)]
-    return [*small, *alone, *(("wgmma", rows, 4, 2) for rows in (64, 128, 256))]
+    alone = [(wide, 64, 4, 1), (wide, 128, 8, 1), (wide, 256, 8, 1)]
+    return [*small, *alone, *((wide, rows, 4, 2) for rows in (64, 128, 256))]
 
 
 def _with_stages(problem: MatmulProblem, schedule: DotSchedule) -> DotSchedule:
@@ -102,7 +113,7 @@ def _with_stages(problem: MatmulProblem, schedule: DotSchedule) -> DotSchedule:
     room = (problem.target.row_bytes_per_block if is_small else whole) - fixed
     steps = ceil_div(problem.k, schedule.tile[2])
     wanted = 12 if _is_persistent(problem, schedule) and not is_small else steps
-    least = min(3, steps) if schedule.instruction != "wgmma" else max(min(3, steps), 2)
+    least = min(3, steps) if not schedule.unit.is_asynchronous else max(min(3, steps), 2)
     return replace(schedule, stages=max(min(room // stage, wanted, 12), least))
 
 
@@ -112,23 +123,24 @@ def _is_persistent(problem: MatmulProblem, schedule: DotSchedule) -> bool:
 
 def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     rows, columns, k = schedule.tile
-    held, is_persistent = schedule.accumulators(problem.matmuls), _is_persistent(problem, schedule)
-    # Without wgmma, registers also hold operands, and warps cannot trade them.
-    most = {"wgmma": 192 if schedule.warps * schedule.teams == 8 else 128, "mma": 128, "fma": 32}
-    room = (
-        64 if schedule.instruction == "mma" and schedule.warps > 4 else most[schedule.instruction]
-    )
+    held, is_persistent = problem.sums(schedule), _is_persistent(problem, schedule)
+    room, warps = schedule.unit.max_sums, schedule.warps * schedule.teams
+    if schedule.unit == WGMMA and warps < 8:  # Only then do warps trade their registers.
+        room = 128
+    elif schedule.unit == MMA and warps > 4:
+        room = 64
+    results = schedule.accumulators(problem.matmuls)
     lines = zip((rows, columns * problem.matmuls), problem.copies, strict=True)
     computed = sum(count * k for count, is_copied in lines if not is_copied)
     return (
         held <= (room if all(problem.boxes) else min(room, 128))
-        and (held <= 64 or held + problem.slice_registers <= _MAX_TILE_REGISTERS)
+        and (results <= 64 or results + problem.slice_registers <= _MAX_TILE_REGISTERS)
         and (
-            held <= 64
-            or held // problem.matmuls * problem.instructions <= _MAX_EPILOGUE_INSTRUCTIONS
+            results <= 64
+            or results // problem.matmuls * problem.instructions <= _MAX_EPILOGUE_INSTRUCTIONS
         )
         and (computed <= _MAX_COMPUTED_ELEMENTS or problem.has_prologue)
-        and (not is_persistent or k * problem.itemsize == 128 or problem.has_prologue)
+        and (not is_persistent or k * problem.itemsize <= 128 or problem.has_prologue)
         and (is_persistent or schedule.teams == schedule.cluster == 1)
         and (schedule.cluster == 1 or (problem.boxes[1] and problem.m > rows))
     )

@@ -13,6 +13,7 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import factors_of
 from torch_mlc.ir import builder
+from torch_mlc.ir.instructions import F32
 from torch_mlc.passes.tiling.epilogue import build_epilogue
 from torch_mlc.passes.tiling.key_loop import KeyLoop
 
@@ -33,7 +34,7 @@ class AttentionProgram(KeyLoop):
 
     @property
     def _is_half(self) -> bool:
-        return self.problem.itemsize == 2
+        return self.problem.precision != F32
 
     def build(self) -> None:
         tiles, op, (first, stop) = self.tiles, self._op, self._steps()

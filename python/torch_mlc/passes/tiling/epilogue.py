@@ -5,11 +5,13 @@ from collections.abc import Mapping
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import parts_of
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.indexing import Atom, Expr
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.passes.scheduling.matmul_problem import slice_shape
+from torch_mlc.passes.tiling.exact_sums import exact_sums
 from torch_mlc.passes.tiling.row_program import TileProgram
 from torch_mlc.passes.tiling.tile_builder import TileBuilder, Window
 
@@ -40,7 +42,11 @@ def build_epilogue(
                 "row": builder.integer_attr(row),
                 "column": builder.integer_attr(0 if by_row else first + column),
             }
-            program.elements.anchors[matmul] = builder.value("mlc.slice", [whole], type_, **place)
+            own = builder.value("mlc.slice", [whole], type_, **place)
+            if matmul.op.name == "mlc.split_matmul":
+                parts = (parts_of(matmul.op, side) for side in (0, 1))
+                own = exact_sums(own, next(parts), next(parts), program.tiles.apart())
+            program.elements.anchors[matmul] = own
         # Each tile of a row has that row's statistics, and the first stores them.
         stores = [s for s in kernel.stores if not (column and program.is_per_row(s.anchor))]
         program.store(stores, row_guards=(origin[1] * -1,))

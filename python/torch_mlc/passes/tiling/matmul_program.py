@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
+from torch_mlc.analysis.accesses import parts_of
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.indexing import Expr, as_expr, bind
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import DotSchedule
-from torch_mlc.ir.operands import named
+from torch_mlc.ir.float_parts import rounded_to_tf32
+from torch_mlc.ir.instructions import TF32
+from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.passes.scheduling.matmul_problem import MatmulProblem, Operand
 from torch_mlc.passes.tiling.dot_operands import OperandTiles
 from torch_mlc.passes.tiling.epilogue import build_epilogue
@@ -45,21 +48,40 @@ class MatmulProgram:
         steps = self._k.ceil_div(k)
         sums = [builder.constant(type_, 0)]
         with self.tiles.loop(sums, steps) as step:
-            left = self._operand(kernel.matmuls[0].lhs, 0, step * k)
-            right = [self._operand(named(m.op).rhs, 1, step * k) for m in kernel.matmuls]
+            lefts = [self._operand(part, 0, step * k) for part in parts_of(kernel.matmuls[0].op, 0)]
+            by_part = zip(*(parts_of(matmul.op, 1) for matmul in kernel.matmuls), strict=True)
+            rights = [[self._operand(part, 1, step * k) for part in own] for own in by_part]
             with kernel.matmuls[0].op.location:
-                sums[0] = builder.segmented("mlc.dot", [[left], right, sums], [type_]).result
+                sums[0] = _added(sums[0], lefts, rights)
         matmuls = {matmul: (sums[0], n * columns) for n, matmul in enumerate(kernel.matmuls)}
         build_epilogue(self.tiles, self.schedule, self._origin, self._batch, matmuls)
 
     def _operand(self, value: ir.Value, side: int, start: Expr) -> ir.Value:
         kernel, tile = self.kernel, self.schedule.tile
-        return OperandTiles(self.tiles, self._batch, self.problem.target).tile(
-            Operand(value, (kernel.row, kernel.column)[side], kernel.k),
+        operand = Operand(value, (kernel.row, kernel.column)[side], kernel.k)
+        loaded = OperandTiles(self.tiles, self._batch, self.problem.target).tile(
+            operand,
             (tile[side], tile[2]),
             (self._origin[side], start),
             None if side else kernel.prologue,
         )
+        # `wgmma` would cut off the bits that TF32 lacks. TMA can round them on the way.
+        is_cut = self.problem.precision == TF32 and self.schedule.unit.is_asynchronous
+        is_rounded = produced_by(loaded, "mlc.load_box") is not None or operand.is_rounded(kernel)
+        return rounded_to_tf32(loaded) if is_cut and not is_rounded else loaded
+
+
+def _added(sums: ir.Value, lefts: list[ir.Value], rights: list[list[ir.Value]]) -> ir.Value:
+    """Of split operands, the products too small to change an f32 are left out, and the others come
+    smallest first. Tensor cores cut their sums off, so those of each step start from zero."""
+    count = len(lefts)
+    pairs = [(left, order - left) for order in reversed(range(count)) for left in range(order + 1)]
+    total = sums if count == 1 else builder.constant(sums.type, 0)
+    for left, right in pairs:
+        total = builder.segmented(
+            "mlc.dot", [[lefts[left]], rights[right], [total]], [sums.type]
+        ).result
+    return total if count == 1 else builder.value("arith.addf", [sums, total])
 
 
 def _grouped_rows(rows: Expr, problem: MatmulProblem, schedule: DotSchedule) -> Expr:

@@ -99,6 +99,12 @@ class TileBuilder:
         tiles._place(window)
         return tiles
 
+    def apart(self) -> "TileBuilder":
+        """Over the same window. No other builder's ops come to use its indices or its loads."""
+        tiles = copy.copy(self)
+        tiles._symbols, tiles._row_loads = list(self._symbols), None
+        return tiles
+
     def share_row_loads(self) -> None:
         """From now on, a row is loaded once for all windows. No store may change such a row."""
         self._row_loads = {}

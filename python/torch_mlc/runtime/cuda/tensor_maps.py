@@ -10,8 +10,8 @@ from torch_mlc.runtime.cuda.driver import driver_version
 
 _MAX_RANK = 5
 
-# The driver's enumerations. A copy converts nothing, so unsigned integers stand for every type.
-_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+# The driver's enumerations. Unsigned integers stand for every type that a copy does not convert.
+_UNSIGNED_TYPES, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 
 # Up to CUDA 13.1 the driver may set this bit for a small tensor too, and Blackwell then faults.
@@ -47,7 +47,7 @@ def describe(tensor: TensorMap, symbolic_sizes: Sequence[int]) -> TensorMapDescr
         tensor.argument,
         tensor.offset * item,
         ~(has_wrong_bit << _LARGE_BIT - 64),
-        _UNSIGNED_TYPES[item],
+        _TFLOAT32 if tensor.rounds_to_tf32 else _UNSIGNED_TYPES[item],
         len(sizes),
         _SWIZZLES[tensor.box[0] * item],
         tuple(sizes),

@@ -6,7 +6,7 @@ import numpy as np
 
 from torch_mlc.indexing import as_expr
 from torch_mlc.simulator.memory import CHUNK, Memory
-from torch_mlc.simulator.numbers import Array
+from torch_mlc.simulator.numbers import Array, rounded_to_tf32
 from torch_mlc.simulator.program import Instruction
 from torch_mlc.simulator.roles.barriers import Barriers
 from torch_mlc.simulator.roles.clocks import Clocks
@@ -82,6 +82,7 @@ class Copies:
             offsets, inside = tensor.elements(origins[:, i])
             box = np.zeros(len(offsets), source.data.dtype)
             box[inside] = source.gather(threads, thread, offsets[inside])
+            box = rounded_to_tf32(box, ties_to_even=True) if "tf32" in op.attributes else box
             addresses = starts[i] + np.arange(0, box.nbytes, CHUNK)
             addresses = swizzled(addresses, swizzle)[None]
             for counters, blocks in targets:

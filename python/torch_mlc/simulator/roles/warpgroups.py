@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_mlc.simulator.memory import CHUNK
-from torch_mlc.simulator.numbers import Array
+from torch_mlc.simulator.numbers import Array, cut_to_tf32
 from torch_mlc.simulator.program import Instruction
 from torch_mlc.simulator.roles.clocks import SEEN, Clocks
 from torch_mlc.simulator.roles.ordered_memory import Accessors, OrderedMemory, swizzled
 from torch_mlc.simulator.roles.warps import as_fragments, left_matrices
 from torch_mlc.simulator.threads import WARP, WARPGROUP, Threads
 
-_ROWS, _DEPTH, _PER_CHUNK = 64, 16, 8
+# An instruction takes two chunks along K. Only halves may be transposed.
+_ROWS, _CHUNKS, _PER_CHUNK = 64, 2, 8
 
 
 def is_marked(value: Any) -> bool:
@@ -33,9 +34,9 @@ class _Descriptor(NamedTuple):
         """Of the chunks of `count` rows of the left operand or columns of the right, before the
         swizzle, as (across, K). These are PTX's canonical layouts, K-major and MN-major."""
         if not self.transposed:
-            across, k = np.ogrid[:count, : _DEPTH // _PER_CHUNK]
+            across, k = np.ogrid[:count, :_CHUNKS]
             return across // 8 * self.stride + across % 8 * self.swizzle + k * CHUNK
-        across, k = np.ogrid[: count // _PER_CHUNK, :_DEPTH]
+        across, k = np.ogrid[: count // _PER_CHUNK, : _CHUNKS * _PER_CHUNK]
         atom, within = np.divmod(across * CHUNK, self.swizzle)
         return atom * self.leading + within + k // 8 * self.stride + k % 8 * self.swizzle
 
@@ -117,7 +118,7 @@ class Wgmmas:
     ) -> Array:
         threads = self._threads
         right = self._read(op.attributes["rhs_matrix"], rhs, rhs_index, by, 2 * op.shape[0])
-        product = left.reshape(-1, _ROWS, _DEPTH) @ right.swapaxes(1, 2)
+        product = left.reshape(-1, _ROWS, left.shape[-1]) @ right.swapaxes(1, 2)
         fragments = as_fragments(product.reshape(len(by.who), _ROWS // 4, -1))
         total = np.empty((*op.shape, threads.count), np.complex64)
         total.imag = self._latest
@@ -143,10 +144,12 @@ class Wgmmas:
             chunks = buffer.read_chunks(addresses.repeat(4, axis=0), by)[::4]
         else:
             chunks = buffer.read_chunks(addresses.reshape(len(by.who), -1), by)
-        values = chunks.astype(np.float32).reshape(len(chunks), -1, offsets.shape[1], _PER_CHUNK)
+        each = CHUNK // chunks.itemsize
+        factors = cut_to_tf32(chunks) if chunks.dtype == np.float32 else chunks.astype(np.float32)
+        values = factors.reshape(len(chunks), -1, offsets.shape[1], each)
         if matrix.transposed:
             values = values.swapaxes(2, 3)
-        return values.reshape(len(chunks), -1, _DEPTH)
+        return values.reshape(len(chunks), -1, _CHUNKS * each)
 
     def exit(self) -> None:
         finished = self._clocks.table[np.arange(self._threads.count), SEEN, self._clocks.warp]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torch_mlc.simulator.numbers import Array, unsigned
+from torch_mlc.simulator.numbers import Array, rounded_to_tf32
 from torch_mlc.simulator.program import Instruction
 from torch_mlc.simulator.roles.ordered_memory import OrderedMemory
 from torch_mlc.simulator.threads import Threads
@@ -44,8 +44,4 @@ def as_fragments(products: Array) -> Array:
 
 
 def _as_factor(values: Array) -> Array:
-    """TF32 keeps 10 bits of the fraction, and `cvt.rna` rounds ties away from zero."""
-    if values.dtype != np.float32:
-        return values.astype(np.float32)
-    rounded = (unsigned(values) + (1 << 12) >> 13 << 13).view(np.float32)
-    return np.where(np.isnan(values), values, rounded)
+    return rounded_to_tf32(values) if values.dtype == np.float32 else values.astype(np.float32)
