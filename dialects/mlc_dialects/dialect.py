@@ -7,6 +7,8 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
+FP8 = ("f8E4M3FN", "f8E5M2")
+
 
 class MlcDialect(ext.Dialect, name="mlc"):
     """Graph ops say what linalg cannot: views, gathers, and where a value lies in memory.
@@ -87,6 +89,15 @@ def element_errors(first: ir.Value, second: ir.Value) -> Iterator[str]:
     if first.type.element_type != second.type.element_type:
         types = f"{first.type.element_type} and {second.type.element_type}"
         yield f"expects one element type, not {types}"
+
+
+def factor_errors(first: ir.Value, second: ir.Value) -> Iterator[str]:
+    """The two kinds of fp8 can be multiplied with each other."""
+    elements = {str(each.type.element_type) for each in (first, second)}
+    if not elements <= {*FP8}:
+        yield from element_errors(first, second)
+    if not elements <= {"f16", "bf16", "f32", *FP8}:
+        yield f"expects factors of f16, bf16, f32 or fp8, not {first.type.element_type}"
 
 
 def alignment_errors(alignment: ir.IntegerAttr) -> Iterator[str]:

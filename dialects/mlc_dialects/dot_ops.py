@@ -11,9 +11,11 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Region, Result
 
 from mlc_dialects.dialect import (
+    FP8,
     CheckedOp,
     alignment_errors,
     element_errors,
+    factor_errors,
     map_errors,
     pending_errors,
     stand_in,
@@ -37,8 +39,8 @@ def _matmul_errors(
 
 
 def _operand_errors(operand: ir.Type) -> Iterator[str]:
-    if str(operand.element_type) not in ("f16", "bf16", "f32"):
-        yield f"expects elements of f16, bf16 or f32, not {operand.element_type}"
+    if str(operand.element_type) not in ("f16", "bf16", "f32", *FP8):
+        yield f"expects elements of f16, bf16, f32 or fp8, not {operand.element_type}"
 
 
 def _box_errors(op: CheckedOp) -> Iterator[str]:
@@ -92,8 +94,7 @@ class DotOp(CheckedOp, name="dot"):
         role = self.attributes.get("role")
         if role is not None and str(role) not in ('"producer"', '"consumer"'):
             yield 'expects the role "producer" or "consumer"'
-        yield from element_errors(self.lhs, self.rhs[0])
-        yield from _operand_errors(self.lhs.type)
+        yield from factor_errors(self.lhs, self.rhs[0])
         yield from _matmul_errors(self, self.lhs.type.shape, self.rhs[0].type.shape, len(self.rhs))
 
 
@@ -294,7 +295,7 @@ class StagedDotOp(CheckedOp, name="staged_dot"):
     def errors(self) -> Iterator[str]:
         yield from _ring_errors(self.lhs)
         yield from _ring_errors(self.rhs)
-        yield from element_errors(self.lhs, self.rhs)
+        yield from factor_errors(self.lhs, self.rhs)
         yield from _matmul_errors(self, self.lhs.type.shape[1:], self.rhs.type.shape[1:])
 
 
@@ -311,7 +312,7 @@ class HeldDotOp(CheckedOp, name="held_dot"):
 
     def errors(self) -> Iterator[str]:
         yield from _ring_errors(self.rhs)
-        yield from element_errors(self.lhs, self.rhs)
+        yield from factor_errors(self.lhs, self.rhs)
         yield from _matmul_errors(self, self.lhs.type.shape, self.rhs.type.shape[1:])
 
 

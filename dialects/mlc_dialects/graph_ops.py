@@ -8,11 +8,13 @@ from torch_mlir.dialects.ext import Operand, Pure, Result
 
 from mlc_dialects.attributes import BufferAttr
 from mlc_dialects.dialect import (
+    FP8,
     CheckedOp,
     alignment_errors,
     combine_errors,
     combiner_errors,
     element_errors,
+    factor_errors,
     map_errors,
 )
 
@@ -58,8 +60,11 @@ def _matmul_errors(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
     (batch, rows, k), columns = lhs.shape, rhs.shape[1]
     if [rhs.shape, product.shape] != [[batch, columns, k], [batch, rows, columns]]:
         yield "expects the shapes [b, m, k], [b, n, k] and [b, m, n]"
-    if str(rhs.element_type) not in ("f16", "bf16", "f32") or str(product.element_type) != "f32":
-        yield "expects operands of f16, bf16 or f32, and a result of f32"
+    if (
+        str(rhs.element_type) not in ("f16", "bf16", "f32", *FP8)
+        or str(product.element_type) != "f32"
+    ):
+        yield "expects operands of f16, bf16, f32 or fp8, and a result of f32"
 
 
 def _key_loop_errors(op: CheckedOp, span: Sequence[Tensor]) -> Iterator[str]:
@@ -341,14 +346,14 @@ class SdpaOp(CheckedOp, name="sdpa", traits=[Pure]):
 class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
     """`product[b, i, j]` is the sum over `k` of `lhs[b, i, k] * rhs[b, j, k]`, in f32. With the
     unit attribute `tf32`, operands of f32 may be rounded to TF32. `lhs_rounded` and `rhs_rounded`
-    say that one already is."""
+    say that one already is. With `fast`, fp8 may be summed with fewer bits throughout."""
 
     lhs: Operand[Tensor]
     rhs: Operand[Tensor]
     product: Result[Tensor]
 
     def errors(self) -> Iterator[str]:
-        yield from element_errors(self.lhs, self.rhs)
+        yield from factor_errors(self.lhs, self.rhs)
         yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
 
 

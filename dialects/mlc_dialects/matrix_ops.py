@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Result
 
 from mlc_dialects.attributes import MatrixAttr, TensorMapAttr
-from mlc_dialects.dialect import CheckedOp, element_errors, pending_errors, stand_in
+from mlc_dialects.dialect import CheckedOp, element_errors, factor_errors, pending_errors, stand_in
 
 Index: TypeAlias = ir.IndexType
 Buffer: TypeAlias = ir.MemRefType
@@ -58,9 +58,9 @@ def _matrix_errors(*matrices: MatrixAttr) -> Iterator[str]:
             yield "expects a matrix's offsets to be multiples of 16 below 2^18"
 
 
-def _warpgroup_errors(op: CheckedOp, *, takes_f32: bool = False) -> Iterator[str]:
-    if str(op.lhs.type.element_type) not in ("f16", "bf16", *["f32"] * takes_f32):
-        yield "expects matrices of f16 or bf16, or of f32 in shared memory that run along K"
+def _warpgroup_errors(op: CheckedOp, *, runs_along_k: bool = False) -> Iterator[str]:
+    if not runs_along_k and str(op.lhs.type.element_type) not in ("f16", "bf16"):
+        yield "expects matrices of f16 or bf16, unless both are in shared memory and run along K"
     allowed = {f"vector<{n}xf32>" for n in range(4, 129, 4)}
     if op.sum.type != op.accumulator.type or str(op.sum.type) not in allowed:
         yield "expects to accumulate in a multiple of 4 f32, up to 128"
@@ -142,7 +142,7 @@ class CopyBoxOp(CheckedOp, name="copy_box"):
     count go to the same places in each block of the cluster whose bit is set.
 
     The box must start at a multiple of 16 bytes along the first axis, and `buffer[index]` at a
-    multiple of 8 of its rows."""
+    multiple of 8 of its rows. With the unit attribute `tf32`, f32 arrives rounded to that."""
 
     source: Operand[Buffer]
     buffer: Operand[Buffer]
@@ -217,7 +217,8 @@ class WarpMmaOp(CheckedOp, name="warp_mma"):
 class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
     """`wgmma.mma_async.m64nNk16`: four warps start to add the product of two matrices of f16 or
     bf16 in shared memory to their accumulators, of which each thread holds `N / 2`, in PTX's order.
-    Of f32 it is `m64nNk8`, which ignores the bits that TF32 lacks.
+    Of f32 it is `m64nNk8`, which ignores the bits that TF32 lacks. Of fp8 it is `m64nNk32`, whose
+    sums keep 14 bits.
     Until an `mlc.warpgroup_wait` has passed it on, the sum may only be accumulated further."""
 
     lhs: Operand[Buffer]
@@ -230,11 +231,11 @@ class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
     sum: Result[Vector]
 
     def errors(self) -> Iterator[str]:
-        yield from element_errors(self.lhs, self.rhs)
+        yield from factor_errors(self.lhs, self.rhs)
         yield from _shared_errors(self.lhs, self.rhs)
         yield from _matrix_errors(self.lhs_matrix, self.rhs_matrix)
         is_transposed = self.lhs_matrix.transposed.value or self.rhs_matrix.transposed.value
-        yield from _warpgroup_errors(self, takes_f32=not is_transposed)
+        yield from _warpgroup_errors(self, runs_along_k=not is_transposed)
 
 
 class WarpgroupMmaHeldOp(CheckedOp, name="warpgroup_mma_held"):

@@ -20,6 +20,8 @@ ELEMENT_TYPES = (
     ElementType("int16", "i16", 16, "i16"),
     ElementType("int32", "i32", 32, "i32"),
     ElementType("int64", "i64", 64, "i64"),
+    ElementType("float8_e4m3fn", "f8E4M3FN", 8, "f32"),
+    ElementType("float8_e5m2", "f8E5M2", 8, "f32"),
     ElementType("float16", "f16", 16, "f32"),
     ElementType("bfloat16", "bf16", 16, "f32"),
     ElementType("float32", "f32", 32, "f32"),

@@ -13,6 +13,7 @@ from torch_mlc.passes.cpu.stream_memory import StreamMemory
 from torch_mlc.passes.cpu.tile_to_vector import TileToVector
 from torch_mlc.passes.cpu.vectorize_math import VectorizeMath
 from torch_mlc.passes.distribution.assign_layouts import AssignLayouts
+from torch_mlc.passes.distribution.expand_fp8_casts import ExpandFp8Casts
 from torch_mlc.passes.fusion.fuse import Fuse
 from torch_mlc.passes.fusion.overlap_collectives import OverlapCollectives
 from torch_mlc.passes.fusion.plan_memory import PlanMemory
@@ -46,6 +47,7 @@ from torch_mlc.passes.matching.form_matmuls import FormMatmuls
 from torch_mlc.passes.matching.split_gated_matmuls import SplitGatedMatmuls
 from torch_mlc.passes.matching.split_reductions import SplitReductions
 from torch_mlc.passes.matching.split_transposed_convolutions import SplitTransposedConvolutions
+from torch_mlc.passes.nvvm.fp8_casts_to_nvvm import Fp8CastsToNvvm
 from torch_mlc.passes.nvvm.matrix_ops_to_nvvm import MatrixOpsToNvvm
 from torch_mlc.passes.nvvm.pool_shared_memory import PoolSharedMemory
 from torch_mlc.passes.nvvm.predicate_accesses import PredicateAccesses
@@ -136,6 +138,8 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 PoolSharedMemory(),
                 PredicateAccesses(),
                 MatrixOpsToNvvm(),
+                Fp8CastsToNvvm(),
+                ExpandFp8Casts(),
                 SpecialOpsToNvvm(),
                 Upstream(f"gpu.module(arith-expand, {_BEFORE_LLVM})"),
                 Upstream("gpu.module(convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv})"),
@@ -155,6 +159,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
             Upstream(f"builtin.module({_CLEAN_UP})"),
         ],
         "llvm-dialect": [
+            ExpandFp8Casts(),
             BfloatAsBits(),
             Upstream("builtin.module(math-extend-to-supported-types)"),
             *[VectorizeMath(target.vector_bytes, target.scales_floats)] * target.has_vector_math,

@@ -30,13 +30,21 @@ class Contraction(NamedTuple):
 
     loops: Shape
     kinds: tuple[int, ...]
-    allows_tf32: bool
     element: str
-    """The type of both factors."""
+    """The type of both factors. Two of fp8 may differ, and this is the first."""
+    is_approximate: bool
+
+    @property
+    def allows_tf32(self) -> bool:
+        return self.is_approximate and self.element == "f32"
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.element.startswith("f8")
 
     @property
     def suits_tensor_cores(self) -> bool:
-        return self.element in ("f16", "bf16", "f32")
+        return self.element in ("f16", "bf16", "f32") or self.is_fp8
 
     def sizes(self, kind: int) -> Shape:
         return tuple(n for n, own in zip(self.loops, self.kinds, strict=True) if own == kind)
@@ -77,7 +85,8 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
     if not all(isinstance(t, ir.RankedTensorType) for t in types):
         return None
     left, right, total = (str(type_.element_type) for type_ in types)
-    if left != right or total not in (left, "f32"):
+    is_alike = left == right or left[:2] == right[:2] == "f8"
+    if not is_alike or total not in (left, "f32"):
         return None
     loops, reduced = shapes.loops(op), reduced_axes(op)
     point = identity_index(loops)
@@ -87,8 +96,9 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
         in_first, in_second = (any(i.depends_on(point[axis]) for i in x) for x in (first, second))
         return K if axis in reduced else M if not in_second else (N, BATCH)[in_first]
 
-    allows_tf32 = left == "f32" and "afn" in str(multiply.attributes["fastmath"])
-    return Contraction(loops, tuple(map(kind, range(len(loops)))), allows_tf32, left)
+    is_approximate = left.startswith("f") and "afn" in str(multiply.attributes["fastmath"])
+    kinds = tuple(map(kind, range(len(loops))))
+    return Contraction(loops, kinds, left, is_approximate)
 
 
 def is_zero(value: ir.Value) -> bool:

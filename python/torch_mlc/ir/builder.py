@@ -88,6 +88,13 @@ def cast(name: str, source: ir.Value, element: ir.Type) -> ir.Value:
     return value(name, [source], with_element(source.type, element))
 
 
+def converted(source: ir.Value, element: ir.Type) -> ir.Value:
+    """A float as one of another width, or as itself."""
+    own = element_type(source.type)
+    name = "arith.extf" if own.width < element.width else "arith.truncf"
+    return source if own == element else cast(name, source, element)
+
+
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 SIGNED_LESS = _PREDICATES.index("slt")
 FLOAT_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.

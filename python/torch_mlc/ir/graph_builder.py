@@ -145,10 +145,11 @@ def contraction(
     loops: Shape,
     indices: Callable[[Index], Indices],
     sizes: Sequence[ir.Value],
-    tf32: bool = False,
+    is_approximate: bool = False,
 ) -> ir.Value:
     """`result[k] += left[i] * right[j]` at each point of the loops, where `i, j, k` are its
-    `indices`. Half precision is summed in f32."""
+    `indices`. Narrower floats are summed in f32. If it `is_approximate`, factors of f32 may be
+    rounded to TF32, and fp8 may be summed on tensor cores alone."""
     # The variable of a loop of one trip would simplify to zero, and linalg needs it in some map.
     point = identity_index(tuple(as_expr(2) if size.high < 2 else size for size in loops))
     *_, kept = places = indices(point)
@@ -164,7 +165,7 @@ def contraction(
         if element != left.type.element_type:
             factors = [builder.cast("arith.extf", factor, element) for factor in factors]
         kind = "f" if isinstance(element, ir.FloatType) else "i"
-        flags = {"fastmath": ir.Attribute.parse("#arith.fastmath<afn>")} if tf32 else {}
+        flags = {"fastmath": ir.Attribute.parse("#arith.fastmath<afn>")} if is_approximate else {}
         term = builder.value(f"arith.mul{kind}", factors, **flags)
         builder.create("linalg.yield", [builder.value(f"arith.add{kind}", [running, term])])
     return op.result

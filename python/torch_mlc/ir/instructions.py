@@ -27,10 +27,16 @@ class Precision(NamedTuple):
         elements of 16 bits, and no others."""
         return self.bits == 16
 
+    @property
+    def sums_roughly(self) -> bool:
+        """Whether tensor cores keep far fewer bits of its sums than f32 has: 14, for fp8."""
+        return self.bits == 8
+
 
 F16, BF16 = Precision("f16", "f16", 16), Precision("bf16", "bf16", 16)
 TF32, F32 = Precision("tf32", "f32", 32), Precision("f32", "f32", 32)
-_PRECISIONS = (F16, BF16, F32, TF32)
+E4M3, E5M2 = Precision("e4m3", "f8E4M3FN", 8), Precision("e5m2", "f8E5M2", 8)
+_PRECISIONS = (F16, BF16, F32, TF32, E4M3, E5M2)
 
 
 class Unit(NamedTuple):
@@ -66,6 +72,8 @@ _INSTRUCTIONS = (
     Instruction(WGMMA, F16, 16, 512, takes_sums=True),
     Instruction(WGMMA, BF16, 16, 512, takes_sums=True),
     Instruction(WGMMA, TF32, 8, 256, takes_sums=False),
+    Instruction(WGMMA, E4M3, 32, 1024, takes_sums=False),
+    Instruction(WGMMA, E5M2, 32, 1024, takes_sums=False),
     Instruction(MMA, F16, 16, 256, takes_sums=True),
     Instruction(MMA, BF16, 16, 256, takes_sums=True),
     Instruction(MMA, TF32, 8, 128, takes_sums=False),

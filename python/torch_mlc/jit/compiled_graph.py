@@ -19,11 +19,12 @@ from torch_mlc.frontend.fx.metadata import (
     traced_value,
 )
 from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
+from torch_mlc.frontend.fx_passes.scaled_matmuls import take_scaled_matmuls
 from torch_mlc.frontend.fx_passes.unwrap_hops import prepared
 from torch_mlc.jit.recompiles import note, traced_function
 from torch_mlc.jit.shapes.traced_sizes import traced_sizes
 from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
-from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder
+from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder, choose_target
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, Plan
 from torch_mlc.runtime.executable import Shortcut
@@ -52,6 +53,8 @@ class CompiledGraph:
         module = prepared(module, partial(CompiledGraph, options=options))
         drop_constant_masks(module.graph)
         self._device = graph_device(module.graph)
+        if choose_target(options.target, self._device).has_wgmma or not options.library_calls:
+            take_scaled_matmuls(module.graph)
         self.function, self._sizes = traced_function(), traced_sizes(module.graph)
         self._builder = VariantBuilder(module, self._device, self._sizes, options, adjust)
         traced = map(traced_value, module.graph.find_nodes(op="placeholder"))

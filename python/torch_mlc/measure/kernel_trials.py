@@ -156,7 +156,11 @@ class _Buffers:
         self._generator.manual_seed(seed)
         for number in numbers:
             tensor = self.tensors[number]
-            if tensor.is_floating_point() and self._is_factor[number]:
+            if (
+                tensor.is_floating_point() and tensor.itemsize == 1
+            ):  # These codes are of normal numbers.
+                tensor.view(torch.uint8).random_(0x30, 0x40, generator=self._generator)
+            elif tensor.is_floating_point() and self._is_factor[number]:
                 # Long sums of positive products are all alike, which would hide a misplaced one.
                 # These have so few bits that their sums are exact in f32, in any order.
                 tensor.random_(-32, 33, generator=self._generator).div_(128)
@@ -169,6 +173,6 @@ class _Buffers:
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
     if found.dtype not in _TOLERANCES:
-        return torch.equal(found, expected)
+        return torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
     tolerance, sample = _TOLERANCES[found.dtype], expected[:: expected.numel() // 4096 | 1]
     return torch.allclose(found, expected, tolerance, tolerance * size_hint(sample), True)

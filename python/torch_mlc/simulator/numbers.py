@@ -9,6 +9,12 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+NARROW_FLOATS: dict[str, np.dtype[Any]] = {
+    "bf16": BFLOAT16,
+    "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
+}
+"""Those that NumPy lacks."""
 
 
 def bit_width(dtype: np.dtype[Any]) -> int:
@@ -36,8 +42,8 @@ def poison(dtype: np.dtype[Any]) -> Array:
 
 
 def widened(values: Array) -> Array:
-    """Half precision as f32, where a sum, product, quotient or root still rounds correctly."""
-    return values.astype(np.float32) if values.itemsize == 2 else values
+    """A narrower float as f32, where a sum, product, quotient or root still rounds correctly."""
+    return values.astype(np.float32) if values.itemsize <= 2 else values
 
 
 def rounded(values: Array, dtype: np.dtype[Any]) -> Array:

@@ -16,7 +16,7 @@ from torch_mlc.ir.maps import read_size
 from torch_mlc.ir.memo import forget_all
 from torch_mlc.ir.module import OUTPUTS, symbol_name
 from torch_mlc.ir.rewriting import body, operations
-from torch_mlc.simulator.numbers import BFLOAT16, Array, rounded, unsigned
+from torch_mlc.simulator.numbers import NARROW_FLOATS, Array, rounded, unsigned
 
 _DTYPES = {
     **{"i1": "bool", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"},
@@ -165,11 +165,11 @@ def _value_type(type_: ir.Type) -> ValueType:
     is_strided = is_memory and isinstance(type_.layout, ir.StridedLayoutAttr)
     if (
         is_strided
-        or element not in (*_DTYPES, "bf16")
+        or element not in (*_DTYPES, *NARROW_FLOATS)
         or (is_shaped and not type_.has_static_shape)
     ):
         raise CompileError(f"the simulator does not know the type {type_}")
-    dtype = BFLOAT16 if element == "bf16" else np.dtype(_DTYPES[element])
+    dtype = NARROW_FLOATS[element] if element in NARROW_FLOATS else np.dtype(_DTYPES[element])
     return ValueType(dtype, tuple(type_.shape) if is_shaped else (), is_memory)
 
 

@@ -86,6 +86,8 @@ class Target:
     """Whether it has the tensor memory accelerator, which copies boxes of strided tensors."""
     has_wgmma: bool = False
     """Whether four warps can multiply matrices that are in shared memory: `wgmma`."""
+    has_fp8_casts: bool = False
+    """Whether it has instructions that convert to and from fp8."""
     has_vector_atomics: bool = False
     """Whether one instruction can add four floats to global memory."""
     has_vector_math: bool = False
@@ -132,6 +134,7 @@ def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Tar
         blocks_per_cluster=8 if since_hopper else 1,
         has_pdl=since_hopper,
         has_tma=since_hopper,
+        has_fp8_casts=int(chip.strip("sm_a")) >= 89,
         has_vector_atomics=since_hopper,
         has_wgmma=chip == "sm_90a",
         has_tuned_matmuls=chip == "sm_90a",

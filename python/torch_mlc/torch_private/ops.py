@@ -25,3 +25,7 @@ schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")
 native_function: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
 """Calls the op with no Python frame."""
 short_name: Callable[[Any], str] = attrgetter("_opname")
+
+
+SCALED_MM = torch.ops.aten._scaled_mm.default
+SCALED_MM_V2 = torch.ops.aten._scaled_mm_v2.default

@@ -131,7 +131,7 @@ class Placement:
         if matmuls[0].is_attention and len(ops) > 1:
             _check_chains(matmuls)
         elif (
-            len({(m.space, *parts_of(m.op, 0), "tf32" in m.op.attributes) for m in matmuls}) > 1
+            len({(m.space, *parts_of(m.op, 0), _arithmetic(m.op)) for m in matmuls}) > 1
             or len(ops) > _MAX_MATMULS
         ):
             raise Refusal(f"a kernel has up to {_MAX_MATMULS} matmuls, of one size and one input")
@@ -150,6 +150,12 @@ class Placement:
             and _source_position(link, self.orders[link.source])
             == (batch * rows + row) * columns + k
         )
+
+
+def _arithmetic(matmul: ir.Operation) -> tuple[object, ...]:
+    return matmul.operands[1].type.element_type, *(
+        flag in matmul.attributes for flag in ("tf32", "fast")
+    )
 
 
 def _check_chains(matmuls: list[Anchor]) -> None:

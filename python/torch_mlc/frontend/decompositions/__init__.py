@@ -13,6 +13,7 @@ from torch_mlc.frontend.decompositions import (  # noqa: F401
     convolution,
     embedding_bags,
     factories,
+    fp8,
     gathers,
     gradients,
     losses,

@@ -20,7 +20,7 @@ AXES = {
 }
 
 
-def _matmul(name: str, left: Tensor, right: Tensor, tf32: bool) -> Tensor:
+def matmul(name: str, left: Tensor, right: Tensor, is_approximate: bool) -> Tensor:
     first, second, result = AXES[name]
     sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
     loops = list(dict.fromkeys(result + first))
@@ -35,22 +35,22 @@ def _matmul(name: str, left: Tensor, right: Tensor, tf32: bool) -> Tensor:
         for x, axes in ((left, first), (right, second))
     )
     shape, extents = ([sizes[axis] for axis in axes] for axes in (result, loops))
-    return contract(left, right, shape, extents, indices, tf32)
+    return contract(left, right, shape, extents, indices, is_approximate)
 
 
 def _rule(name: str) -> Callable[..., Tensor]:
     def multiply(out: Layout, left: Tensor, right: Tensor, *, tf32: bool) -> Tensor:
-        return _matmul(name, left, right, tf32)
+        return matmul(name, left, right, tf32)
 
     def multiply_and_add(
         out: Layout, bias: Tensor, *factors: Tensor, beta: Number, alpha: Number, tf32: bool
     ) -> Tensor:
         left, right = factors
-        matmul = _matmul(name, left, right, tf32)
-        matmul = matmul * alpha if left.numel else matmul
-        if matmul.like(beta).literal == 0:  # Not even a NaN in the bias counts then.
-            return matmul
-        return matmul + bias.widened().to(matmul.dtype) * beta
+        product = matmul(name, left, right, tf32)
+        product = product * alpha if left.numel else product
+        if product.like(beta).literal == 0:  # Not even a NaN in the bias counts then.
+            return product
+        return product + bias.widened().to(product.dtype) * beta
 
     return multiply_and_add if "add" in name else multiply
 
@@ -63,5 +63,5 @@ for _name in AXES:
 def add_product(
     out: Layout, total: Tensor | None, left: Tensor, right: Tensor, *, tf32: bool
 ) -> Tensor:
-    product = _matmul("mm", left, right, tf32)
+    product = matmul("mm", left, right, tf32)
     return product if total is None else product + total

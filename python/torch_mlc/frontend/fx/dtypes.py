@@ -1,21 +1,30 @@
 """Torch's dtypes: which ones kernels can hold, and how they combine."""
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import torch
 
 from torch_mlc.plan import ITEMSIZES
+from torch_mlc.torch_private.modes import without_dispatch_modes
 
 Number = bool | int | float
 
+FLOATS_8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FLOATS_16 = (torch.float16, torch.bfloat16)
 NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in ITEMSIZES}
 
 
+@cache
+def e4m3_saturates() -> bool:
+    """It has no infinity. For what overflows, older releases of torch give NaN instead."""
+    with without_dispatch_modes():
+        return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in FLOATS_16 else dtype
+    return torch.float32 if dtype in (*FLOATS_8, *FLOATS_16) else dtype
 
 
 def convert_number(number: Number, dtype: torch.dtype) -> Number:

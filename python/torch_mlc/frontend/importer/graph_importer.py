@@ -20,6 +20,7 @@ from torch_mlc.frontend.decompositions import (
     has_decomposition,
 )
 from torch_mlc.frontend.decompositions.embedding_bags import BAGS, bag_settings
+from torch_mlc.frontend.decompositions.fp8 import decline_fp8_arithmetic
 from torch_mlc.frontend.decompositions.gathers import within
 from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.fx import library_ops
@@ -161,6 +162,7 @@ class _Importer:
     def _generate(self, node: fx.Node, arguments: Any) -> Any:
         if not has_decomposition(node.target) and node.target not in _BY_MEMORY:
             raise Declined(library_ops.reason_not_generated(node))
+        decline_fp8_arithmetic(node)
         traced = flatten(traced_value(node))
         # A backward op gives None for each gradient that is not wanted. A rule needs the first.
         wanted = [traced[0], *list(_used_results(node, traced_value(node)))[1:]] if traced else []

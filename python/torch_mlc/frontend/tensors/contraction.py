@@ -17,7 +17,7 @@ def contract(
     shape: Sequence[int],
     loops: Sequence[int],
     indices: Callable[[Index], Indices],
-    tf32: bool = False,
+    is_approximate: bool = False,
 ) -> Tensor:
     """The result has this `shape`. Half precision gives f32, and narrow integers i32."""
     left, right = summable(left), summable(right)
@@ -28,7 +28,7 @@ def contract(
     return Tensor(
         shape,
         dtype,
-        contraction(left.builtin, right.builtin, as_shape(loops), indices, sizes, tf32),
+        contraction(left.builtin, right.builtin, as_shape(loops), indices, sizes, is_approximate),
     )
 
 

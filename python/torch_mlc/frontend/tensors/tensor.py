@@ -16,7 +16,14 @@ import torch
 from torch_mlir import ir
 
 from torch_mlc import indexing
-from torch_mlc.frontend.fx.dtypes import FLOATS_16, NAMES, Number, convert_number
+from torch_mlc.frontend.fx.dtypes import (
+    FLOATS_8,
+    FLOATS_16,
+    NAMES,
+    Number,
+    convert_number,
+    e4m3_saturates,
+)
 from torch_mlc.frontend.fx.sizes import NotFixed, Size, Sizes, as_shape, is_fixed, same
 from torch_mlc.frontend.tensors import torch_ops
 from torch_mlc.indexing import ZERO, Expr, Index, as_expr
@@ -135,6 +142,10 @@ class Tensor:
         """A cast that always takes place."""
         if dtype == self.dtype:
             return self
+        if dtype in FLOATS_8:
+            return self.to(torch.float32)._to_fp8(dtype)
+        if self.dtype in FLOATS_8:
+            return self._converted(torch.float32).to(dtype)
         if self.literal is not None and (dtype.is_floating_point or math.isfinite(self.literal)):
             return Tensor(self.shape, dtype, self.literal)
         if dtype in FLOATS_16 and self.dtype in FLOATS_16:
@@ -153,6 +164,20 @@ class Tensor:
         if {dtype, self.dtype} == {torch.int8, torch.uint8}:
             return Tensor(self.shape, dtype, self.builtin)
         return aten("to.dtype", self, options=[dtype, False, False, None], dtype=dtype)
+
+    def _to_fp8(self, dtype: torch.dtype) -> Tensor:
+        if dtype != torch.float8_e4m3fn or not e4m3_saturates():
+            return self._converted(dtype)
+        largest = torch.finfo(dtype).max
+        return minimum(maximum(self, -largest), largest)._converted(dtype)
+
+    def _converted(self, dtype: torch.dtype) -> Tensor:
+        type_ = builtin_type(self.shape, dtype)
+        cast = partial(builder.converted, element=type_.element_type)
+        shape, sizes = as_shape(self.shape), size_operands()
+        return Tensor(
+            self.shape, dtype, graph_builder.pointwise([self.builtin], type_, shape, sizes, cast)
+        )
 
     def widened(self) -> Tensor:
         """In f32 if it is in half precision, by a cast that may cancel an earlier `rounded`."""

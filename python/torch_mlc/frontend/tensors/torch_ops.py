@@ -20,6 +20,8 @@ _DTYPES = {
     torch.float64: ("f64", 7),
     torch.bool: ("i1", 11),
     torch.bfloat16: ("bf16", 15),
+    torch.float8_e5m2: ("f8E5M2", 23),
+    torch.float8_e4m3fn: ("f8E4M3FN", 24),
 }
 
 Operand: TypeAlias = ir.Value | bool | int | list[int] | torch.dtype | None

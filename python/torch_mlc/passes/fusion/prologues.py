@@ -27,12 +27,18 @@ def can_precede(rows: Placement, matmul: Sequence[Anchor]) -> bool:
         and (rows.columns.constant or math.inf) <= _MAX_COLUMNS
         and any(anchor.reduces for anchor in before)
         and not any(anchor.is_attention or anchor.sums_bands for anchor in matmul)
-        and not any(anchor.op.name == "mlc.split_matmul" for anchor in matmul)
+        and not any(map(_needs_warpgroups, matmul))
         and all(map(_is_plain, before))
         and _has_room([anchor for anchor in matmul if anchor.is_matmul])
         and bool(crossing)
         and all(link.reader.is_matmul and rows.is_lhs_of(link) for link in crossing)
     )
+
+
+def _needs_warpgroups(anchor: Anchor) -> bool:
+    """A prologue's tiles have the rows of one warp."""
+    is_fp8 = anchor.is_matmul and element_bytes(anchor.lhs.type.element_type) == 1
+    return is_fp8 or anchor.op.name == "mlc.split_matmul"
 
 
 def _has_room(matmuls: list[Anchor]) -> bool:

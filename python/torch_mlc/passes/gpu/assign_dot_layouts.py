@@ -102,7 +102,7 @@ def _lay_out_producer(ops: list[ir.Operation], threads: int) -> None:
         runs_down = bool(loads) and all(_unit_axis(load) == 0 for load in loads)
         # A row that is reduced has to stay within a warp.
         axis = int(not runs_down or any(op.name == "linalg.reduce" for op in own))
-        vector = FULL_ALIGNMENT // element_bytes(tile.element_type)
+        vector = min(FULL_ALIGNMENT // element_bytes(tile.element_type), 8)
         lanes = math.gcd(tile.shape[axis] // vector, 8)
         layout = ThreadLayout((1, vector), (threads // lanes, lanes), (lanes, 1))
         for op in own:

@@ -78,7 +78,7 @@ class Matmul(NamedTuple):
 def matmul_of(op: ir.Operation, shapes: Shapes) -> Matmul | None:
     """None unless a library can compute it: it has no windows, and it ends in a rounding."""
     found = contraction_of(op, shapes)
-    if found is None or found.element in ("i1", "i8", "i16"):
+    if found is None or found.element in ("i1", "i8", "i16") or found.is_fp8:
         return None
     if not all(each.is_projected_permutation for each in indexing_maps(op)):
         return None

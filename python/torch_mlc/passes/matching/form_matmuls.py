@@ -19,6 +19,7 @@ from torch_mlc.analysis.shapes import Shapes, indexing_maps
 from torch_mlc.indexing import ZERO, Expr, Index, Shape, as_expr, identity_index, product
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
+from torch_mlc.ir.instructions import instructions_for, precision_of
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
@@ -93,7 +94,7 @@ class _Former:
             views = [self._view(op, found, side, splits, k) for side in (M, N)]
             type_ = tensor_type((batch * splits, rows, columns), ir.F32Type.get())
             matmul = self._split_matmul(views, type_) if is_split else None
-            matmul = matmul or self._matmul(views, type_, found.allows_tf32)
+            matmul = matmul or self._matmul(views, type_, found)
             total = _total(op, found, matmul, splits, sizes)
         self.shapes.forget(op)
         replace(op, [total])
@@ -106,8 +107,11 @@ class _Former:
         operands = [part for pair in zip(lefts, rights, strict=True) for part in pair]
         return builder.value("mlc.split_matmul", operands, type_)
 
-    def _matmul(self, views: list[ir.Value], type_: ir.Type, allows_tf32: bool) -> ir.Value:
-        operands, flags = [], ["tf32"] * allows_tf32
+    def _matmul(self, views: list[ir.Value], type_: ir.Type, found: Contraction) -> ir.Value:
+        allows_tf32, operands = found.allows_tf32, []
+        flags = ["tf32" if allows_tf32 else "fast"] * found.is_approximate
+        if not instructions_for(precision_of(views[0].type.element_type), self.target):
+            views = [*map(self._as_bfloat, views)]
         for name, view, other in zip(("lhs", "rhs"), views, views[::-1], strict=True):
             readers, rounded = self.shapes.of(other)[1].hint, None
             # TMA rounds to TF32 on the way, and other copies cannot.
@@ -124,6 +128,12 @@ class _Former:
         return builder.value(
             "mlc.matmul", operands, type_, **dict.fromkeys(flags, ir.UnitAttr.get())
         )
+
+    def _as_bfloat(self, view: ir.Value) -> ir.Value:
+        """It holds any fp8 exactly."""
+        shape, element = self.shapes.of(view), ir.BF16Type.get()
+        cast, sizes = partial(builder.converted, element=element), self.shapes.sizes
+        return graph_builder.pointwise([view], tensor_type(shape, element), shape, sizes, cast)
 
     def _conversion(self, view: ir.Value, conversion: Conversion) -> list[ir.Value] | None:
         if (key := (view, conversion)) not in self._parts:

@@ -62,13 +62,13 @@ def warpgroup_mma(op: ir.Operation) -> ir.Value:
         vectors.length_of(accumulator),
         instruction_of(WGMMA, lhs.type.element_type),
     )
-    kind = f"#nvvm.wgmma_type<{instruction.precision.name}>"
+    kinds = [instruction_of(WGMMA, each.type.element_type).precision.name for each in (lhs, rhs)]
     # The instruction can ignore its accumulators, which then need not be cleared.
     is_fresh, f32 = is_zero(accumulator), accumulator.type.element_type
     attributes = _parse(
         shape=f"#nvvm.shape<m = 64, n = {2 * count}, k = {instruction.k}>",
-        typeA=kind,
-        typeB=kind,
+        typeA=f"#nvvm.wgmma_type<{kinds[0]}>",
+        typeB=f"#nvvm.wgmma_type<{kinds[1]}>",
         typeD="#nvvm.wgmma_type<f32>",
         scaleA="#nvvm.wgmma_scale_in<one>",
         scaleB="#nvvm.wgmma_scale_in<one>",

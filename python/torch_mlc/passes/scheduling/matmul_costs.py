@@ -71,8 +71,8 @@ def _step_cycles(problem: MatmulProblem, schedule: DotSchedule, busy: float, wav
     copies = problem.parts * fetched * line / (costs.l2_bytes - costs.l2_contention * busy)
     # A soft maximum, since these never overlap perfectly.
     longest = sum(part**_SOFTNESS for part in (arithmetic, shared, copies)) ** (1 / _SOFTNESS)
-    # Sums of parts leave the tensor cores at every step. A second warpgroup fills that pause.
-    pauses = problem.parts > 1 and schedule.warps < 8
+    # Promoted sums leave the tensor cores at every step. A second warpgroup fills that pause.
+    pauses = problem.promotes and schedule.warps < 8
     return float(longest + costs.step_cycles + pauses * _PAUSE_CYCLES)
 
 

@@ -81,6 +81,8 @@ class MatmulProblem:
     matmuls: int = 1
     parts: int = 1
     """Those into which each element of an operand is split."""
+    promotes: bool = False
+    """Whether each step's sums start from zero, and are then added outside the tensor cores."""
     has_prologue: bool = False
     boxes: tuple[bool, bool] = (True, True)
     copies: tuple[bool, bool] = (True, True)
@@ -101,8 +103,8 @@ class MatmulProblem:
         return instructions_for(self.precision, self.target)
 
     @property
-    def warp_unit(self) -> Unit:
-        return next(unit for unit in self.units if unit.warps == 1)
+    def smallest_unit(self) -> Unit:
+        return min(self.units, key=lambda unit: unit.warps)
 
     @property
     def products(self) -> int:
@@ -110,8 +112,8 @@ class MatmulProblem:
         return self.parts * (self.parts + 1) // 2
 
     def sums(self, schedule: DotSchedule) -> int:
-        """The registers that hold them. The products of parts are first summed apart."""
-        return schedule.accumulators(self.matmuls) * min(self.parts, 2)
+        """The registers that hold them."""
+        return schedule.accumulators(self.matmuls) * (1 + self.promotes)
 
     def tiles(self, schedule: DotSchedule) -> int:
         down = round_up(ceil_div(self.m, schedule.tile[0]), schedule.cluster)
@@ -190,6 +192,7 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         precision,
         matmuls=len(kernel.matmuls),
         parts=len(lefts),
+        promotes=len(lefts) > 1 or (precision.sums_roughly and "fast" not in first.op.attributes),
         has_prologue=kernel.prologue is not None,
         boxes=(left[0], right[0]),
         copies=(left[1], right[1]),

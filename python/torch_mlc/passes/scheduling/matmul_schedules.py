@@ -10,6 +10,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.instructions import MMA, WGMMA
+from torch_mlc.ir.schedule import WARP_ROWS
 from torch_mlc.passes.scheduling.attention_problem import AttentionProblem, attention_problem_of
 from torch_mlc.passes.scheduling.attention_schedules import ranked_attention_schedules
 from torch_mlc.passes.scheduling.matmul_costs import cycles
@@ -75,11 +76,13 @@ def _schedules(problem: MatmulProblem) -> Iterator[DotSchedule]:
     target, step = problem.target, 128 // problem.itemsize
     widths = range(16, min(round_up(problem.n, 64), 256 // problem.matmuls) + 1, 16)
     if problem.has_prologue:  # Whole rows are computed at once.
-        shapes, depths = [(problem.warp_unit.name, 16, 1, 1)], [round_up(problem.k, step)]
+        shapes, depths = [(problem.smallest_unit.name, 16, 1, 1)], [round_up(problem.k, step)]
     else:
-        shapes = [s for s in _shapes(problem) if s[1] < 2 * max(problem.m, 16)]
+        fewest = WARP_ROWS * problem.smallest_unit.warps
+        shapes = [s for s in _shapes(problem) if s[1] < 2 * max(problem.m, fewest)]
         depths = [step, 2 * step] if problem.k >= 4 * step else [step]
-        depths = depths if problem.parts == 1 else [step // 2, step]
+        if problem.promotes:  # A longer step would lose accuracy.
+            depths = [step // 2, step] if problem.parts > 1 else [step]
     clusters = (1, 2) if target.has_tma and any(problem.boxes) else (1,)
     for (name, rows, warps, teams), columns, k, cluster in itertools.product(
         shapes, widths, depths, clusters
@@ -97,8 +100,8 @@ def _schedules(problem: MatmulProblem) -> Iterator[DotSchedule]:
 
 def _shapes(problem: MatmulProblem) -> list[tuple[str, int, int, int]]:
     """The instruction, rows, warps and teams."""
-    name, wide = problem.warp_unit.name, WGMMA.name
-    small = [(name, 16, 1, 1), (name, 32, 2, 1)] if problem.m <= 256 else []
+    name, wide = problem.smallest_unit.name, WGMMA.name
+    small = [(name, 16, 1, 1), (name, 32, 2, 1)] if problem.m <= 256 and name != wide else []
     if WGMMA not in problem.units:
         return [*small, (name, 64, 4, 1), (name, 128, 4, 1), (name, 128, 8, 1), (name, 256, 8, 1)]
     alone = [(wide, 64, 4, 1), (wide, 128, 8, 1), (wide, 256, 8, 1)]

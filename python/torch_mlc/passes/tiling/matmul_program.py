@@ -52,7 +52,7 @@ class MatmulProgram:
             by_part = zip(*(parts_of(matmul.op, 1) for matmul in kernel.matmuls), strict=True)
             rights = [[self._operand(part, 1, step * k) for part in own] for own in by_part]
             with kernel.matmuls[0].op.location:
-                sums[0] = _added(sums[0], lefts, rights)
+                sums[0] = _added(sums[0], lefts, rights, self.problem.promotes)
         matmuls = {matmul: (sums[0], n * columns) for n, matmul in enumerate(kernel.matmuls)}
         build_epilogue(self.tiles, self.schedule, self._origin, self._batch, matmuls)
 
@@ -71,17 +71,19 @@ class MatmulProgram:
         return rounded_to_tf32(loaded) if is_cut and not is_rounded else loaded
 
 
-def _added(sums: ir.Value, lefts: list[ir.Value], rights: list[list[ir.Value]]) -> ir.Value:
+def _added(
+    sums: ir.Value, lefts: list[ir.Value], rights: list[list[ir.Value]], promotes: bool
+) -> ir.Value:
     """Of split operands, the products too small to change an f32 are left out, and the others come
-    smallest first. Tensor cores cut their sums off, so those of each step start from zero."""
+    smallest first."""
     count = len(lefts)
     pairs = [(left, order - left) for order in reversed(range(count)) for left in range(order + 1)]
-    total = sums if count == 1 else builder.constant(sums.type, 0)
+    total = builder.constant(sums.type, 0) if promotes else sums
     for left, right in pairs:
         total = builder.segmented(
             "mlc.dot", [[lefts[left]], rights[right], [total]], [sums.type]
         ).result
-    return total if count == 1 else builder.value("arith.addf", [sums, total])
+    return builder.value("arith.addf", [sums, total]) if promotes else total
 
 
 def _grouped_rows(rows: Expr, problem: MatmulProblem, schedule: DotSchedule) -> Expr:

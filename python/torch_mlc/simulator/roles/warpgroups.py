@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_mlc.simulator.memory import CHUNK
-from torch_mlc.simulator.numbers import Array, cut_to_tf32
+from torch_mlc.simulator.numbers import Array, cut_to_tf32, unsigned
 from torch_mlc.simulator.program import Instruction
 from torch_mlc.simulator.roles.clocks import SEEN, Clocks
 from torch_mlc.simulator.roles.ordered_memory import Accessors, OrderedMemory, swizzled
@@ -123,6 +123,8 @@ class Wgmmas:
         total = np.empty((*op.shape, threads.count), np.complex64)
         total.imag = self._latest
         np.add(accumulator.real, threads.placed(fragments, threads.who()), out=total.real)
+        if rhs.data.itemsize == 1:  # Sums of fp8 keep 13 bits of the fraction.
+            total.real = (unsigned(np.ascontiguousarray(total.real)) >> 10 << 10).view(np.float32)
         return total
 
     def _read(
