@@ -60,6 +60,15 @@ def linear(x, w):
     return F.linear(x, w) - 1
 
 
+def scaled(x, w):
+    x, w, one = (
+        x.to(torch.float8_e4m3fn),
+        w.to(torch.float8_e4m3fn),
+        torch.ones((), device=x.device),
+    )
+    return torch._scaled_mm(x, w.T, one, one, out_dtype=BF16)
+
+
 def convolved(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).relu()
 
@@ -138,6 +147,9 @@ FAMILIES = {
     "fma": (linear, [(128, 1024), (256, 1024)], F32, "math.fma"),
     "wgmma": (linear, [(512, 1024), (1024, 1024)], BF16, "mlc.warpgroup_mma"),
     "wgmma, persistent": (linear, [(4096, 1024), (4096, 1024)], BF16, "nvvm.setmaxregister"),
+    "split f32": (linear, [(2048, 1024), (2048, 1024)], F32, "mlc.warpgroup_mma"),
+    "split f32, one warpgroup": (linear, [(512, 768), (768, 768)], F32, "mlc.warpgroup_mma"),
+    "fp8": (scaled, [(2048, 1024), (2048, 1024)], BF16, "f8E4M3FN"),
     "realigned along K": (torch.mm, [(16384, 1001), (1001, 64)], BF16, "memref.prefetch"),
     "realigned across K": (
         lambda a, b: a.T @ b,
@@ -270,6 +282,15 @@ def test_neighbours_change_no_bit(family, neighbours):
     compiled = torch_mlc.compile(function, arguments, library_calls=False)
     assert op in compiled.ir("gpu") or torch.cuda.get_device_capability() != (9, 0)
     check_beside(neighbours, lambda: compiled(*arguments))
+
+
+@pytest.mark.parametrize("taps", [1, 3], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_in_tf32(taps, neighbours):
+    arguments = [torch.randn(s, device="cuda") for s in ((16, 28, 28, 128), (128, taps, taps, 128))]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        compiled = torch_mlc.compile(convolved, arguments, library_calls=False)
+        assert "tf32" in compiled.ir("ptx")
+        check_beside(neighbours, lambda: compiled(*arguments))
 
 
 @pytest.mark.parametrize(("head", "dropout"), [(64, 0), (128, 0), (64, 0.1)], ids="cuda-{}".format)

@@ -9,6 +9,10 @@ from torch_mlc.plan import Launch, LibraryCall
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 
+traces_scaled_mm = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="this Dynamo cannot trace F.scaled_mm"
+)
+
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.usually_on())
@@ -92,7 +96,7 @@ def exactly(function, x, w, x_scale, w_scale, bias):
         (by_rows, (136, 80, 272), E4M3),
         (by_tensor, (72, 48, 512), E5M2),
         slow(fast, (136, 80, 272), E4M3),
-        slow(functional, (136, 80, 272), E4M3),
+        pytest.param(functional, (72, 48, 128), E4M3, marks=traces_scaled_mm),
         slow(by_tensor, (1, 512, 1024), E4M3),
         slow(by_tensor, (5, 256, 4096), E4M3),
         slow(by_tensor, (1000, 2064, 8192), E4M3),

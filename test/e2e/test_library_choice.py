@@ -74,8 +74,14 @@ def test_a_small_f32_product_is_one_kernel_with_its_neighbours(target):
 @pytest.mark.parametrize(
     "change",
     [
-        *({"m": 1024}, {"n": 16, "k": 2048}, {"k": 8}, {"batch": 2}, {"kind": "convolution"}),
-        *({"tf32": True}, {"aligned": False}, {"varies": "m"}, {"dtype": "float64"}),
+        *(
+            {"m": 8192, "n": 64},
+            {"n": 16, "k": 2048},
+            {"k": 8},
+            {"batch": 2},
+            {"kind": "convolution"},
+        ),
+        *({"aligned": False}, {"varies": "m"}),
     ],
     ids=str,
 )
@@ -85,7 +91,17 @@ def test_other_f32_products_are_library_calls(change):
         find_target("sm_90"),
     )
     assert reason_to_call_library(small, gpu) is None
-    assert "not in half precision" in reason_to_call_library(replace(small, **change), gpu)
+    assert "too small to gain" in reason_to_call_library(replace(small, **change), gpu)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_generated"),
+    [({}, True), ({"tf32": True}, True), ({"varies": "k"}, False), ({"dtype": "float64"}, False)],
+    ids=str,
+)
+def test_large_f32_products_are_generated(change, is_generated):
+    problem = replace(LibraryProblem("matmul", 1, 1024, 256, 256, "float32"), **change)
+    assert (reason_to_call_library(problem, find_target("sm_90")) is None) == is_generated
 
 
 def block(tokens, table, first, second, total):

@@ -146,3 +146,14 @@ def test_both_gradients_are_split_too(gpu, plans):
 def test_a_matmul_that_would_not_gain_is_not_split(m, n, k):
     compiled = torch_mlc.compile(torch.mm, (torch.empty(m, k), torch.empty(k, n)), target="sm_90")
     assert not any(name.startswith("split") for name in kernel_names(compiled.inference.plan))
+
+
+@pytest.mark.usually_on()
+def test_the_rows_may_change(gpu, variants):
+    compiled, w = gpu.compile(F.linear, dynamic=None), gpu.randn(N, K)
+    for rows in (600, 1031, 777):
+        x = gpu.randn(rows, K)
+        x[rows - 1, K - 1] = torch.inf
+        gpu.check(F.linear, x, w, compiled=compiled)
+    names = [name for each in variants[-1].specializations for name in kernel_names(each.plan)]
+    assert any(name.startswith("split_matmul") for name in names)

@@ -28,6 +28,16 @@ def long_product(draft: Draft) -> None:
     draft.add(product + after, Freedom.CANCELLATION)
 
 
+def split_product(draft: Draft) -> None:
+    """Of f32, with about the least sizes that are split into bf16."""
+    rng = draft.rng
+    m, n, k = rng.choice((250, 520, 521)), rng.choice((512, 515)), rng.choice((56, 257, 264, 300))
+    x, w = draft.new([m, k], torch.float32), draft.new([n, k], torch.float32)
+    left = rng.choice((x, x, f"{x}.relu()", f"{x}.flip(0)", f"F.pad({x}, (0, 0, 2, 1))"))
+    after = rng.choice(("", ".sigmoid()", f" * ({left} @ {w}.abs().T)", ".T", ".sum(0)"))
+    draft.add(f"({left} @ {w}.T){after}", Freedom.CANCELLATION)
+
+
 def casts(draft: Draft) -> None:
     """Of several arguments. They share a launch only if each is whole, aligned and as it lies."""
     rng, dtype = draft.rng, draft.rng.choice(_HALVES)

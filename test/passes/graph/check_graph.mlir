@@ -34,9 +34,9 @@ func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
 
 func.func @main(%x: tensor<8xf32>) -> tensor<8xf32> {
   %y = linalg.map ins(%x : tensor<8xf32>) outs(%x : tensor<8xf32>) (%in: f32, %out: f32) {
-    // expected-error @below {{the element type f8E5M2 is not supported}}
-    %narrow = arith.truncf %in : f32 to f8E5M2
-    %wide = arith.extf %narrow : f8E5M2 to f32
+    // expected-error @below {{the element type f8E8M0FNU is not supported}}
+    %narrow = arith.truncf %in : f32 to f8E8M0FNU
+    %wide = arith.extf %narrow : f8E8M0FNU to f32
     linalg.yield %wide : f32
   }
   return %y : tensor<8xf32>

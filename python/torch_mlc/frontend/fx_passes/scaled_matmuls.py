@@ -23,6 +23,8 @@ def _meaning(
     dtype: torch.dtype,
     is_fast: bool,
 ) -> Tensor:
+    if lhs.is_cuda and lhs_scale.dtype == torch.float32:  # Eager's sums are not those of f32.
+        return SCALED_MM(lhs, rhs, lhs_scale, rhs_scale, bias, None, dtype, is_fast)
     product = (lhs.float() @ rhs.float()) * lhs_scale * rhs_scale
     return (product if bias is None else product + bias).to(dtype)
 
@@ -31,6 +33,7 @@ _SCALED = define(
     "scaled_mm(Tensor lhs, Tensor rhs, Tensor lhs_scale, Tensor rhs_scale, Tensor? bias,"
     " ScalarType out_dtype, bool is_fast) -> Tensor",
     _meaning,
+    lambda lhs, rhs, *rest: lhs.new_empty((lhs.shape[0], rhs.shape[1]), dtype=rest[3]),
 )
 
 

@@ -22,6 +22,8 @@ from torch_mlc.plan import FULL_ALIGNMENT, TensorSpec
 _MIN_HINT = 64
 # Copying an operand to a better layout pays if each of its elements is then used this many times.
 MIN_REUSE = 128
+# TF32 can only be read along K. With so many uses, an operand's copy takes a fifth of the time.
+_MIN_TRANSPOSED_REUSE = 2048
 
 _Convolution = Literal["convolution", "depthwise", "transposed convolution", "filters' gradient"]
 
@@ -41,7 +43,7 @@ class LibraryProblem:
     dtype: str
     tf32: bool = False
     aligned: bool = True
-    """Whether both operands can be read 16 bytes at a time."""
+    """Whether both operands can be read 16 bytes at a time, or are worth a copy that can."""
     widens: bool = False
     """Whether an operand is converted from bytes, which for the library would be stored first."""
     varies: str = ""
@@ -110,9 +112,10 @@ def _matmul_problem(
 
     def is_aligned(side: int) -> bool:
         view, is_in_memory = matmul.layout(side, specs, shapes)
-        if view is not None and view.is_aligned:
-            return True
         reuse = matmul.sizes[2 - side].hint
+        if view is not None and view.is_aligned:
+            is_across = matmul.contraction.allows_tf32 and view.spec.strides[2] != 1
+            return not is_across or reuse >= _MIN_TRANSPOSED_REUSE
         return is_k_aligned and (view is None or not is_in_memory or reuse >= MIN_REUSE)
 
     def is_realigned(side: int) -> bool:

@@ -128,7 +128,8 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     rows, columns, k = schedule.tile
     held, is_persistent = problem.sums(schedule), _is_persistent(problem, schedule)
     room, warps = schedule.unit.max_sums, schedule.warps * schedule.teams
-    if schedule.unit == WGMMA and warps < 8:  # Only then do warps trade their registers.
+    # With fewer warps, none trade their registers. Beside a slow path, more sums would spill.
+    if schedule.unit == WGMMA and (warps < 8 or problem.parts > 1):
         room = 128
     elif schedule.unit == MMA and warps > 4:
         room = 64
