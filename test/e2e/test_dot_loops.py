@@ -124,8 +124,13 @@ def assert_exact(target, rows, schedule, step, expected):
     assert torch.equal(result.cpu().double(), expected(x.cpu().double(), w.cpu().double()))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("loop", LOOPS)
+def loop_case(loop, schedule):
+    """Teams need many tiles, which take long to simulate."""
+    is_slow = schedule == "teams" and loop != "each_step_apart"
+    return pytest.param(loop, schedule, marks=[pytest.mark.usually_on()] * is_slow)
+
+
+@pytest.mark.parametrize(("loop", "schedule"), [loop_case(a, b) for a in LOOPS for b in SCHEDULES])
 def test_a_loop(target, loop, schedule):
     assert_exact(target, *SCHEDULES[schedule], *LOOPS[loop])
 

@@ -289,6 +289,7 @@ aten._fused_rms_norm aten.cudnn_batch_norm aten._batch_norm_no_update prims.fma
 aten._native_batch_norm_legit_functional aten.native_layer_norm_backward aten.nll_loss2d_backward
 aten._fused_rms_norm_backward aten.native_group_norm_backward
 aten._batch_norm_with_update_functional aten.true_divide aten._unsafe_index_put.default
+flex_lib.zeros_and_scatter
 """
 
 

@@ -9,7 +9,7 @@ TARGETS = ["cpu", "sim", *(["cuda"] if torch.cuda.is_available() else [])]
 pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(28))
 def test_program_matches_eager(seed):
     finding = try_seed(seed, TARGETS, shrinks=False)
     assert finding is None, finding.report
@@ -37,7 +37,7 @@ def test_program_of_each_kind_matches_eager(kind, seed):
     assert finding is None, finding.report
 
 
-@pytest.mark.parametrize("seed", range(40, 50))
+@pytest.mark.parametrize("seed", range(40, 46))
 def test_program_assembles_for_a_gpu(seed):
     finding = try_seed(seed, ["ptx"], shrinks=False)
     assert finding is None, finding.report

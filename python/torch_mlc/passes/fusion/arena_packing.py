@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from torch_mlc.indexing import round_up
 from torch_mlc.plan import ARENA_ALIGNMENT
 
+# Comparing all that are alive together takes quadratic time. Among many, a small one goes last.
+_CROWDED, _SMALL_BYTES = 64, 16 << 10
+
 
 @dataclass(eq=False)
 class Lifetime:
@@ -21,14 +24,18 @@ def pack(buffers: Sequence[Lifetime]) -> dict[Lifetime, int]:
     """Offsets in bytes. The largest buffer goes first, and each takes the lowest gap that fits."""
     neighbours: dict[Lifetime, list[Lifetime]] = defaultdict(list)
     alive: list[Lifetime] = []
+    apart: dict[Lifetime, None] = {}
     for buffer in sorted(buffers, key=lambda buffer: buffer.first):
         alive = [other for other in alive if other.last >= buffer.first]
+        if len(alive) >= _CROWDED and buffer.size <= _SMALL_BYTES:
+            apart[buffer] = None
+            continue
         for other in alive:
             neighbours[other].append(buffer)
             neighbours[buffer].append(other)
         alive.append(buffer)
     offsets: dict[Lifetime, int] = {}
-    for buffer in sorted(buffers, key=lambda buffer: -buffer.size):
+    for buffer in sorted((b for b in buffers if b not in apart), key=lambda buffer: -buffer.size):
         taken = sorted((offsets[n], n.size) for n in neighbours[buffer] if n in offsets)
         offset = 0
         for start, size in taken:
@@ -36,6 +43,10 @@ def pack(buffers: Sequence[Lifetime]) -> dict[Lifetime, int]:
                 break
             offset = max(offset, round_up(start + size, ARENA_ALIGNMENT))
         offsets[buffer] = offset
+    end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+    for buffer in apart:
+        offsets[buffer] = round_up(end, ARENA_ALIGNMENT)
+        end = offsets[buffer] + buffer.size
     return offsets
 
 
