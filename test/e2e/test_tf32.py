@@ -115,6 +115,7 @@ def test_rounding_keeps_special_values_and_breaks_ties_as_simulated(target, is_a
     x = target.tensor(x.T.contiguous()).T if is_across else target.tensor(x)
     with tf32(matmul=True):
         arguments = x, target.tensor(w)
-        ours = target.export(F.linear, *arguments)(*arguments)
+        compiled = torch_mlc.compile(F.linear, arguments, library_calls=False, **target.options)
+        ours = compiled(*arguments)
     expected = torch.from_numpy(rounded_to_tf32(column.numpy(), ties_to_even=not is_across))
     torch.testing.assert_close(ours[:, 0].cpu(), expected, rtol=0, atol=0, equal_nan=True)

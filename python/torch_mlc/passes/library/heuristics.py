@@ -41,7 +41,7 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
         is_split = is_worth_splitting(problem.batch, problem.m, problem.n, problem.k, target)
         if is_split and "k" not in problem.varies:
             return None
-        return "the matmul is too small to gain by tensor cores in exact f32"
+        return "in exact f32 it is too small to gain by tensor cores, or too large to split"
     if not problem.is_16_bit and not problem.tf32:
         return f"generated matmuls take no {problem.dtype} to tensor cores"
     if not problem.aligned:

@@ -24,6 +24,8 @@ _MAX_COMPUTED_ELEMENTS = 8192
 _MAX_TILE_REGISTERS = 224
 _MAX_CANDIDATES = 10
 _MIN_SPLIT_MACS, _MIN_SPLIT_DEPTH, _MIN_SPLIT_USES = 1 << 26, 64, 128
+# The parts of a larger operand, such as a vocabulary's weight, would add too much to the peak.
+_MAX_SPLIT_ELEMENTS = 1 << 25
 # Beyond a few parts, each must be longer, since the sum of the parts is a reduction of its own.
 FEW_SPLITS, _MIN_SPLIT_K, _LONG_SPLIT_K = 8, 512, 1024
 
@@ -54,7 +56,9 @@ def is_worth_splitting(batch: int, rows: int, columns: int, k: int, target: Targ
     """Whether a matmul of exact f32 is faster as six of bf16. Splitting takes each element of an
     operand through memory once more, which enough uses of it must pay for."""
     is_large = batch * rows * columns * k >= _MIN_SPLIT_MACS and k >= _MIN_SPLIT_DEPTH
-    return target.has_wgmma and is_large and rows * columns >= _MIN_SPLIT_USES * (rows + columns)
+    is_reused = rows * columns >= _MIN_SPLIT_USES * (rows + columns)
+    fits = batch * max(rows, columns) * k <= _MAX_SPLIT_ELEMENTS
+    return target.has_wgmma and is_large and is_reused and fits
 
 
 def split_k(
