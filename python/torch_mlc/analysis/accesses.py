@@ -29,8 +29,7 @@ from torch_mlc.ir.rewriting import (
 Read = tuple[ir.Value, Index]
 
 KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
-PLAIN_MATMULS = ("mlc.matmul", "mlc.split_matmul")
-MATMUL_OPS = (*PLAIN_MATMULS, *KEY_LOOP_OPS)
+MATMUL_OPS = ("mlc.matmul", "mlc.split_matmul", *KEY_LOOP_OPS)
 """To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
 BY_OPERAND = ("mlc.scatter", "mlc.band_sums")

@@ -97,8 +97,9 @@ def converted(source: ir.Value, element: ir.Type) -> ir.Value:
 
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 SIGNED_LESS = _PREDICATES.index("slt")
-FLOAT_EQUAL = 1  # The predicate `oeq` of `arith.cmpf`.
-_FLOAT_AT_MOST = 5
+# Those of `arith.cmpf`. A NaN fails all but the last.
+_FLOAT_PREDICATES = {"==": 1, ">": 2, ">=": 3, "<": 4, "<=": 5, "unordered": 14}
+FLOAT_EQUAL = _FLOAT_PREDICATES["=="]
 
 
 def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -107,16 +108,20 @@ def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
     return value("arith.cmpi", [left, right], result, predicate=code)
 
 
+def compare_floats(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    result = with_element(left.type, integer_type(1))
+    code = integer_attr(_FLOAT_PREDICATES[predicate])
+    return value("arith.cmpf", [left, right], result, predicate=code)
+
+
 def equals(left: ir.Value, right: ir.Value) -> ir.Value:
     """Of floats."""
-    result = with_element(left.type, integer_type(1))
-    return value("arith.cmpf", [left, right], result, predicate=integer_attr(FLOAT_EQUAL))
+    return compare_floats("==", left, right)
 
 
 def at_most(left: ir.Value, right: ir.Value) -> ir.Value:
-    """Of floats, and false for NaN."""
-    result = with_element(left.type, integer_type(1))
-    return value("arith.cmpf", [left, right], result, predicate=integer_attr(_FLOAT_AT_MOST))
+    """Of floats. A NaN fails."""
+    return compare_floats("<=", left, right)
 
 
 def select(condition: ir.Value, chosen: ir.Value, other: ir.Value) -> ir.Value:

@@ -17,7 +17,6 @@ from torch_mlir import ir
 from torch_mlc.ir import builder
 
 PARTS, SCALE = 3, 2.0**16
-_ORDERED_LESS, _UNORDERED = 4, 14  # Predicates of `arith.cmpf`.
 _TF32_DROPPED_BITS = 13
 
 
@@ -56,17 +55,15 @@ def rounded_to_tf32(x: ir.Value) -> ir.Value:
     bits = builder.value("arith.addi", [bits, builder.constant(bits.type, last // 2)])
     bits = builder.value("arith.andi", [bits, builder.constant(bits.type, -last)])
     rounded = builder.cast("arith.bitcast", bits, ir.F32Type.get())
-    return builder.select(_test(_UNORDERED, x, x), builder.constant(x.type, math.nan), rounded)
+    return builder.select(
+        builder.compare_floats("unordered", x, x), builder.constant(x.type, math.nan), rounded
+    )
 
 
 def is_finite(x: ir.Value) -> ir.Value:
-    return _test(_ORDERED_LESS, builder.value("math.absf", [x]), builder.constant(x.type, math.inf))
-
-
-def _test(predicate: int, left: ir.Value, right: ir.Value) -> ir.Value:
-    truth = builder.with_element(left.type, builder.integer_type(1))
-    code = builder.integer_attr(predicate)
-    return builder.value("arith.cmpf", [left, right], truth, predicate=code)
+    return builder.compare_floats(
+        "<", builder.value("math.absf", [x]), builder.constant(x.type, math.inf)
+    )
 
 
 def _widened(half: ir.Value) -> ir.Value:

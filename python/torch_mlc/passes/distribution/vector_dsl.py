@@ -9,8 +9,6 @@ from torch_mlir import ir
 
 from torch_mlc.ir import builder
 
-_FLOAT_PREDICATES = {"==": 1, ">": 2, ">=": 3, "<": 4}  # The ordered ones of `arith.cmpf`.
-
 
 @dataclass(frozen=True)
 class Numbers:
@@ -61,11 +59,7 @@ class Numbers:
 
     def test(self, relation: str, other: Operand) -> ir.Value:
         """False for a NaN."""
-        truth = builder.with_element(self.value.type, builder.integer_type(1))
-        code = builder.integer_attr(_FLOAT_PREDICATES[relation])
-        return builder.value(
-            "arith.cmpf", [self.value, self._operand(other)], truth, predicate=code
-        )
+        return builder.compare_floats(relation, self.value, self._operand(other))
 
     def replaced(self, where: ir.Value, other: Operand) -> Numbers:
         return Numbers(builder.select(where, self._operand(other), self.value))

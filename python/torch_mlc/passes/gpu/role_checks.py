@@ -74,7 +74,7 @@ def _check_agreement(
     names, teams = {op.name for op in ops}, field(consumer, "teams")
     shares, reaches = (any(m in op.attributes for op in ops) for m in ("multicast", "cluster"))
     fixed = {
-        "instruction": ("mlc.finish_dots" in names) != (schedule.unit.is_asynchronous),
+        "instruction": ("mlc.finish_dots" in names) != schedule.unit.is_asynchronous,
         "warps": field(consumer, "threads") != schedule.threads,
         "teams": teams > schedule.teams or (teams > 1) != bool(users(body(consumer).arguments[0])),
         "cluster": schedule.cluster == 1 and (shares or reaches),

@@ -83,12 +83,10 @@ class _Former:
         if may_be_empty or min(rows.high, columns.high) < 2 or k.high < _MIN_K:
             return
         itemsize, sizes = element_bytes(op.operands[0].type.element_type), self.shapes.sizes
-        hints = [size.hint for size in (batch, rows, columns, k)]
+        hints = batch.hint, rows.hint, columns.hint
         is_split = found.element == "f32" and not found.allows_tf32
-        is_split &= is_worth_splitting(hints[0], hints[1], hints[2], hints[3], self.target)
-        splits, length = split_k(
-            hints[0], hints[1], hints[2], k.constant or 0, itemsize, self.target
-        )
+        is_split &= is_worth_splitting(*hints, k.hint, self.target)
+        splits, length = split_k(*hints, k.constant or 0, itemsize, self.target)
         k = as_expr(length) if splits > 1 else k
         with ir.InsertionPoint(op), op.location:
             views = [self._view(op, found, side, splits, k) for side in (M, N)]
