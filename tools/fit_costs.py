@@ -51,7 +51,7 @@ _SHARPNESS, _REGRET_WEIGHT = 60, 4
 _FITTED = (
     *("launch_cycles", "memory_bytes", "cache_bytes", "fetch_bytes", "line_bytes", "store_bytes"),
     *("latency_cycles", "barrier_cycles", "lone_warp_centicycles"),
-    *("unread_percent", "unwritten_percent", "partial_percent"),
+    *("unread_percent", "unwritten_percent", "partial_bytes"),
     *("wavefront_centicycles", "block_centicycles", "crowded_centicycles"),
 )
 _FITTED_TO_MATMULS = (

@@ -22,6 +22,7 @@ from torch_mlc.passes.gpu.inline_sines import InlineSines
 from torch_mlc.passes.gpu.interleave_jams import InterleaveJams
 from torch_mlc.passes.gpu.keep_rows import KeepRows
 from torch_mlc.passes.gpu.overlap_launches import OverlapLaunches
+from torch_mlc.passes.gpu.share_reciprocals import ShareReciprocals
 from torch_mlc.passes.gpu.start_loads_early import StartLoadsEarly
 from torch_mlc.passes.gpu.tile_to_gpu import TileToGpu
 from torch_mlc.passes.gpu.widen_bytes import WidenBytes
@@ -132,6 +133,7 @@ def stages(target: Target) -> dict[str, list[Pass]]:
                 OverlapLaunches(),
                 WidenBytes(),
                 InlineSines(),
+                ShareReciprocals(),
                 Upstream(f"gpu.module({_CLEAN_UP})"),
             ],
             "nvvm": [

@@ -425,3 +425,18 @@ def check_beside(neighbours, run):
             results = [run() for _ in range(CALLS)]
             differing[name] += sum(not torch.equal(result, expected) for result in results)
     assert not any(differing.values()), f"of {ROUNDS * CALLS} calls beside each: {differing}"
+
+
+LAYERS = {
+    "shared divisor": lambda x: F.normalize(x.relu()),
+    "scan down columns": lambda x: x.flatten(1, 2).cumsum(1),
+    "pool and pad": lambda x: F.pad(F.avg_pool2d(x, 5, 1, 2), (1, 1, 1, 1), "reflect"),
+    "upsampling": lambda x: F.interpolate(x, scale_factor=2).softmax(1),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS, ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_a_layer(name, neighbours):
+    x = torch.randn(32, 72, 35, 35, dtype=BF16, device="cuda")
+    layer = torch.compile(LAYERS[name], backend="mlc", options={"library_calls": False})
+    check_beside(neighbours, lambda: layer(x))

@@ -289,6 +289,26 @@ def test_every_pass_over_a_row_sees_the_same_values(target, dtype):
     assert is_greatest.any(-1).all()
 
 
+@pytest.mark.parametrize("spread", [128, 59, 0], ids=["any", "usual", "alike"])
+def test_a_shared_divisor_rounds_as_ieee_754_asks(target, spread):
+    """The exponents lie within `spread` of 0. Extreme operands take another path."""
+    x = (1 + torch.rand(2048 if target.device.type == "cuda" else 64, 1025)).double()
+    x *= torch.randint(-spread - spread // 6, spread + 1, x.shape).double().exp2()
+    x = (x * torch.randn(x.shape).sign()).float()
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 2 - 2**-23])
+    x[:, 1:13:2], x[:6, 0] = special, special
+    x[8:, 5:9] = -0.0
+    x = x.to(target.device)
+
+    def quotients(top, bottom):
+        return top / bottom, (top / bottom).amax(1)
+
+    arguments = x[:, 1:].contiguous(), x[:, :1].contiguous()
+    ours, exact = target.export(quotients, *arguments)(*arguments)[0], quotients(*arguments)[0]
+    assert torch.equal(ours.isnan(), exact.isnan())
+    assert torch.equal(*(y.masked_fill(y.isnan(), 1).view(torch.int32) for y in (ours, exact)))
+
+
 def test_sines_are_within_two_ulp_at_any_angle(target):
     """Huge angles take another path, and lie here among small ones."""
     spread = torch.arange(-(2**31), 2**31, 1_048_573).int().view(torch.float32)

@@ -162,3 +162,13 @@ def test_a_large_window_stores_an_image_of_shuffled_pixels(target, plans, taps, 
 
     target.check(function, target.randn(2, 12, 9, 10), target.randn(3, 1, taps, taps))
     assert target.name == "cpu" or len(plans[-1].steps) == steps
+
+
+@pytest.mark.parametrize("pool", [F.avg_pool2d, F.max_pool2d])
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_look_up_computes_a_pool_only_if_its_windows_lie_apart(pool, stride):
+    def function(x):
+        return F.pad(pool(x, 3, stride, 1), (0, 1, 0, 1), "reflect")[..., 1:, 1:].contiguous()
+
+    kernels = kernels_of(function, torch.empty(8, 24, 150, 150, dtype=BF16))
+    assert ("pool" in kernels[-1].name) == (stride == 3)

@@ -32,7 +32,7 @@ from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.targets.description import DEFAULT_GPU, Target
 
 LARGE_BYTES = 16 << 20
-_LANES_OF_AN_SM, _PROFILE_TRIES = 128, 8
+_LANES_OF_AN_SM = 128
 _MAX_WASTE, _MIN_BUSY_SHARE, _MAX_ERROR = 4, 0.5, 0.1
 
 Graph = tuple[Specialization, list[Any]]
@@ -140,16 +140,15 @@ def findings_of(
 def _kernel_seconds(executable: Executable, arguments: list[Any]) -> dict[str, float]:
     """By the profiler. The gap between two events also holds a launch, which takes as long as a
     kernel of 16 MB. The events still keep one kernel from overlapping the next."""
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        gaps = step_seconds(executable, arguments.copy)
     times = defaultdict(list)
-    names = {step.kernel.name for step in executable.plan.steps if isinstance(step, Launch)}
-    for _ in range(_PROFILE_TRIES):  # Now and then it drops events.
-        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-            step_seconds(executable, arguments.copy)
-        for event in recorded.events():
-            times[event.name].append(event.device_time / 1e6)
-        if names <= times.keys():
-            return {name: statistics.median(times[name]) for name in names}
-    raise RuntimeError(f"the profiler did not see {names - times.keys()}")
+    for event in recorded.events():
+        times[event.name].append(event.device_time / 1e6)
+    # Now and then it misses a kernel in every round, which then has to pay for its launch.
+    steps = zip(executable.plan.steps, gaps, strict=True)
+    launches = {step.kernel.name: gap for step, gap in steps if isinstance(step, Launch)}
+    return {name: statistics.median(times[name] or [gap]) for name, gap in launches.items()}
 
 
 def _judge(
@@ -168,7 +167,9 @@ def _judge(
     usage, points = usage_of(summary, schedule, target), (summary.rows * summary.columns).hint
     arithmetic = points * summary.instructions / (_LANES_OF_AN_SM * target.processors)
     share = max(moved / target.costs.memory_bytes, arithmetic) / usage_cycles(usage, target)
+    about = f"{[summary.rows, summary.columns]} {summary.jam or ''} {schedule}"
     if roofs:
+        about += f", estimated at {share:.0%}"
         share = max(moved / roofs.bytes_per_second, arithmetic / _clock()) / seconds
     large = (p for p in summary.patterns if p.streams or len(p.shifts) > 1)
     wanted = sum(points * p.itemsize * len(p.shifts) * p.passes for p in large)
@@ -178,7 +179,7 @@ def _judge(
         "leaves most of the card idle": usage.blocks < _MIN_BUSY_SHARE * target.processors,
     }
     fault = ", ".join(name for name, holds in faults.items() if holds)
-    yield moved, share, fault, f"{[summary.rows, summary.columns]} {summary.jam or ''} {schedule}"
+    yield moved, share, fault, about
 
 
 def _clock() -> float:

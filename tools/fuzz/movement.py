@@ -101,6 +101,17 @@ def padding(draft: Draft) -> None:
         draft.add(f"F.pad({x}, {widths}, value={rng.choice((0, 0, 1, 5))})")
 
 
+def upsampling(draft: Draft) -> None:
+    """By a whole factor it is a view. The others only look like one."""
+    rng = draft.rng
+    pixels = [rng.randint(1, 9) for _ in range(rng.randint(1, 3))]
+    x = draft.new([rng.randint(1, 3), draft.size(), *pixels], rng.choice(FLOATS))
+    factors = [float(rng.choice((1, 2, 2, 2, 3, 7, 1.5, 2.25, 0.5))) for _ in pixels]
+    sizes = [max(int(n * factor), 1) for n, factor in zip(pixels, factors, strict=True)]
+    setting = rng.choice((f"scale_factor={factors}", f"size={sizes}"))
+    draft.add(f"F.interpolate({x}, {setting}, mode='{rng.choice(('nearest', 'nearest-exact'))}')")
+
+
 def gather(draft: Draft) -> None:
     x, rng = draft.pick(), draft.rng
     axis, shape = draft.axis(x) % draft[x].ndim, list(draft[x].shape)

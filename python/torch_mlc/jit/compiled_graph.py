@@ -19,6 +19,7 @@ from torch_mlc.frontend.fx.metadata import (
     traced_value,
 )
 from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
+from torch_mlc.frontend.fx_passes.repeated_indices import find_repeated_indices
 from torch_mlc.frontend.fx_passes.scaled_matmuls import take_scaled_matmuls
 from torch_mlc.frontend.fx_passes.unwrap_hops import prepared
 from torch_mlc.jit.recompiles import note, traced_function
@@ -52,6 +53,7 @@ class CompiledGraph:
     ) -> None:
         module = prepared(module, partial(CompiledGraph, options=options))
         drop_constant_masks(module.graph)
+        find_repeated_indices(module.graph)
         self._device = graph_device(module.graph)
         if choose_target(options.target, self._device).has_wgmma or not options.library_calls:
             take_scaled_matmuls(module.graph)

@@ -39,14 +39,14 @@ class Costs:
     cache_capacity: int = 32 << 20
     line_bytes: int = 2
     """What each cache line that is fetched costs besides its sectors, in bytes of traffic."""
-    store_bytes: int = 30
-    """What a sector costs that is stored, and below, one that is added to."""
+    store_bytes: int = 120
+    """What a store costs for each line, and below, for each sector that it writes a part of."""
+    partial_bytes: int = 24
     atomic_bytes: int = 48
+    """And an addition, for each sector."""
     unread_percent: int = 5
     """What it costs to leave a byte of a line to another block's load, and below, to its store."""
     unwritten_percent: int = 8
-    partial_percent: int = 80
-    """And to leave a byte of a sector to another store."""
     crowded_centicycles: int = 10
     """For the whole GPU to serve a request for a sector that other blocks ask for at that time."""
     latency_cycles: int = 800

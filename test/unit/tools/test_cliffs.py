@@ -39,3 +39,17 @@ def test_a_result_passes_if_it_is_near_eager_or_nearer_the_truth():
     kernels.check_results(program, x, [x])
     with pytest.raises(AssertionError, match="200% off, and eager's 100%"):
         kernels.check_results(program, x, [-x])
+
+
+def test_a_window_is_not_computed_by_the_copy_that_changes_its_layout():
+    windows = (nn.Conv2d(96, 96, n, padding=n // 2, groups=96) for n in (7, 3))
+    layers = nn.Sequential(*windows, nn.Conv2d(96, 16, 1))
+    program = Program(0, layers, (55, 96, 75, 75), torch.float32, False, False)
+    assert min(each.share for each in kernels.findings_of(program, CPU)) > 0.3
+
+
+def test_a_split_reduction_follows_its_largest_operand():
+    """In parts of 197, the small operand too depends on every axis."""
+    layers = nn.Sequential(Op("((x - x.mean(1, keepdim=True)) * x).sum((0, 1))"))
+    program = Program(0, layers, (2035, 197, 48), torch.float32, False, False)
+    assert [each.fault for each in kernels.findings_of(program, CPU)] == ["", ""]

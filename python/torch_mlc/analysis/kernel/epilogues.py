@@ -7,7 +7,8 @@ from torch_mlir import ir
 from torch_mlc.analysis.accesses import MATMUL_OPS, can_fail, is_reduction, iteration_shape
 from torch_mlc.analysis.kernel.gemv import gemv_vector
 from torch_mlc.analysis.shapes import Shapes
-from torch_mlc.indexing import Shape, product
+from torch_mlc.indexing import Expr, Shape, product
+from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import nested_operations, produced_by, producer, users
 
 # The launch of another kernel takes longer than so many.
@@ -42,13 +43,18 @@ def epilogue_ends(ops: list[ir.Operation], shapes: Shapes) -> dict[ir.Value, ir.
 
 
 def pointwise_end(value: ir.Value, shapes: Shapes) -> ir.Value:
-    """The last of the narrowest values in the chain of pointwise ops after it, before any view."""
+    """The last of the narrowest values in the chain of pointwise ops after it, up to any view that
+    does more than drop axes of one element."""
+
+    def long_axes(tensor: ir.Value) -> list[Expr]:
+        return [size for size in shapes.of(tensor) if size != 1]
+
     end = value
-    while (link := _next_link(value, shapes)) and link[-1].name == "linalg.generic":
-        value = link[-1].result
-        if shapes.of(value) != shapes.of(end):
+    while (link := _next_link(value, shapes)) and long_axes(link[-1].result) == long_axes(end):
+        value, is_view = link[-1].result, link[-1].name == "mlc.view"
+        if is_view and len(shapes.of(value)) >= len(shapes.of(named(link[-1]).source)):
             break
-        end = value if _bits(value) <= _bits(end) else end
+        end = value if not is_view and _bits(value) <= _bits(end) else end
     return end
 
 

@@ -39,6 +39,7 @@ _MATMUL_ORDER = (0, 1, 2, 3)
 # Queries, keys and values. More would leave each too narrow a tile.
 _MAX_MATMULS = 3
 _MAX_CHAINED_COLUMNS = 256
+_FAR_LARGER = 8
 
 # Each attempt to merge places every anchor again, and each layer of a model repeats the last.
 _remembered = lru_cache(maxsize=4096)
@@ -237,14 +238,15 @@ def preferred_orders(
 
 def memory_steps(anchor: Anchor, strides: Mapping[ir.Value, Shape]) -> list[int]:
     """How far each axis moves in the anchor's buffer if it has one, and otherwise in the first
-    read which depends on the most axes."""
+    read which depends on the most axes, unless another such read is far larger."""
     axes = identity_index(anchor.space)
     has_buffer = anchor.op.name == "mlc.materialize"
-    steps = [0] * len(axes)
+    steps, reach = [0] * len(axes), 0
     for value, index in reversed([(anchor.value, axes)] if has_buffer else anchor.reads):
         offset = linearize(index, strides[value])
         found = [_step(offset, axis) for axis in axes]
-        steps = max(steps, found, key=lambda candidate: sum(map(bool, candidate)))
+        if (sum(map(bool, found)), offset.high) > (sum(map(bool, steps)), _FAR_LARGER * reach):
+            steps, reach = found, offset.high
     return steps
 
 

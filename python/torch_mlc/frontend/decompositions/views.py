@@ -132,6 +132,14 @@ def repeat(out: Layout, x: Tensor, repeats: Sequence[int]) -> Tensor:
     return x.view(out.shape, lambda i: [i[new + axis] % n for axis, n in enumerate(x.shape)])
 
 
+@decomposes("mlc.repeated_index")
+def repeated_index(out: Layout, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    counts = [1] * x.rank
+    for axis in (axis for axis, index in enumerate(indices) if index is not None):
+        counts[axis] = out.shape[axis] // x.shape[axis]
+    return x.view(out.shape, lambda i: [at // n for at, n in zip(i, counts, strict=True)])
+
+
 @decomposes("roll")
 def roll(out: Layout, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     if not dims or not x.shape:

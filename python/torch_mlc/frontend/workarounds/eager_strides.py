@@ -32,6 +32,7 @@ _FORGETFUL = {
         *("copysign", "floor_divide", "mvlgamma", "xlogy"),
     )
 }
+_INTERPOLATIONS = ("interpolate", "upsample", "upsample_nearest", "upsample_nearest1d")
 # These copy or not, by their operand's strides.
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
@@ -119,7 +120,10 @@ def _copies_of_gapped_arguments(graph: fx.Graph, nodes: list[fx.Node]) -> list[f
 
 
 def _is_contiguous_in_eager(node: fx.Node) -> bool:
-    """Two of the CPU's kernels ignore their operand's strides, which tracing does not know."""
+    """These kernels ignore their operand's strides, which tracing does not know: interpolation
+    along one axis, and two of the CPU's."""
+    if _name(node) in _INTERPOLATIONS and (result := _scrambled(node)) is not None:
+        return result.ndim == 3 and "area" not in (*node.args, *node.kwargs.values())
     if _name(node) not in ("log_sigmoid", "max_pool1d", "_max_pool1d"):
         return False
     result = _scrambled(node)

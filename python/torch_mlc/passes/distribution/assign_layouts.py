@@ -51,7 +51,9 @@ def _transpose_accesses(program: ir.Operation, schedule: Schedule) -> None:
     reduces = any(op.name == "linalg.reduce" for op in ops)
     if (layout := schedule.crossed(reduces)) is None:
         return
-    for op in (op for op in ops if op.name == "mlc.load" or (op.name == "mlc.store" and reduces)):
+    # Stores get the room first. The L1 cache makes up for much of an uncoalesced load.
+    stores = [op for op in ops if op.name == "mlc.store" and reduces]
+    for op in (*stores, *(op for op in ops if op.name == "mlc.load")):
         tile = op.result if op.name == "mlc.load" else named(op).tile
         if tuple(tile.type.shape) != schedule.tile or not _runs_down(op):
             continue

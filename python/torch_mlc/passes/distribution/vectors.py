@@ -1,6 +1,7 @@
 """Rearranging the flat vector in which a thread holds its part of a tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from torch_mlir import ir
 
@@ -34,6 +35,12 @@ def any_of(flags: ir.Value) -> ir.Value:
     return builder.value("vector.reduction", [flags], flags.type.element_type, kind=kind)
 
 
+def any_flag(flags: ir.Value) -> ir.Value:
+    """`any_of` for a GPU's predicates, which LLVM would first pack into an integer."""
+    each = (element_at(flags, n) for n in range(length_of(flags)))
+    return reduce(lambda *pair: builder.value("arith.ori", pair), each)
+
+
 def element_at(vector: ir.Value, position: int) -> ir.Value:
     static = ir.DenseI64ArrayAttr.get([position])
     return builder.value(
@@ -63,6 +70,20 @@ def concatenate(vectors: Sequence[ir.Value]) -> ir.Value:
 
 def split(vector: ir.Value, length: int) -> list[ir.Value]:
     return [pick(vector, range(n, n + length)) for n in range(0, length_of(vector), length)]
+
+
+def one_by_one(function: Callable[..., ir.Value], *operands: ir.Value) -> ir.Value:
+    """A loop with one copy of the function's code, for a path that is seldom taken. Registers
+    cannot be indexed, so the operands rotate, and the results take the first one's place."""
+    count = length_of(operands[0])
+    start, stop, step = (builder.constant(builder.integer_type(32), n) for n in (0, count, 1))
+    loop, block = builder.loop(start, stop, step, operands)
+    with ir.InsertionPoint(block):
+        _, *turning = block.arguments
+        firsts = [pick(vector, [0]) for vector in turning]
+        pairs = zip(turning, [function(*firsts), *firsts[1:]], strict=True)
+        builder.create("scf.yield", [shuffle(*pair, range(1, count + 1)) for pair in pairs])
+    return loop.results[0]
 
 
 def transpose(vector: ir.Value, rows: int) -> ir.Value:

@@ -50,7 +50,7 @@ _MAX_REDUCTIONS = 12
 _MAX_BUFFERS = 96
 _MAX_INSTRUCTIONS = 1024
 _MAX_SMALL_OPS = 192
-_SIBLINGS_TRIED = 4
+_SIBLINGS_TRIED, _DWARFING = 4, 64
 _ALIKE = 1 << 22
 _SMALL_ELEMENTS, _SMALL_TERMS, _EARLY_ELEMENTS = 1 << 17, 1 << 18, 1 << 22
 
@@ -139,7 +139,8 @@ class FusionGroups:
             size = product(self.shapes.of(value)).hint if value in walked else 1
             if 2 * size > max(product(anchor.space).hint, 2) or anchor.is_matmul:
                 for other in siblings[: -_SIBLINGS_TRIED - 1 : -1]:
-                    self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
+                    if not _dwarfs(self._node_of[other.value], anchor):
+                        self._try_merge(self._node_of[other.value], self._node_of[anchor.value])
             self._readers[root].append(anchor)
             siblings.append(anchor)
 
@@ -289,6 +290,13 @@ def _is_small(nodes: list[Node], most: int) -> bool:
         return False
     # Nothing is wasted among those of one size, so more of them gain by sharing a launch.
     return len(sizes) * max(size.hint for size in sizes) <= max(most, _ALIKE * (len({*sizes}) == 1))
+
+
+def _dwarfs(node: Node, anchor: Anchor) -> bool:
+    """Whether all the threads of a large pointwise kernel would carry the code of a small one."""
+    if node.placement is None or node.placement.columns != 1:
+        return False
+    return node.placement.rows.hint > _SMALL_ELEMENTS + _DWARFING * product(anchor.space).hint
 
 
 def _runs_in_order(anchor: Anchor) -> bool:

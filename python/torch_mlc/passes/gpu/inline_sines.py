@@ -1,7 +1,6 @@
 """Sines and cosines whose rare path, for huge angles, is shared by a thread's elements."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 from torch_mlir import ir
 
@@ -46,24 +45,13 @@ def _is_sine(op: ir.Operation) -> bool:
 
 
 def _at_any_angle(name: str, x: Numbers, usual: Numbers) -> ir.Value:
+    def if_huge(result_or_angle: ir.Value) -> ir.Value:
+        each = Numbers(result_or_angle)
+        return each.replaced(vector_math.is_huge_angle(each), each.apply(name)).value
+
     is_huge = vector_math.is_huge_angle(x)
-    # Of a reduction, LLVM would first pack the flags into an integer.
-    flags = (vectors.element_at(is_huge, n) for n in range(vectors.length_of(is_huge)))
     return builder.rarely(
-        reduce(lambda *pair: builder.value("arith.ori", pair), flags),
-        lambda: _with_huge_angles_done(name, usual.replaced(is_huge, x).value),
+        vectors.any_flag(is_huge),
+        lambda: vectors.one_by_one(if_huge, usual.replaced(is_huge, x).value),
         usual.value,
     )
-
-
-def _with_huge_angles_done(name: str, mixed: ir.Value) -> ir.Value:
-    """`mixed` holds results and huge angles. Registers cannot be indexed, so it rotates."""
-    count = vectors.length_of(mixed)
-    start, stop, step = (builder.constant(builder.integer_type(32), n) for n in (0, count, 1))
-    loop, block = builder.loop(start, stop, step, [mixed])
-    with ir.InsertionPoint(block):
-        numbers = block.arguments[1]
-        first = Numbers(vectors.pick(numbers, [0]))
-        done = first.replaced(vector_math.is_huge_angle(first), first.apply(name)).value
-        builder.create("scf.yield", [vectors.shuffle(numbers, done, range(1, count + 1))])
-    return loop.result

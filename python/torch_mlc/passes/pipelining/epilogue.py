@@ -33,9 +33,10 @@ class Epilogue:
             if op.name == "mlc.slice" and any(map(_stores, self._slices[-1])):
                 self._slices.append([])
             self._slices[-1].append(op)
-        spare = _REGISTERS - math.prod(matmul.results[0].type.shape) // schedule.threads
+        accumulators = math.prod(matmul.results[0].type.shape) // schedule.threads
         cost = sum(_registers(load.result.type, schedule) for load in plain_loads(self._slices[0]))
-        self._ahead = max(spare // max(cost, 1), 0)
+        self._ahead = max((_REGISTERS - accumulators) // max(cost, 1), 0)
+        self._freed = min(accumulators / len(self._slices) / max(cost, 1), 1)
 
     def start_loads(self, mapping: dict[ir.Value, ir.Value]) -> None:
         """Those for which there is room while the matmul is computed."""
@@ -43,8 +44,9 @@ class Epilogue:
 
     def finish(self, mapping: dict[ir.Value, ir.Value]) -> None:
         for number, ops in enumerate(self._slices):
-            # Each slice that is done has freed its accumulators.
-            self._load(self._slices[number : 2 * number + self._ahead + 1], mapping)
+            # Each slice that is done has freed its accumulators, for a share of another's loads.
+            ahead = self._ahead + int(number * self._freed)
+            self._load(self._slices[number : number + ahead + 1], mapping)
             for op in ops:
                 copy_with_sources(op, mapping)
 

@@ -38,14 +38,13 @@ def bounds(usage: Usage, target: Target) -> dict[str, float]:
     """The cycles that each unit would take if nothing else counted."""
     costs, turns = target.costs, ceil_div(usage.blocks, target.processors)
     traffic = usage.sectors * SECTOR + usage.lines * costs.line_bytes
-    traffic += usage.stored_sectors * costs.store_bytes + usage.atomics * costs.atomic_bytes
+    traffic += usage.stored_lines * costs.store_bytes + usage.partial * costs.partial_bytes
+    traffic += usage.atomics * costs.atomic_bytes
     waits = usage.trips * costs.latency_cycles + usage.barriers * costs.barrier_cycles
     lone_block = waits + usage.instructions * costs.lone_warp_centicycles / 100
     issued = usage.instructions * usage.warps / _SCHEDULERS
     unused = usage.unread * costs.unread_percent + usage.unwritten * costs.unwritten_percent
-    moved = (
-        usage.memory_bytes + usage.blocks * (unused + usage.partial * costs.partial_percent) / 100
-    )
+    moved = usage.memory_bytes + usage.blocks * unused / 100
     return {
         "memory": memory_cycles(moved, usage.footprint, target),
         "L2": traffic * max(usage.blocks / costs.cache_bytes, turns / costs.fetch_bytes),

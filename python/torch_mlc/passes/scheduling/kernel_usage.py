@@ -7,6 +7,7 @@ evaluated at a place in the middle of the domain.
 import math
 from collections import Counter
 from functools import lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
 from torch_mlc.analysis.kernel.access_patterns import Pattern
@@ -24,7 +25,7 @@ from torch_mlc.passes.scheduling.row_schedules import stashed_tiles
 from torch_mlc.targets.description import Target
 
 SECTOR, LINE = 32, 128
-_MAX_SAMPLES = 1024
+_MAX_SAMPLES, _STORE_PLACES = 1024, 3
 # So small a buffer stays in the L1 cache from block to block.
 _CACHED_BYTES = 32 << 10
 # The instructions of a division by a constant, and of one step of a reduction across lanes.
@@ -57,13 +58,14 @@ class Usage(NamedTuple):
     """Those that pass between the SM and the L2 cache, in `lines`."""
     lines: float
     stored_sectors: float
+    """Summed over its warps' stores, which the L2 cache takes a line at a time."""
+    stored_lines: float
     atomics: float
     unread: float
     """The bytes of the lines that it reads, and below writes, that are left to other blocks."""
     unwritten: float
     partial: float
-    """The bytes of the sectors that a warp's stores leave to other stores, up to as many as they
-    write. Beyond that, the L2 cache is the limit."""
+    """The stored sectors of which a part is left to another store."""
     crowded: float
     """Its requests for sectors that the neighbouring blocks read too."""
     wavefronts: float
@@ -86,7 +88,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
     blocks = ceil_div(rows, tile[0]) * (across // max(steps, 1)) * schedule.cluster
     warps, is_kept = ceil_div(threads, WARP), _is_kept(kernel, schedule, steps, target)
     rereads = steps > 1 and not is_kept
-    sectors = lines = stored = atomics = wavefronts = loaded = crowded = 0.0
+    sectors = lines = stored = stored_lines = atomics = wavefronts = loaded = crowded = 0.0
     instructions, transposed = float(kernel.instructions * math.prod(elements)), 0
     refetched, partial, shared, unused = 0.0, 0.0, 0, [0.0, 0.0]
     for pattern, count in _alike(kernel.patterns).items():
@@ -102,7 +104,6 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         times = count * (pattern.passes if rereads else 1)
         instructions += times * use.instructions
         wavefronts += times * use.requests * use.wavefronts * warps * pattern.share
-        sent = count * use.requests * use.sectors * warps
         if pattern.is_load:
             transposed += count * len(pattern.shifts) * use.is_transposed
             # In a long loop, ptxas takes one of a thread's rows after the other.
@@ -118,11 +119,12 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
                 if is_thin and pattern.streams and pattern.step(kernel.row) == 1:
                     crowded += times * own * pattern.share / schedule.cluster
         elif pattern.is_atomic:
-            atomics += sent
+            atomics += count * use.requests * use.sectors * warps
         else:
-            stored += sent * use.share / (1 if use.steps else steps)
-            written = min(WARP * use.bytes / use.sectors, SECTOR)
-            partial += sent * pattern.streams * min(SECTOR - written, written)
+            stores = count * use.requests * warps * use.share / (1 if use.steps else steps)
+            stored += stores * use.sectors
+            stored_lines += stores * use.lines
+            partial += stores * use.partial
     # The vectors at a row's two ends go lane by lane, and the rest of their warp waits.
     is_ragged = is_shifted or columns % schedule.vector[1] != 0
     ends = is_ragged * min(2, 2 * WARP / schedule.threads[1]) * elements[0] / across
@@ -155,6 +157,7 @@ def usage_of(kernel: Summary, schedule: Schedule, target: Target) -> Usage:
         sectors=steps * sectors * fetched,
         lines=steps * lines * fetched,
         stored_sectors=steps * stored * filled,
+        stored_lines=steps * stored_lines * filled,
         atomics=steps * atomics * filled,
         unread=steps * unused[True] * fetched,
         unwritten=steps * unused[False] * fetched,
@@ -228,7 +231,9 @@ class _Access(NamedTuple):
     bytes: int
     instructions: float
     wavefronts: float
+    lines: float
     sectors: float
+    partial: float
     share: float
     """Of the warps, those that have anything to store."""
     steps: bool
@@ -243,56 +248,75 @@ def _access(
     is_shifted: bool,
     crossed: ThreadLayout | None,
 ) -> _Access:
-    axes, extents = (kernel.row, kernel.column), (kernel.rows, kernel.columns)
-    moves = [pattern.offset.depends_on(axis) for axis in axes]
+    extents = kernel.rows, kernel.columns
+    moves = _moves(pattern.offset, *extents)
     held = [n if is_moved else 1 for n, is_moved in zip(_held(schedule), moves, strict=True)]
-    width, covered = 1, 1
-    for axis in (axis for axis in (0, 1) if moves[axis]):
-        along = axes[axis], extents[axis]
-        for n in (n for n in (16, 8, 4, 2) if covered < n <= schedule.vector[axis]):
-            is_slid = is_shifted and axis == 1 and pattern.start_of_run(*along, n) is not None
-            is_slid = is_slid and not any(shift % n for shift in pattern.shifts)
-            if is_slid or pattern.is_vector(*along, n):
-                width = covered = n
-            elif pattern.is_load and pattern.is_uniform(*along, n):
-                width, covered = 1, n
-            if covered == n:
-                break
+    width, covered = _run_of(pattern, *extents, schedule.vector, is_shifted)
     layout, extra = schedule.layout(), 0
     if crossed:
         layout, extra, width, covered = crossed, 2, 1, 1
     lanes = layout.threads, layout.strides, layout.vector
     size = width * pattern.itemsize
-    lines, sectors = _warp_traffic(pattern.offset, *extents, lanes, pattern.itemsize, size)
-    if not pattern.is_load and pattern.step(kernel.column) == 1:  # The next row may be misaligned.
-        below = pattern.offset + pattern.step(kernel.row)
-        sectors = max(sectors, _warp_traffic(below, *extents, lanes, pattern.itemsize, size)[1])
+    # A store that straddles sectors costs much more, so it is tried at several alignments.
+    places = range(1 if pattern.is_load else _STORE_PLACES)
+    tried = (
+        _warp_traffic(pattern.offset, *extents, lanes, pattern.itemsize, size, n) for n in places
+    )
+    lines, sectors, partial = map(fmean, zip(*tried, strict=True))
     runs, count = math.prod(held) / covered, len(pattern.shifts)
     # A stencil's loads are guarded, and half precision is converted.
     each = 1 + extra + (count > 1) + (width if pattern.itemsize == 2 else 0) * pattern.share
     each += _PIECE * (pattern.share < 1)
-    divisions = _DIVISION * sum(_divisions(pattern.offset, kernel, held, covered))
+    divisions = _DIVISION * sum(
+        count * max(held[0] ** down * held[1] ** across / covered, 1)
+        for (down, across), count in _divisions(pattern.offset, *extents).items()
+    )
     sharers = math.prod(n for n, moved in zip(schedule.threads, moves, strict=True) if not moved)
     return _Access(
         requests=runs * count,
         bytes=size,
         instructions=runs * (count * each + 1) + divisions,
         wavefronts=max(lines, sectors * SECTOR / LINE) + extra,
+        lines=lines,
         sectors=sectors,
+        partial=partial,
         share=1 / max(sharers / WARP, 1),
         steps=moves[1],
         is_transposed=bool(extra),
     )
 
 
-def _divisions(offset: Expr, kernel: Summary, held: list[int], covered: int) -> list[float]:
-    """How often a thread takes each: one of the row alone is shared along the columns."""
-    counts = []
-    for monomial in offset.terms:
-        term = Expr({monomial: 1})
-        moves = [term.depends_on(axis) for axis in (kernel.row, kernel.column)]
-        places = math.prod(n for n, is_moved in zip(held, moves, strict=True) if is_moved)
-        counts.append(term.divisions * max(places / covered, 1))
+@lru_cache(maxsize=8192)
+def _moves(offset: Expr, rows: Expr, columns: Expr) -> tuple[bool, bool]:
+    """Whether it does with the row, and with the column."""
+    bare = Summary(rows, columns, ())
+    return offset.depends_on(bare.row), offset.depends_on(bare.column)
+
+
+@lru_cache(maxsize=8192)
+def _run_of(
+    pattern: Pattern, rows: Expr, columns: Expr, vector: Sizes, is_shifted: bool
+) -> tuple[int, int]:
+    """The elements that one instruction moves, and the places of the tile that they serve."""
+    bare, width, covered = Summary(rows, columns, ()), 1, 1
+    for axis, along in enumerate(((bare.row, rows), (bare.column, columns))):
+        most = vector[axis] * pattern.offset.depends_on(along[0])
+        for n in (n for n in (16, 8, 4, 2) if covered < n <= most):
+            is_slid = is_shifted and axis == 1 and pattern.start_of_run(*along, n) is not None
+            is_slid = is_slid and not any(shift % n for shift in pattern.shifts)
+            if is_slid or pattern.is_vector(*along, n):
+                width = covered = n
+            elif pattern.is_load and pattern.is_uniform(*along, n):
+                width, covered = 1, n
+    return width, covered
+
+
+@lru_cache(maxsize=8192)
+def _divisions(offset: Expr, rows: Expr, columns: Expr) -> Counter[tuple[bool, bool]]:
+    """By what they move with: one of the row alone is shared along the columns."""
+    counts = Counter[tuple[bool, bool]]()
+    for term in (Expr({monomial: 1}) for monomial in offset.terms):
+        counts[_moves(term, rows, columns)] += term.divisions
     return counts
 
 
@@ -314,52 +338,62 @@ def _offsets(
     return offset.sampled(points, len(down))
 
 
-def _middle(size: Expr, farthest: int) -> int:
+def _middle(size: Expr, farthest: int, onward: int = 0) -> int:
     """A place from which to sample, aligned beyond the farthest distance from it."""
     reach = 1 << farthest.bit_length()
-    return size.hint // 3 // reach * reach
+    return (size.hint // 3 // reach + onward) % max(size.hint // reach, 1) * reach
 
 
 @lru_cache(maxsize=8192)
 def _warp_traffic(
-    offset: Expr, rows: Expr, columns: Expr, lanes: tuple[Sizes, ...], itemsize: int, size: int
-) -> tuple[int, int]:
-    """The lines and the sectors of one request, in which each lane takes `size` bytes."""
+    offset: Expr,
+    rows: Expr,
+    columns: Expr,
+    lanes: tuple[Sizes, ...],
+    itemsize: int,
+    size: int,
+    onward: int,
+) -> tuple[int, int, int]:
+    """The lines, the sectors and the partly used sectors of one request, in which each lane takes
+    `size` bytes."""
     threads, strides, vector = lanes
     down, across = (
         [lane // strides[axis] % threads[axis] * vector[axis] for lane in range(WARP)]
         for axis in (0, 1)
     )
-    top, left = _middle(rows, max(down)), _middle(columns, max(across))
+    top, left = (
+        _middle(rows, max(down), onward),
+        _middle(columns, max(across), 2 * onward + onward // 2),
+    )
     places = ((top + r, left + c) for r, c in zip(down, across, strict=True))
     inside = [(r, c) for r, c in places if r < rows.hint and c < columns.hint] or [(0, 0)]
     found = _offsets(offset, rows, columns, [r for r, _ in inside], [c for _, c in inside])
-    starts = [each * itemsize // size * size for each in found]
-    return len({start // LINE for start in starts}), len({start // SECTOR for start in starts})
+    starts = {each * itemsize // size * size for each in found}
+    uses = Counter(start // SECTOR for start in starts).values()
+    return len({start // LINE for start in starts}), len(uses), sum(n * size < SECTOR for n in uses)
 
 
 def _tile_traffic(kernel: Summary, load: Pattern, tile: Sizes) -> list[float]:
     """The distinct sectors and lines of a tile. The L1 cache serves what is read again."""
-    sizes = zip(tile, (kernel.rows, kernel.columns), (kernel.row, kernel.column), strict=True)
-    rows, columns = (min(n, size.hint) if load.offset.depends_on(a) else 1 for n, size, a in sizes)
+    extents = kernel.rows, kernel.columns
+    sizes = zip(tile, extents, _moves(load.offset, *extents), strict=True)
+    rows, columns = (min(n, size.hint) if moves else 1 for n, size, moves in sizes)
     down = min(rows, max(_MAX_SAMPLES // columns, math.isqrt(_MAX_SAMPLES)))
     if len(load.shifts) == 1 and load.step(kernel.column) == 1:  # Whole runs are sampled.
         down = min(rows, max(_MAX_SAMPLES // columns, 2))
     elif len(load.shifts) == 1 and load.step(kernel.row) == 1:
         down = min(rows, _MAX_SAMPLES // 2)
     patch = down, min(columns, _MAX_SAMPLES // down)
-    found = _patch_traffic(load.offset, kernel.rows, kernel.columns, patch, *_footprint(load))
+    found = _patch_traffic(
+        load.offset, kernel.rows, kernel.columns, patch, load.itemsize, load.shifts
+    )
     scale = rows * columns / math.prod(patch)
     return [count * scale for count in found]
 
 
-def _footprint(load: Pattern) -> tuple[int, frozenset[int]]:
-    return load.itemsize, frozenset(shift * load.itemsize // SECTOR for shift in load.shifts)
-
-
 @lru_cache(maxsize=8192)
 def _patch_traffic(
-    offset: Expr, rows: Expr, columns: Expr, patch: Sizes, itemsize: int, shifts: frozenset[int]
+    offset: Expr, rows: Expr, columns: Expr, patch: Sizes, itemsize: int, shifts: Sizes
 ) -> tuple[int, ...]:
     down, across = (
         range(start := _middle(size, n - 1), max(min(start + n, size.hint), 1))
@@ -367,5 +401,6 @@ def _patch_traffic(
     )
     found = _offsets(offset, rows, columns, sorted([*down] * len(across)), [*across] * len(down))
     own = {each * itemsize // SECTOR for each in found}
-    sectors = {sector + shift for shift in shifts for sector in own}
+    apart = {shift * itemsize // SECTOR for shift in shifts}
+    sectors = {sector + shift for shift in apart for sector in own}
     return tuple(len({n * SECTOR // size for n in sectors}) for size in (SECTOR, LINE))

@@ -205,14 +205,14 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
 
 
 def _loaded_registers(kernel: FusedKernel, results: int, columns: int) -> int:
-    """It has 32 elements of an input as large as the result, and 16 of one for each column. Only
-    halves are packed. One of the latter is always allowed for."""
+    """It has 32 elements of an input that differs by row and by column, if only by image, and 16 of
+    one for each column. Only halves are packed. One of the latter is always allowed for."""
     read = {value for a in kernel.anchors.values() if not a.is_matmul for value, _ in a.reads}
     large, by_column = [], []
     for value in (value for value in kernel.inputs if value in read):
         size, count = element_bytes(value.type.element_type), product(kernel.shapes.of(value)).hint
         registers = 32 if size == 1 else 8 * size
-        if count >= results:
+        if count >= results or columns < count != results // columns:
             large.append(registers)
         elif count == columns:
             by_column.append(registers // 2)

@@ -107,6 +107,10 @@ class _Row:
         if is_long or (slides and self.problem.columns > ROW_ELEMENTS * 256):
             yield from self._kept()
         yield from map(self._held, (ROW_ELEMENTS, 16, 8))
+        # Fewer threads leave fewer lanes beyond a short row, and repeat its own work less often.
+        if self.chunks < self.target.warp_size // 2 and not self.is_shifted:
+            few = (n for n in (4, 2) if n < self.chunks <= 4 * n and n * self.vector >= 16)
+            yield from (self._block_of(n, ceil_div(self.chunks, n)) for n in few)
         yield from self._kept()
         yield from (self._looped(n) for n in (256, _WIDE_BLOCK) if self.chunks > n)
 

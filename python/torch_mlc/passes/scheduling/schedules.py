@@ -123,8 +123,13 @@ def _transpose(problem: RowProblem) -> Iterator[TileFactors]:
         for down, across in (usual, (8, 8), (8, 16), (16, 8), (16, 16), (4, 32), (8, 32), (32, 4)):
             threads = min(down, ceil_div(rows, tall)), min(across, ceil_div(columns, wide))
             yield TileFactors(threads, (tall, wide))
+    # The least vector for the loads leaves the threads along the lines that are stored.
+    for across in (2, 8) if min(tall, wide // 2) >= 2 and rows >= BLOCK_THREADS else ():
+        yield TileFactors(
+            (BLOCK_THREADS // across, min(across, columns // wide)), (2, wide), (2, 1)
+        )
     # Where one side moves much less, as after a pool, vectors along the other suffice.
-    for vector, down in itertools.product(_narrower(tall)[:2], (4, 8, 16, 32)):
+    for vector, down in itertools.product(_narrower(tall)[:2], (2, 4, 8, 16, 32)):
         if vector > 1 and vector * down <= rows:
             yield TileFactors((down, min(BLOCK_THREADS // down, columns)), (vector, 1))
     for down, repeats in ((8, (8, 2)), (4, (8, 1)), (8, (4, 1)), (4, (16, 2))):
@@ -180,8 +185,10 @@ def _crossed_reduction(problem: RowProblem) -> Iterator[TileFactors]:
             yield TileFactors((down, across), (tall, wide))
     axes = kernel.row, kernel.column
     if kernel.columns.constant and all(any(p.step(a) == 1 for p in problem.streams) for a in axes):
-        wide = problem.width(1, problem.streams)
-        for height, block, across in itertools.product((32, 16), (256, 512), (4, 8, 16, 32)):
+        widths = dict.fromkeys((problem.width(1, problem.streams), 1))
+        for wide, height, block, across in itertools.product(
+            widths, (32, 16), (256, 512), (4, 8, 16, 32)
+        ):
             down, steps = min(block // across, height), ceil_div(problem.columns, across * wide)
             if height <= rows and steps * wide * height // down <= 2 * _MAX_ELEMENTS:
                 yield TileFactors((down, across), (1, wide), (height // down, steps))
@@ -191,9 +198,11 @@ def _scan(problem: RowProblem) -> Iterator[TileFactors]:
     """A row stays within a warp, so that its totals pass through shuffles alone."""
     rows, columns = power_of_two(problem.rows), power_of_two(problem.columns)
     if problem.is_column_major():
-        vector = min(max(problem.width(0, problem.streams), 2), rows)
-        across = min(rows // vector, BLOCK_THREADS)
-        yield TileFactors((across, 1), (vector, 1), (1, min(columns, 8)))
+        # The steps of a column follow one another, so many small blocks load far ahead.
+        vector = min(problem.width(0, problem.streams), 2)
+        for repeats in (16, 8):
+            threads = min(rows // vector, BLOCK_THREADS // 2)
+            yield TileFactors((threads, 1), (vector, 1), (1, min(columns, repeats)))
         return
     vector = problem.width(1, problem.streams)
     threads = min(columns // vector, problem.target.warp_size)

@@ -23,9 +23,11 @@ from torch_mlc.passes.scheduling.schedules import MAX_UNROLLED, schedules_for
 from torch_mlc.targets.description import Target
 
 # Estimates that are closer than this are a tie, which the usual schedule wins.
-TIE, _TRANSPOSING_TIE, _NOISE = 1.15, 1.1, 0.04
+TIE, _TRANSPOSING_TIE, _MERGING_TIE, _NOISE = 1.15, 1.1, 1.1, 0.04
 _MAX_CANDIDATES, _MIN_POINTS, _LIGHT_INSTRUCTIONS = 12, 1 << 16, 12
 _PATCHES = ((1, 4), (2, 4), (1, 8), (4, 4), (2, 8), (2, 2), (1, 2))
+# Where a window slides along the innermost axis, a thread has no vector, and so room for more.
+_LARGE_PATCHES = ((8, 2), (8, 4), (1, 16))
 
 
 class Choice(NamedTuple):
@@ -70,6 +72,9 @@ def is_slower(kernel: Summary, others: Sequence[Summary], target: Target) -> boo
     if _usual_cycles(kernel, target) <= least:
         return False
     own = best_choice(kernel, target).cycles
+    # The next merge may pay only after this one, so a near thing goes to the one kernel.
+    if kernel.totals and all(len(pattern.shifts) == 1 for pattern in kernel.patterns):
+        own /= _MERGING_TIE
     return own > least and own > sum(best_choice(other, target).cycles for other in others)
 
 
@@ -128,7 +133,8 @@ def _jams(kernel: Summary) -> Iterator[tuple[int, ...]]:
     sliding = [axis for axis in range(len(kernel.axes)) if _overlaps_along(kernel, axis)]
     is_innermost = [axis for axis in sliding if dense_strides(kernel.axes)[axis] == 1]
     groups = [sliding[-2:], *[sliding[-2:-1]] * len(is_innermost)]
-    for axes, patch in itertools.product(filter(None, groups), _PATCHES):
+    patches = _PATCHES + _LARGE_PATCHES * len(is_innermost)
+    for axes, patch in itertools.product(filter(None, groups), patches):
         wanted = dict(zip(axes[::-1], patch[::-1], strict=False))
         counts = tuple(_fitted(size, wanted.get(a, 1)) for a, size in enumerate(kernel.axes))
         if 1 < math.prod(counts) <= MAX_UNROLLED // max(kernel.instructions, 1):
