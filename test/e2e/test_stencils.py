@@ -172,3 +172,13 @@ def test_a_look_up_computes_a_pool_only_if_its_windows_lie_apart(pool, stride):
 
     kernels = kernels_of(function, torch.empty(8, 24, 150, 150, dtype=BF16))
     assert ("pool" in kernels[-1].name) == (stride == 3)
+
+
+@pytest.mark.parametrize("side", [3, 5, 7, 9])
+def test_a_transposed_window_has_patches_whatever_its_first_phase(side):
+    x, w = torch.empty(32, 16, 16, 256).movedim(3, 1).half(), torch.empty(256, 1, side, side).half()
+
+    def function(x, w):
+        return F.conv_transpose2d(x, w, None, 2, side // 2, 1, 256)
+
+    assert "mlc.jam" in torch_mlc.compile(function, (x, w), target="sm_90").ir("fused")

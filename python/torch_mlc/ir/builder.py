@@ -166,13 +166,17 @@ def only_if(condition: ir.Value) -> ir.InsertionPoint:
 
 
 def rarely(condition: ir.Value, compute: Callable[[], ir.Value], usual: ir.Value) -> ir.Value:
-    """A branch to `compute`. Without the hint, LLVM would turn a short one into a select."""
+    """A branch to `compute`."""
+    return rarely_else(condition, usual.type, compute, lambda: usual)
+
+
+def rarely_else(condition: ir.Value, type_: ir.Type, *arms: Callable[[], ir.Value]) -> ir.Value:
+    """The first arm is the rare one. Without the hint, LLVM would turn a short one into a select."""
     hinted = value("llvm.intr.expect", [condition, constant(condition.type, 0)])
-    branch = create("scf.if", [hinted], [usual.type], regions=2)
-    with ir.InsertionPoint(entry_block(branch)):
-        create("scf.yield", [compute()])
-    with ir.InsertionPoint(entry_block(branch, region=1)):
-        create("scf.yield", [usual])
+    branch = create("scf.if", [hinted], [type_], regions=2)
+    for region, compute in enumerate(arms):
+        with ir.InsertionPoint(entry_block(branch, region=region)):
+            create("scf.yield", [compute()])
     return branch.result
 
 

@@ -5,10 +5,11 @@ module {
     // Two rows of four have two reciprocals, and one branch to a loop of plain divisions.
     // CHECK-LABEL: @by_row
     // CHECK: arith.divf {{.*}} : vector<2xf32>
-    // CHECK-COUNT-2: math.fma {{.*}} : vector<8xf32>
     // CHECK: %[[RESULT:.*]] = scf.if
     // CHECK: scf.for
     // CHECK: arith.divf {{.*}} : vector<1xf32>
+    // CHECK: else
+    // CHECK-COUNT-2: math.fma {{.*}} : vector<8xf32>
     // CHECK-NOT: arith.divf
     // CHECK: return %[[RESULT]]
     func.func @by_row(%x: vector<8xf32>, %sums: vector<2xf32>) -> vector<8xf32> {

@@ -15,17 +15,18 @@ from torch_mlc.passes.distribution.vector_dsl import Numbers
 # Between these, no quotient or remainder overflows or is subnormal.
 _LEAST, _GREATEST = 2.0**-60, 2.0**60
 _MIN_USES = 3
-# The dividends behind one branch, which all stay in registers until it.
-_GROUP = 16
+# The dividends behind one branch. With more, its loop makes a large tile spill.
+_GROUP = 8
 
 
 @dataclass(frozen=True)
 class ShareReciprocals(Pass):
     """Divides f32 by a divisor that a thread's elements share, with three multiply-adds each.
 
-        arith.divf %x, %repeated   ->   %q = %x * %reciprocal
-                                        %q - (%q * %repeated - %x) * %reciprocal
-                                        scf.if %any_extreme { scf.for { arith.divf } }
+        arith.divf %x, %repeated   ->   scf.if %any_extreme { scf.for { arith.divf } } else {
+                                          %q = %x * %reciprocal
+                                          %q + (%x - %q * %repeated) * %reciprocal
+                                        }
 
     The remainder is exact, and the corrected quotient is the nearest float, as Markstein showed.
     ptxas gives each division its own reciprocal and its own branch, so that none overlaps the next.
@@ -76,15 +77,22 @@ def _shared(dividends: ir.Value, divisors: ir.Value) -> ir.Value | None:
 
 
 def _quotients(x: Numbers, y: Numbers, reciprocal: Numbers, is_extreme: ir.Value) -> ir.Value:
-    first = x * reciprocal
-    corrected = first.apply("arith.negf").fma(y, x).fma(reciprocal, first)
-    # A zero is common, and needs no branch. But adding the remainder would lose its sign.
-    usual = corrected.apply("math.copysign", first)
     least = Numbers(builder.constant(x.value.type, _LEAST))
     is_tiny = builder.compare("ult", *(((side.bits << 1) - 1).value for side in (x, least)))
     flags = vectors.concatenate([is_tiny, _is_huge(x), is_extreme])
-    exact = partial(vectors.one_by_one, _divide, x.value, y.value)
-    return builder.rarely(vectors.any_flag(flags), exact, usual.value)
+    # Computed before the branch, the quotients would take registers beside the dividends.
+    arms = (
+        partial(vectors.one_by_one, _divide, x.value, y.value),
+        partial(_corrected, x, y, reciprocal),
+    )
+    return builder.rarely_else(vectors.any_flag(flags), x.value.type, *arms)
+
+
+def _corrected(x: Numbers, y: Numbers, reciprocal: Numbers) -> ir.Value:
+    first = x * reciprocal
+    corrected = first.apply("arith.negf").fma(y, x).fma(reciprocal, first)
+    # A zero is common, and needs no branch. But adding the remainder would lose its sign.
+    return corrected.apply("math.copysign", first).value
 
 
 def _divide(x: ir.Value, y: ir.Value) -> ir.Value:

@@ -142,10 +142,13 @@ def _jams(kernel: Summary) -> Iterator[tuple[int, ...]]:
 
 
 def _overlaps_along(kernel: Summary, axis: int) -> bool:
-    rows = dict.fromkeys(kernel.row.leaves, (0, dense_strides(kernel.axes)[axis].hint))
-    for pattern in (p for p in kernel.patterns if len(p.shifts) > 1 and kernel.axes[axis] != 1):
-        here, there = pattern.offset.sampled(rows, 2)
-        if here != there and {n + there - here for n in pattern.shifts} & {*pattern.shifts}:
+    """A transposed convolution's window may stay for one step, and move with the second."""
+    stride = dense_strides(kernel.axes)[axis].hint
+    steps = [n * stride for n in range(min(kernel.axes[axis].hint, 3))]
+    for pattern in (p for p in kernel.patterns if len(p.shifts) > 1):
+        here, *later = pattern.offset.sampled(dict.fromkeys(kernel.row.leaves, steps), len(steps))
+        moved = next((there - here for there in later if there != here), 0)
+        if moved and {n + moved for n in pattern.shifts} & {*pattern.shifts}:
             return True
     return False
 
