@@ -8,6 +8,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 FP8 = ("f8E4M3FN", "f8E5M2")
+# The types that can be multiplied, each with that of its sums.
+SUMS = dict.fromkeys(("f16", "bf16", "f32", *FP8), "f32") | {"i8": "i32"}
 
 
 class MlcDialect(ext.Dialect, name="mlc"):
@@ -96,8 +98,12 @@ def factor_errors(first: ir.Value, second: ir.Value) -> Iterator[str]:
     elements = {str(each.type.element_type) for each in (first, second)}
     if not elements <= {*FP8}:
         yield from element_errors(first, second)
-    if not elements <= {"f16", "bf16", "f32", *FP8}:
-        yield f"expects factors of f16, bf16, f32 or fp8, not {first.type.element_type}"
+    if not elements <= SUMS.keys():
+        yield f"expects factors of f16, bf16, f32, fp8 or i8, not {first.type.element_type}"
+
+
+def sums_of(factor: ir.Value) -> str:
+    return SUMS.get(str(factor.type.element_type), "f32")
 
 
 def alignment_errors(alignment: ir.IntegerAttr) -> Iterator[str]:

@@ -11,7 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Pure, Region, Result
 
 from mlc_dialects.dialect import (
-    FP8,
+    SUMS,
     CheckedOp,
     alignment_errors,
     element_errors,
@@ -19,6 +19,7 @@ from mlc_dialects.dialect import (
     map_errors,
     pending_errors,
     stand_in,
+    sums_of,
 )
 
 Tile: TypeAlias = ir.RankedTensorType
@@ -30,8 +31,8 @@ def _matmul_errors(
     op: CheckedOp, lhs: Sequence[int], rhs: Sequence[int], count: int = 1
 ) -> Iterator[str]:
     total, rhs = op.accumulator.type, rhs[:: -1 if "transposed" in op.attributes else 1]
-    if total != op.sum.type or str(total.element_type) != "f32":
-        yield "expects its accumulator and its result to be one type of f32"
+    if total != op.sum.type or str(total.element_type) != sums_of(op.lhs):
+        yield f"expects its accumulator and its result to be one type of {sums_of(op.lhs)}"
     if len(lhs) != 2 or len(rhs) != 2 or lhs[1] != rhs[1]:
         yield "expects two operands of one K"
     if total.shape != [lhs[0], rhs[0] * count]:
@@ -39,8 +40,8 @@ def _matmul_errors(
 
 
 def _operand_errors(operand: ir.Type) -> Iterator[str]:
-    if str(operand.element_type) not in ("f16", "bf16", "f32", *FP8):
-        yield f"expects elements of f16, bf16, f32 or fp8, not {operand.element_type}"
+    if str(operand.element_type) not in SUMS:
+        yield f"expects elements of f16, bf16, f32, fp8 or i8, not {operand.element_type}"
 
 
 def _box_errors(op: CheckedOp) -> Iterator[str]:

@@ -8,7 +8,7 @@ from torch_mlir.dialects.ext import Operand, Pure, Result
 
 from mlc_dialects.attributes import BufferAttr
 from mlc_dialects.dialect import (
-    FP8,
+    SUMS,
     CheckedOp,
     alignment_errors,
     combine_errors,
@@ -60,11 +60,8 @@ def _matmul_errors(lhs: Tensor, rhs: Tensor, product: Tensor) -> Iterator[str]:
     (batch, rows, k), columns = lhs.shape, rhs.shape[1]
     if [rhs.shape, product.shape] != [[batch, columns, k], [batch, rows, columns]]:
         yield "expects the shapes [b, m, k], [b, n, k] and [b, m, n]"
-    if (
-        str(rhs.element_type) not in ("f16", "bf16", "f32", *FP8)
-        or str(product.element_type) != "f32"
-    ):
-        yield "expects operands of f16, bf16, f32 or fp8, and a result of f32"
+    if SUMS.get(str(rhs.element_type)) != str(product.element_type):
+        yield "expects operands of f16, bf16, f32 or fp8 and a result of f32, or i8 and i32"
 
 
 def _key_loop_errors(op: CheckedOp, span: Sequence[Tensor]) -> Iterator[str]:
@@ -344,9 +341,10 @@ class SdpaOp(CheckedOp, name="sdpa", traits=[Pure]):
 
 
 class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
-    """`product[b, i, j]` is the sum over `k` of `lhs[b, i, k] * rhs[b, j, k]`, in f32. With the
-    unit attribute `tf32`, operands of f32 may be rounded to TF32. `lhs_rounded` and `rhs_rounded`
-    say that one already is. With `fast`, fp8 may be summed with fewer bits throughout."""
+    """`product[b, i, j]` is the sum over `k` of `lhs[b, i, k] * rhs[b, j, k]`, in f32, or of
+    signed i8 in i32. With the unit attribute `tf32`, operands of f32 may be rounded to TF32.
+    `lhs_rounded` and `rhs_rounded` say that one already is. With `fast`, fp8 may be summed with
+    fewer bits throughout."""
 
     lhs: Operand[Tensor]
     rhs: Operand[Tensor]

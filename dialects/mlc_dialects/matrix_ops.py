@@ -12,7 +12,14 @@ from torch_mlir import ir
 from torch_mlir.dialects.ext import Operand, Result
 
 from mlc_dialects.attributes import MatrixAttr, TensorMapAttr
-from mlc_dialects.dialect import CheckedOp, element_errors, factor_errors, pending_errors, stand_in
+from mlc_dialects.dialect import (
+    CheckedOp,
+    element_errors,
+    factor_errors,
+    pending_errors,
+    stand_in,
+    sums_of,
+)
 
 Index: TypeAlias = ir.IndexType
 Buffer: TypeAlias = ir.MemRefType
@@ -61,9 +68,9 @@ def _matrix_errors(*matrices: MatrixAttr) -> Iterator[str]:
 def _warpgroup_errors(op: CheckedOp, *, runs_along_k: bool = False) -> Iterator[str]:
     if not runs_along_k and str(op.lhs.type.element_type) not in ("f16", "bf16"):
         yield "expects matrices of f16 or bf16, unless both are in shared memory and run along K"
-    allowed = {f"vector<{n}xf32>" for n in range(4, 129, 4)}
+    allowed = {f"vector<{n}x{sums_of(op.lhs)}>" for n in range(4, 129, 4)}
     if op.sum.type != op.accumulator.type or str(op.sum.type) not in allowed:
-        yield "expects to accumulate in a multiple of 4 f32, up to 128"
+        yield f"expects to accumulate in a multiple of 4 {sums_of(op.lhs)}, up to 128"
 
 
 class BarrierInitOp(CheckedOp, name="barrier_init"):
@@ -218,7 +225,7 @@ class WarpgroupMmaOp(CheckedOp, name="warpgroup_mma"):
     """`wgmma.mma_async.m64nNk16`: four warps start to add the product of two matrices of f16 or
     bf16 in shared memory to their accumulators, of which each thread holds `N / 2`, in PTX's order.
     Of f32 it is `m64nNk8`, which ignores the bits that TF32 lacks. Of fp8 it is `m64nNk32`, whose
-    sums keep 14 bits.
+    sums keep 14 bits. Of signed i8 it is too, with sums of i32 that wrap around.
     Until an `mlc.warpgroup_wait` has passed it on, the sum may only be accumulated further."""
 
     lhs: Operand[Buffer]
@@ -271,6 +278,6 @@ class WarpgroupWaitOp(CheckedOp, name="warpgroup_wait"):
     def errors(self) -> Iterator[str]:
         if self.sum.type != self.accumulator.type:
             yield "expects its result to have its operand's type"
-        if self.sum.type.rank != 1 or str(self.sum.type.element_type) != "f32":
-            yield "expects a flat vector of f32"
+        if self.sum.type.rank != 1 or str(self.sum.type.element_type) not in ("f32", "i32"):
+            yield "expects a flat vector of f32 or i32"
         yield from pending_errors(self)

@@ -41,7 +41,7 @@ func.func @f(%a: tensor<1x4x8xf16>, %b: tensor<1x8x4xf16>) {
 // -----
 
 func.func @f(%a: tensor<1x4x8xf64>, %b: tensor<1x4x8xf64>) {
-  // expected-error @below {{expects factors of f16, bf16, f32 or fp8, not f64}}
+  // expected-error @below {{expects factors of f16, bf16, f32, fp8 or i8, not f64}}
   %0 = "mlc.matmul"(%a, %b) : (tensor<1x4x8xf64>, tensor<1x4x8xf64>) -> tensor<1x4x4xf32>
   return
 }
@@ -49,7 +49,7 @@ func.func @f(%a: tensor<1x4x8xf64>, %b: tensor<1x4x8xf64>) {
 // -----
 
 func.func @f(%a: tensor<1x4x8xf16>, %b: tensor<1x4x8xf16>) {
-  // expected-error @below {{expects operands of f16, bf16, f32 or fp8, and a result of f32}}
+  // expected-error @below {{expects operands of f16, bf16, f32 or fp8 and a result of f32, or i8 and i32}}
   %0 = "mlc.matmul"(%a, %b) : (tensor<1x4x8xf16>, tensor<1x4x8xf16>) -> tensor<1x4x4xf16>
   return
 }
@@ -73,7 +73,7 @@ func.func @f(%a: tensor<16x64xf16>, %b: tensor<16x64xbf16>, %c: tensor<16x16xf32
 // -----
 
 func.func @f(%a: tensor<16x64xi8>, %b: tensor<16x64xi8>, %c: tensor<16x16xf32>) {
-  // expected-error @below {{expects factors of f16, bf16, f32 or fp8, not i8}}
+  // expected-error @below {{expects its accumulator and its result to be one type of i32}}
   %0 = "mlc.dot"(%a, %b, %c) {operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<16x64xi8>, tensor<16x64xi8>, tensor<16x16xf32>) -> tensor<16x16xf32>
   return
 }

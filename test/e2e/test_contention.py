@@ -431,6 +431,7 @@ LAYERS = {
     "shared divisor": lambda x: F.normalize(x.relu()),
     "scan down columns": lambda x: x.flatten(1, 2).cumsum(1),
     "pool and pad": lambda x: F.pad(F.avg_pool2d(x, 5, 1, 2), (1, 1, 1, 1), "reflect"),
+    "int8": lambda x: torch._int_mm(y := (x.view(-1, 1120) * 20).to(torch.int8), y[:512].T),
     "upsampling": lambda x: F.interpolate(x, scale_factor=2).softmax(1),
 }
 

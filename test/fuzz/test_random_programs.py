@@ -28,6 +28,7 @@ def test_program_matches_eager(seed):
         "column-sums",
         "biased-scores",
         "stencil",
+        "low-precision",
         "trained-convolution",
         "loss",
     ],

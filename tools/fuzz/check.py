@@ -14,6 +14,7 @@ import torch_mlc
 from torch_mlc import compiler
 from torch_mlc.aten_facts import ATTENTION, MATMULS
 from torch_mlc.driver.build import plans_for
+from torch_mlc.frontend.fx import matmul_ops
 from torch_mlc.frontend.training import linear_loss, memory, packing
 from torch_mlc.jit import variant_builder
 from torch_mlc.passes.fusion import layouts, plan_memory
@@ -54,6 +55,9 @@ def check(program: Program, reference: Reference | Gradients, target: str) -> Fa
         mock.patch.object(linear_loss, "_MIN_BYTES", 0),
         mock.patch.object(packing, "_MIN_COUNT", 2),
         _as_if_large(program),
+        mock.patch.object(
+            matmul_ops, "matmul_precision", lambda: "tf32" if program.allows_tf32 else "ieee"
+        ),
         # A backward pass that is compiled early would not go through `_planning_for`.
         mock.patch.object(variant_builder, "leaves_workers_idle", lambda *_: False),
         torch.set_grad_enabled(bool(program.differentiated)),

@@ -52,6 +52,7 @@ KINDS = {
     "biased-scores": 0,
     "stencil": 0,
     "upsampling": 0,
+    "low-precision": 0,
     "long-product": 0,
     "split-product": 0,
     "casts": 0,
@@ -75,6 +76,7 @@ _OPENINGS = {
     "column-sums": products.column_sums,
     "biased-scores": products.biased_scores,
     "stencil": products.stencil,
+    "low-precision": products.low_precision,
     "upsampling": movement.upsampling,
     "long-product": large.long_product,
     "split-product": large.split_product,
@@ -154,4 +156,9 @@ def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Pro
     ).pruned()
     generates = program.has_product and draft.chance(0.8)
     is_large = kind == "biased-scores" or draft.chance(0.5 if draft.is_trained else 0.2)
-    return replace(program, generates_products=generates, is_taken_as_large=is_large)
+    # Any other product would be rounded.
+    others = replace(program, body=tuple(draft.body[1:]))
+    rounds = kind == "low-precision" and not others.has_product
+    return replace(
+        program, generates_products=generates, is_taken_as_large=is_large, allows_tf32=rounds
+    )

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_mlc.indexing import round_up
+
 from .draft import FLOATS, Draft
 from .program import Freedom
 from .reference import Unusable
@@ -64,6 +66,28 @@ def matmul(draft: Draft) -> None:
         case _:
             line = f"{x} @ {_factor(draft, x, [k] if draft.chance(0.2) else [k, n])}"
     draft.add(line, Freedom.CANCELLATION)
+
+
+def low_precision(draft: Draft) -> None:
+    """Of int8, fp8 or TF32. The floats are small whole numbers, so that every sum is exact."""
+    rng, kind = draft.rng, draft.rng.choice(("int8", "fp8", "tf32"))
+    step = {"int8": 8, "fp8": 16, "tf32": 1}[kind]  # What eager accepts on a GPU.
+    m, (n, k) = rng.randint(17, 140), (round_up(rng.choice(_WIDTHS), step) for _ in "nk")
+    x, w = (draft.new([rows, k], torch.int8) for rows in (m, n))
+    x = rng.choice((x, x, f"{x}.flip(0)", f"{x}.roll(3, 1)", f"({x} // 2)"))
+    right = rng.choice((f"{w}.T", f"{w}.T", f"{w}.T.contiguous()", f"{w}.flip(1).T"))
+    if kind == "int8":
+        right = rng.choice((f"{right}.contiguous()", f"{right}.T.contiguous().T"))
+        line = f"torch._int_mm({x}.contiguous(), {right})"
+    elif kind == "tf32":
+        line = f"({x}.float() @ {right}.float())"
+    else:
+        x, w = (f"({each} % 7 - 3).contiguous()" for each in (x, w))
+        first = rng.choice(("e4m3fn", "e5m2"))
+        factors = f"{x}.to(torch.float8_{first}), {w}.to(torch.float8_e4m3fn).T"
+        scale = f"{draft.new([], torch.int8)}.remainder(4).float()"
+        line = f"torch._scaled_mm({factors}, {scale}, {scale}, out_dtype=torch.float32)"
+    draft.add(line + rng.choice(("", "", ".relu()", ".T", ".amax(1)", "[1:]")))
 
 
 def column_sums(draft: Draft) -> None:

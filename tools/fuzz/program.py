@@ -77,6 +77,8 @@ class Program:
     """Whether it gets the rewrites that pay only for large tensors."""
     generates_products: bool = False
     """Whether it is compiled with `library_calls=False`, as far as its ops allow."""
+    allows_tf32: bool = False
+    """Whether the compiler is told that it may round a matmul's factors. Eager is not."""
     resizings: tuple[Resizing, ...] = ()
     """If there are any, it is compiled with `dynamic=True`, and called once more for each."""
     differentiated: tuple[str, ...] = ()
@@ -154,6 +156,8 @@ class Program:
             lines[-1] += ", with library_calls=False"
         if self.is_taken_as_large:
             lines[-1] += ", as if it were large"
+        if self.allows_tf32:
+            lines[-1] += ", with TF32 allowed"
         if self.autocast:
             lines[-1] += f", under autocast to {self.autocast}"
         if self.differentiated:

@@ -33,6 +33,8 @@ class Contraction(NamedTuple):
     element: str
     """The type of both factors. Two of fp8 may differ, and this is the first."""
     is_approximate: bool
+    sums_bytes: bool = False
+    """Whether it sums the products of signed i8 in i32."""
 
     @property
     def allows_tf32(self) -> bool:
@@ -77,7 +79,8 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
         return None
     if (multiply := produced_by(combiner.contribution, "arith.mul" + combiner.name[-1])) is None:
         return None
-    factors = [produced_by(factor, "arith.extf") or factor for factor in multiply.operands]
+    widening = "arith.extf" if combiner.name == "arith.addf" else "arith.extsi"
+    factors = [produced_by(factor, widening) or factor for factor in multiply.operands]
     scalars = {f.operands[0] if isinstance(f, ir.Operation) else f for f in factors}
     types = [operand.type for operand in op.operands]
     if scalars != set(list(body(op).arguments)[:2]):
@@ -86,7 +89,8 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
         return None
     left, right, total = (str(type_.element_type) for type_ in types)
     is_alike = left == right or left[:2] == right[:2] == "f8"
-    if not is_alike or total not in (left, "f32"):
+    sums_bytes = (left, total) == ("i8", "i32")
+    if not is_alike or not (sums_bytes or total in (left, "f32")):
         return None
     loops, reduced = shapes.loops(op), reduced_axes(op)
     point = identity_index(loops)
@@ -98,7 +102,7 @@ def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
 
     is_approximate = left.startswith("f") and "afn" in str(multiply.attributes["fastmath"])
     kinds = tuple(map(kind, range(len(loops))))
-    return Contraction(loops, kinds, left, is_approximate)
+    return Contraction(loops, kinds, left, is_approximate, sums_bytes)
 
 
 def is_zero(value: ir.Value) -> bool:

@@ -171,7 +171,7 @@ def rarely(condition: ir.Value, compute: Callable[[], ir.Value], usual: ir.Value
 
 
 def rarely_else(condition: ir.Value, type_: ir.Type, *arms: Callable[[], ir.Value]) -> ir.Value:
-    """The first arm is the rare one. Without the hint, LLVM would turn a short one into a select."""
+    """The first arm is the rare one. Without the hint, LLVM would make a short one a select."""
     hinted = value("llvm.intr.expect", [condition, constant(condition.type, 0)])
     branch = create("scf.if", [hinted], [type_], regions=2)
     for region, compute in enumerate(arms):

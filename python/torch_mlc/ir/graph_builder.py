@@ -148,12 +148,13 @@ def contraction(
     is_approximate: bool = False,
 ) -> ir.Value:
     """`result[k] += left[i] * right[j]` at each point of the loops, where `i, j, k` are its
-    `indices`. Narrower floats are summed in f32. If it `is_approximate`, factors of f32 may be
-    rounded to TF32, and fp8 may be summed on tensor cores alone."""
+    `indices`. Narrower floats are summed in f32, and signed bytes in i32. If it `is_approximate`,
+    factors of f32 may be rounded to TF32, and fp8 may be summed on tensor cores alone."""
     # The variable of a loop of one trip would simplify to zero, and linalg needs it in some map.
     point = identity_index(tuple(as_expr(2) if size.high < 2 else size for size in loops))
     *_, kept = places = indices(point)
-    element = compute_type(left.type.element_type)
+    is_bytes = left.type.element_type == builder.integer_type(8)
+    element = builder.integer_type(32) if is_bytes else compute_type(left.type.element_type)
     op, block = builder.generic(
         [left, right],
         [splat(0, element, tuple(loops[point.index(index)] for index in kept), sizes)],
@@ -163,7 +164,8 @@ def contraction(
     with ir.InsertionPoint(block):
         *factors, running = block.arguments
         if element != left.type.element_type:
-            factors = [builder.cast("arith.extf", factor, element) for factor in factors]
+            widening = "arith.extsi" if is_bytes else "arith.extf"
+            factors = [builder.cast(widening, factor, element) for factor in factors]
         kind = "f" if isinstance(element, ir.FloatType) else "i"
         flags = {"fastmath": ir.Attribute.parse("#arith.fastmath<afn>")} if is_approximate else {}
         term = builder.value(f"arith.mul{kind}", factors, **flags)

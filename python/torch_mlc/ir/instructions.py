@@ -11,11 +11,13 @@ from torch_mlc.targets.description import Target
 
 
 class Precision(NamedTuple):
-    """How operands are multiplied. `name` is PTX's, and `element` the type that holds one."""
+    """How operands are multiplied. `name` is PTX's, `element` the type that holds one, and `sums`
+    that of their sums."""
 
     name: str
     element: str
     bits: int
+    sums: str = "f32"
 
     @property
     def itemsize(self) -> int:
@@ -30,13 +32,14 @@ class Precision(NamedTuple):
     @property
     def sums_roughly(self) -> bool:
         """Whether tensor cores keep far fewer bits of its sums than f32 has: 14, for fp8."""
-        return self.bits == 8
+        return self.bits == 8 and self.sums == "f32"
 
 
 F16, BF16 = Precision("f16", "f16", 16), Precision("bf16", "bf16", 16)
 TF32, F32 = Precision("tf32", "f32", 32), Precision("f32", "f32", 32)
 E4M3, E5M2 = Precision("e4m3", "f8E4M3FN", 8), Precision("e5m2", "f8E5M2", 8)
-_PRECISIONS = (F16, BF16, F32, TF32, E4M3, E5M2)
+S8 = Precision("s8", "i8", 8, sums="i32")
+_PRECISIONS = (F16, BF16, F32, TF32, E4M3, E5M2, S8)
 
 
 class Unit(NamedTuple):
@@ -74,6 +77,7 @@ _INSTRUCTIONS = (
     Instruction(WGMMA, TF32, 8, 256, takes_sums=False),
     Instruction(WGMMA, E4M3, 32, 1024, takes_sums=False),
     Instruction(WGMMA, E5M2, 32, 1024, takes_sums=False),
+    Instruction(WGMMA, S8, 32, 1024, takes_sums=False),
     Instruction(MMA, F16, 16, 256, takes_sums=True),
     Instruction(MMA, BF16, 16, 256, takes_sums=True),
     Instruction(MMA, TF32, 8, 128, takes_sums=False),

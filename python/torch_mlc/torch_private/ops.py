@@ -27,5 +27,6 @@ native_function: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
 short_name: Callable[[Any], str] = attrgetter("_opname")
 
 
+INT_MM = torch.ops.aten._int_mm.default
 SCALED_MM = torch.ops.aten._scaled_mm.default
 SCALED_MM_V2 = torch.ops.aten._scaled_mm_v2.default

@@ -20,7 +20,9 @@ AXES = {
 }
 
 
-def matmul(name: str, left: Tensor, right: Tensor, is_approximate: bool) -> Tensor:
+def matmul(
+    name: str, left: Tensor, right: Tensor, is_approximate: bool, keeps_bytes: bool = False
+) -> Tensor:
     first, second, result = AXES[name]
     sizes = dict(zip(first + second, left.shape + right.shape, strict=True))
     loops = list(dict.fromkeys(result + first))
@@ -35,7 +37,7 @@ def matmul(name: str, left: Tensor, right: Tensor, is_approximate: bool) -> Tens
         for x, axes in ((left, first), (right, second))
     )
     shape, extents = ([sizes[axis] for axis in axes] for axes in (result, loops))
-    return contract(left, right, shape, extents, indices, is_approximate)
+    return contract(left, right, shape, extents, indices, is_approximate, keeps_bytes)
 
 
 def _rule(name: str) -> Callable[..., Tensor]:
@@ -65,3 +67,8 @@ def add_product(
 ) -> Tensor:
     product = matmul("mm", left, right, tf32)
     return product if total is None else product + total
+
+
+@decomposes("mlc.int_mm")
+def int_mm(out: Layout, left: Tensor, right: Tensor) -> Tensor:
+    return matmul("mm", left, right, is_approximate=False, keeps_bytes=True)

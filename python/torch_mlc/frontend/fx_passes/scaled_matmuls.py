@@ -1,4 +1,5 @@
-"""Gives the matmuls of fp8 that can be generated one op, whichever way they were spelt."""
+"""Gives the matmuls of fp8 and of int8 that can be generated an op of ours, whichever way they were
+spelt."""
 
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, fx
 from torch_mlc.frontend.fx.dtypes import FLOATS_8, FLOATS_16
 from torch_mlc.frontend.fx.metadata import traced_value
 from torch_mlc.frontend.fx.own_ops import define
-from torch_mlc.torch_private.ops import SCALED_MM, SCALED_MM_V2, schema_of
+from torch_mlc.torch_private.ops import INT_MM, SCALED_MM, SCALED_MM_V2, schema_of
 
 # The recipes of `F.scaled_mm` that have one scale for a tensor, and one for each row.
 _BY_TENSOR, _BY_ROW = 0, 1
@@ -35,6 +36,7 @@ _SCALED = define(
     _meaning,
     lambda lhs, rhs, *rest: lhs.new_empty((lhs.shape[0], rhs.shape[1]), dtype=rest[3]),
 )
+_INTEGER = define("int_mm(Tensor lhs, Tensor rhs) -> Tensor", lambda *factors: INT_MM(*factors))
 
 
 def take_scaled_matmuls(graph: fx.Graph) -> None:
@@ -43,6 +45,9 @@ def take_scaled_matmuls(graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=target):
             if arguments := _arguments(node):
                 node.target, node.args, node.kwargs = _SCALED, arguments, {}
+    for node in graph.find_nodes(op="call_function", target=INT_MM):
+        if all(traced_value(factor).dtype == torch.int8 for factor in node.all_input_nodes):
+            node.target = _INTEGER
 
 
 def _arguments(node: fx.Node) -> tuple[Any, ...] | None:

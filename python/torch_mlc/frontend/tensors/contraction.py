@@ -18,10 +18,13 @@ def contract(
     loops: Sequence[int],
     indices: Callable[[Index], Indices],
     is_approximate: bool = False,
+    keeps_bytes: bool = False,
 ) -> Tensor:
-    """The result has this `shape`. Half precision gives f32, and narrow integers i32."""
-    left, right = summable(left), summable(right)
-    dtype = compute_dtype(left.dtype)
+    """The result has this `shape`. Half precision gives f32, and narrow integers i32. If it
+    `keeps_bytes`, factors of int8 are not widened first, so that tensor cores can take them."""
+    dtype = compute_dtype(summable(left).dtype)
+    if not keeps_bytes:
+        left, right = summable(left), summable(right)
     if 0 in loops:
         return Tensor(shape, dtype, 0)
     sizes = size_operands()

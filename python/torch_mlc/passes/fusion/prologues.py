@@ -37,8 +37,8 @@ def can_precede(rows: Placement, matmul: Sequence[Anchor]) -> bool:
 
 def _needs_warpgroups(anchor: Anchor) -> bool:
     """A prologue's tiles have the rows of one warp."""
-    is_fp8 = anchor.is_matmul and element_bytes(anchor.lhs.type.element_type) == 1
-    return is_fp8 or anchor.op.name == "mlc.split_matmul"
+    is_of_bytes = anchor.is_matmul and element_bytes(anchor.lhs.type.element_type) == 1
+    return is_of_bytes or anchor.op.name == "mlc.split_matmul"
 
 
 def _has_room(matmuls: list[Anchor]) -> bool:

@@ -16,10 +16,10 @@ from torch_mlc.analysis.contractions import (
     is_zero,
 )
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
-from torch_mlc.indexing import ZERO, Expr, Index, Shape, as_expr, identity_index, product
+from torch_mlc.indexing import ZERO, Expr, Index, Shape, as_expr, identity_index, product, round_up
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
-from torch_mlc.ir.instructions import instructions_for, precision_of
+from torch_mlc.ir.instructions import S8, instructions_for, precision_of
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
@@ -32,6 +32,7 @@ from torch_mlc.passes.matching.converted_operands import (
 )
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.passes.scheduling.matmul_schedules import FEW_SPLITS, is_worth_splitting, split_k
+from torch_mlc.plan import FULL_ALIGNMENT
 from torch_mlc.targets.description import Target
 
 # With a smaller K, a matmul is no more work than storing it.
@@ -76,7 +77,8 @@ class _Former:
 
     def visit(self, op: ir.Operation) -> None:
         found = contraction_of(op, self.shapes)
-        if found is None or not found.suits_tensor_cores:
+        has_integers = found and found.sums_bytes and instructions_for(S8, self.target)
+        if found is None or not (found.suits_tensor_cores or has_integers):
             return
         batch, rows, columns, k = map(found.extent, range(4))
         may_be_empty = product(found.loops).low < 1
@@ -88,9 +90,12 @@ class _Former:
         is_split &= is_worth_splitting(*hints, k.hint, self.target)
         splits, length = split_k(*hints, k.constant or 0, itemsize, self.target)
         k = as_expr(length) if splits > 1 else k
+        # Bytes are copied only along K, so it is padded to whole vectors.
+        k = as_expr(round_up(k.constant, FULL_ALIGNMENT)) if itemsize == 1 and k.constant else k
         with ir.InsertionPoint(op), op.location:
             views = [self._view(op, found, side, splits, k) for side in (M, N)]
-            type_ = tensor_type((batch * splits, rows, columns), ir.F32Type.get())
+            sums = ir.Type.parse(precision_of(views[0].type.element_type).sums)
+            type_ = tensor_type((batch * splits, rows, columns), sums)
             matmul = self._split_matmul(views, type_) if is_split else None
             matmul = matmul or self._matmul(views, type_, found)
             total = _total(op, found, matmul, splits, sizes)
@@ -179,20 +184,21 @@ def _total(
         batch, row, column = found.matmul_index(op.result, point)
         return batch * splits + part, row, column
 
+    addition = "arith.addi" if found.sums_bytes else "arith.addf"
     if splits > FEW_SPLITS:
         whole = (*shape, as_expr(splits))
         parts = graph_builder.view(matmul, whole, lambda i: index(i[-1], i[:-1]), sizes)
-        terms = [graph_builder.reduce_last("arith.addf", 0, parts, whole, sizes)]
+        terms = [graph_builder.reduce_last(addition, 0, parts, whole, sizes)]
     else:
         terms = [graph_builder.view(matmul, shape, partial(index, n), sizes) for n in range(splits)]
     terms += [] if is_zero(initial) else [initial]
-    element, f32 = initial.type.element_type, matmul.type.element_type
-    if len(terms) == 1 and element == f32:
+    element, summed = initial.type.element_type, matmul.type.element_type
+    if len(terms) == 1 and element == summed:
         return terms[0]
 
     def add(*scalars: ir.Value) -> ir.Value:
-        wide = [s if s.type == f32 else builder.cast("arith.extf", s, f32) for s in scalars]
-        total = reduce(lambda left, right: builder.value("arith.addf", [left, right]), wide)
-        return total if element == f32 else builder.cast("arith.truncf", total, element)
+        wide = [s if s.type == summed else builder.cast("arith.extf", s, summed) for s in scalars]
+        total = reduce(lambda left, right: builder.value(addition, [left, right]), wide)
+        return total if element == summed else builder.cast("arith.truncf", total, element)
 
     return graph_builder.pointwise(terms, tensor_type(shape, element), shape, sizes, add)

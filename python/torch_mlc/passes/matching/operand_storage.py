@@ -57,7 +57,9 @@ def storage_for(
     is_small = product(shapes.of(operand)).hint <= _FEW_ELEMENTS
     if base.value in specs:
         spec = specs[base.value]
-        is_fine = is_small or any(can_be_copied(base, spec, axis) for axis in point[:0:-1])
+        # Tensor cores take bytes only along K.
+        ways = point[2:] if ITEMSIZES[spec.dtype] == 1 else point[:0:-1]
+        is_fine = is_small or any(can_be_copied(base, spec, axis) for axis in ways)
         if is_worth_realigning(spec, product(shapes.of(operand)), readers):
             offset = linearize(base.place, spec.strides)
             is_fine |= any(a.leaves and not (offset - a).depends_on(a) for a in point[1:])

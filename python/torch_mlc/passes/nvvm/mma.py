@@ -20,6 +20,8 @@ from torch_mlc.passes.nvvm.addresses import (
 )
 from torch_mlc.passes.nvvm.inline_ptx import inline_ptx
 
+# PTX's name for each type of sums, and the constraint for its registers.
+_SUMS = {"f32": ("f32", "f"), "i32": ("s32", "r")}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 # A descriptor counts in units of 16 bytes. It has no room for the higher bits of an address,
 # which tell the blocks of a cluster apart.
@@ -64,12 +66,12 @@ def warpgroup_mma(op: ir.Operation) -> ir.Value:
     )
     kinds = [instruction_of(WGMMA, each.type.element_type).precision.name for each in (lhs, rhs)]
     # The instruction can ignore its accumulators, which then need not be cleared.
-    is_fresh, f32 = is_zero(accumulator), accumulator.type.element_type
+    is_fresh, element = is_zero(accumulator), accumulator.type.element_type
     attributes = _parse(
         shape=f"#nvvm.shape<m = 64, n = {2 * count}, k = {instruction.k}>",
         typeA=f"#nvvm.wgmma_type<{kinds[0]}>",
         typeB=f"#nvvm.wgmma_type<{kinds[1]}>",
-        typeD="#nvvm.wgmma_type<f32>",
+        typeD=f"#nvvm.wgmma_type<{_SUMS[str(element)][0]}>",
         scaleA="#nvvm.wgmma_scale_in<one>",
         scaleB="#nvvm.wgmma_scale_in<one>",
         scaleD=f"#nvvm.wgmma_scale_out<{'zero' if is_fresh else 'one'}>",
@@ -77,9 +79,9 @@ def warpgroup_mma(op: ir.Operation) -> ir.Value:
         layoutB=_layout(by_rows=bool(right.transposed.value)),
     )
     descriptors = [_descriptor(lhs, lhs_index, left), _descriptor(rhs, rhs_index, right)]
-    start = _to_struct(f32, count, [] if is_fresh else _scalars(accumulator))
+    start = _to_struct(element, count, [] if is_fresh else _scalars(accumulator))
     sums = builder.value("nvvm.wgmma.mma_async", [start, *descriptors], **attributes)
-    return _from_struct(sums, f32, count)
+    return _from_struct(sums, element, count)
 
 
 def warpgroup_mma_held(op: ir.Operation) -> ir.Value:
@@ -115,11 +117,11 @@ def _in_place(
     text: str, sums: Sequence[ir.Value], others: Sequence[ir.Value], constraints: Sequence[str]
 ) -> ir.Value:
     """Assembly that reads and writes the sums' registers. `constraints` are for the others."""
-    f32, count = sums[0].type, len(sums)
-    tied = ["=f"] * count + [str(number) for number in range(count)]
-    types = [_struct_type(f32, count)]
+    element, count = sums[0].type, len(sums)
+    tied = [f"={_SUMS[str(element)][1]}"] * count + [str(number) for number in range(count)]
+    types = [_struct_type(element, count)]
     op = inline_ptx(text, [*tied, *constraints], [*sums, *others], types, has_side_effects=True)
-    return _from_struct(op.result, f32, count)
+    return _from_struct(op.result, element, count)
 
 
 def _descriptor(buffer: ir.Value, index: ir.Value, matrix: MatrixAttr) -> ir.Value:

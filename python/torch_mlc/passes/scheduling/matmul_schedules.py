@@ -19,6 +19,7 @@ from torch_mlc.targets.description import Target
 
 # The epilogue is unrolled. A longer one would miss the instruction cache, and be slow to compile.
 _MAX_EPILOGUE_INSTRUCTIONS = 8192
+# Twice as many of one byte, of which a step takes twice as many.
 _MAX_COMPUTED_ELEMENTS = 8192
 # Of a consumer's 232. With more for sums and loads, it spills.
 _MAX_TILE_REGISTERS = 224
@@ -140,6 +141,7 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     results = schedule.accumulators(problem.matmuls)
     lines = zip((rows, columns * problem.matmuls), problem.copies, strict=True)
     computed = sum(count * k for count, is_copied in lines if not is_copied)
+    computed //= 2 if problem.itemsize == 1 else 1
     return (
         held <= (room if all(problem.boxes) else min(room, 128))
         and (results <= 64 or results + problem.slice_registers <= _MAX_TILE_REGISTERS)

@@ -44,7 +44,8 @@ class MatmulProgram:
 
     def build(self) -> None:
         kernel, (rows, columns, k) = self.kernel, self.schedule.tile
-        type_ = ir.RankedTensorType.get([rows, columns * len(kernel.matmuls)], ir.F32Type.get())
+        element = kernel.matmuls[0].value.type.element_type
+        type_ = ir.RankedTensorType.get([rows, columns * len(kernel.matmuls)], element)
         steps = self._k.ceil_div(k)
         sums = [builder.constant(type_, 0)]
         with self.tiles.loop(sums, steps) as step:

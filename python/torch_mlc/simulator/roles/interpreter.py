@@ -133,7 +133,8 @@ class RoleInterpreter(Interpreter):
     def apply(self, op: Instruction, operands: list[Any]) -> Any:
         if op.name not in _CARRYING and any(map(is_marked, operands)):
             if op.name in _RENAMING:
-                operands = [value.astype(np.complex64, copy=False) for value in operands]
+                marked = next(filter(is_marked, operands)).dtype
+                operands = [value.astype(marked, copy=False) for value in operands]
             else:
                 operands = [self.wgmmas.unmarked(op, v) if is_marked(v) else v for v in operands]
         if not self._code.starting_sums.isdisjoint(op.results):

@@ -2,6 +2,7 @@
 
 An accumulator that may be in flight is held as complex numbers, whose imaginary part is then the
 number of its group. So the mark follows each element through shuffles, loops and branches.
+Sums of i32 take doubles, which hold them exactly.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +22,12 @@ _ROWS, _CHUNKS, _PER_CHUNK = 64, 2, 8
 
 
 def is_marked(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.complex64
+    return isinstance(value, np.ndarray) and value.dtype.kind == "c"
+
+
+def _sums(marked: Array) -> Array:
+    is_integer = marked.dtype == np.complex128
+    return np.ascontiguousarray(marked.real, np.int32 if is_integer else None)
 
 
 class _Descriptor(NamedTuple):
@@ -71,12 +77,12 @@ class Wgmmas:
         is_late = (accumulator.imag > self._committed - pending).any(axis=0)
         self._threads.forbid(self._threads.active & is_late, "takes a sum that is still pending")
         self.touch_registers()
-        return np.ascontiguousarray(accumulator.real)
+        return _sums(accumulator)
 
     def unmarked(self, op: Instruction, value: Array) -> Array:
         in_flight = self._threads.active & value.imag.any(axis=tuple(range(value.ndim - 1)))
         self._threads.forbid(in_flight, f"'{op.name}' uses an accumulator that is in flight")
-        return np.ascontiguousarray(value.real)
+        return _sums(value)
 
     def start(
         self,
@@ -120,10 +126,12 @@ class Wgmmas:
         right = self._read(op.attributes["rhs_matrix"], rhs, rhs_index, by, 2 * op.shape[0])
         product = left.reshape(-1, _ROWS, left.shape[-1]) @ right.swapaxes(1, 2)
         fragments = as_fragments(product.reshape(len(by.who), _ROWS // 4, -1))
-        total = np.empty((*op.shape, threads.count), np.complex64)
+        total = np.empty((*op.shape, threads.count), np.result_type(op.dtype, np.complex64))
         total.imag = self._latest
         np.add(accumulator.real, threads.placed(fragments, threads.who()), out=total.real)
-        if rhs.data.itemsize == 1:  # Sums of fp8 keep 13 bits of the fraction.
+        if total.dtype == np.complex128:
+            total.real = total.real.astype(np.int64).astype(np.int32)
+        elif rhs.data.itemsize == 1:  # Sums of fp8 keep 13 bits of the fraction.
             total.real = (unsigned(np.ascontiguousarray(total.real)) >> 10 << 10).view(np.float32)
         return total
 
