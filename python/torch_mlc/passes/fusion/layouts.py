@@ -6,6 +6,7 @@ large operands and results is then tried in other orders, either written so or c
 all the kernels that it affects.
 """
 
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -84,10 +85,12 @@ class _Layouts:
     def changes(self) -> list[_Change]:
         """Each kernel takes part in one at most, so that no estimate is out of date."""
         found, settled = [], set[Node | None]()
-        for node in filter(self._is_held_back, self._nodes):
+        for node in self._nodes:
+            if not (limit := self._suspects_below(node)):
+                continue
             options = (
                 each
-                for each in self._options(node)
+                for each in self._options(node, limit)
                 if settled.isdisjoint([node, *each.readers, self._node_of.get(each.value)])
             )
             best = max(options, key=lambda each: each.saving, default=None)
@@ -131,11 +134,12 @@ class _Layouts:
             return None
         return innermost(Level(value, place), axes[1], shapes)
 
-    def _is_held_back(self, node: Node) -> bool:
+    def _suspects_below(self, node: Node) -> float:
+        """The layouts of values with fewer elements than this may be what holds the kernel back."""
         if not _is_open(node) or node.placement is None or self._costs is None:
-            return False
+            return 0
         if (points := (node.placement.rows * node.placement.columns).hint) < _MIN_POINTS:
-            return False
+            return 0
         drafts, stored = self._groups.drafts, self._costs.stored(node.anchors)
         kernel = drafts.summary_of(node.anchors, node.placement, stored)
         large = [pattern for pattern in kernel.patterns if 16 * pattern.elements >= points]
@@ -145,10 +149,14 @@ class _Layouts:
         ways = {tuple(abs(p.step(a, _MIN_AXIS).hint) <= 2 * _MIN_AXIS for a in axes) for p in large}
         # Small filters matter too, where each lane reads all the taps of another.
         taps = (p for p in kernel.patterns if len(p.shifts) > 1 and p not in large)
-        is_mixed = len(ways) > 1 or any(p.step(kernel.row).hint > 1 for p in taps)
-        return (is_mixed or kernel.rereads_rows) and self._cycles(node, {}) > _NEAR * limit
+        is_mixed = len(ways) > 1 or kernel.rereads_rows
+        if not is_mixed and not any(p.step(kernel.row).hint > 1 for p in taps):
+            return 0
+        if self._cycles(node, {}) <= _NEAR * limit:
+            return 0
+        return math.inf if is_mixed else points / 16
 
-    def _options(self, node: Node) -> Iterator[_Change]:
+    def _options(self, node: Node, limit: float) -> Iterator[_Change]:
         assert node.placement is not None and self._costs is not None
         own = {anchor.value for anchor in node.anchors}
         for value in dict.fromkeys(v for a in node.anchors for v, _ in a.reads if v not in own):
@@ -159,19 +167,21 @@ class _Layouts:
             if (
                 (ops := _users_in(readers, value))
                 and shared.isdisjoint(ops)
-                and self._matters(value, node)
+                and self._matters(value, node, limit)
             ):
                 yield from (self._as_read(value, spec, readers) for spec in self._orders(value))
         for anchor in self._costs.stored(node.anchors):
-            is_result = anchor.op.name == "mlc.materialize" and self._matters(anchor.value, node)
+            is_result = anchor.op.name == "mlc.materialize" and self._matters(
+                anchor.value, node, limit
+            )
             if is_result and node not in self._readers[anchor.value]:
                 yield from (self._as_written(anchor, spec) for spec in self._orders(anchor.value))
 
-    def _matters(self, value: ir.Value, node: Node) -> bool:
+    def _matters(self, value: ir.Value, node: Node, limit: float) -> bool:
         """Whether it is large, or a stencil's filters."""
         reads = {index for a in node.anchors for read, index in a.reads if read == value}
         elements = product(self._groups.shapes.of(value)).hint
-        return 16 * elements >= _MIN_POINTS or len(reads) >= MIN_STENCIL
+        return elements < limit and (16 * elements >= _MIN_POINTS or len(reads) >= MIN_STENCIL)
 
     def _orders(self, value: ir.Value) -> Iterator[TensorSpec]:
         """The innermost axis moves out, or another moves in."""
