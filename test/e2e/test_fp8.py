@@ -46,6 +46,16 @@ def test_casts_round_and_overflow_as_eagers_do(target, dtype):
     assert_same(generated(target, casts, *arguments)(*arguments), casts(*arguments))
 
 
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_integers_are_converted_by_value(target, dtype):
+    def casts(x):
+        kinds = torch.int8, torch.uint8, torch.bool, torch.int32, torch.int64
+        return *(x.to(kind).to(dtype) for kind in kinds), x[3].to(dtype), x.to(dtype).int()
+
+    x = target.tensor(torch.arange(-400, 400))
+    assert_same(generated(target, casts, x)(x), casts(x))
+
+
 def test_it_moves_like_any_other_type(target):
     def function(x, rows):
         joined = torch.cat(

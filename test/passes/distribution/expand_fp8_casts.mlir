@@ -17,6 +17,14 @@ module {
       return %y : vector<4xf32>
     }
 
+    // CHECK-LABEL: @integers
+    // CHECK: arith.sitofp {{.*}} vector<4xi8> to vector<4xf32>
+    // CHECK: arith.bitcast {{.*}} vector<4xi8> to vector<4xf8E5M2>
+    func.func @integers(%x: vector<4xi8>) -> vector<4xf8E5M2> {
+      %y = arith.sitofp %x : vector<4xi8> to vector<4xf8E5M2>
+      return %y : vector<4xf8E5M2>
+    }
+
     // CHECK-LABEL: @halves
     // CHECK-NEXT: arith.truncf
     // CHECK-NEXT: return

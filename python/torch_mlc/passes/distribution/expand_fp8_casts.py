@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from torch_mlc.ir import builder
+from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.module import code_modules
 from torch_mlc.ir.passes import Pass
 from torch_mlc.ir.rewriting import nested_operations, replace
@@ -23,6 +24,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {"f8E4M3FN": _Format(3, 7, _NAN), "f8E5M2": _Format(2, 15, 0x7C)}
+_CASTS = ("arith.extf", "arith.truncf", "arith.sitofp", "arith.uitofp")
+_MOVES = ("arith.bitcast", "arith.constant", "arith.select")
 
 
 @dataclass(frozen=True)
@@ -36,22 +39,29 @@ class ExpandFp8Casts(Pass):
 
     def run(self, module: ir.Module) -> None:
         for code in code_modules(module):
-            for op in [*filter(_is_fp8_cast, nested_operations(code))]:
-                (x,), element = op.operands, op.result.type.element_type
+            for op in [*filter(_computes_with_fp8, nested_operations(code))]:
+                if op.name not in _CASTS:
+                    raise error_at(op, f"'{op.name}' cannot compute with fp8: convert it first")
                 with ir.InsertionPoint(op), op.location:
-                    if op.name == "arith.truncf":
-                        result = _encoded(Numbers(builder.converted(x, ir.F32Type.get())), element)
-                    else:
-                        result = builder.converted(_decoded(x).value, element)
+                    result = _cast(op.name, op.operands[0], op.result.type.element_type)
                 replace(op, [result])
 
 
-def _is_fp8_cast(op: ir.Operation) -> bool:
-    if op.name not in ("arith.truncf", "arith.extf") or not isinstance(
-        op.result.type, ir.VectorType
-    ):
+def _computes_with_fp8(op: ir.Operation) -> bool:
+    """LLVM would take its numbers for integers."""
+    if not op.name.startswith(("arith.", "math.")) or op.name in _MOVES:
         return False
-    return any(str(value.type.element_type) in _FORMATS for value in (*op.operands, op.result))
+    types = (value.type for value in (*op.operands, *op.results))
+    return any(str(getattr(each, "element_type", each)) in _FORMATS for each in types)
+
+
+def _cast(name: str, x: ir.Value, element: ir.Type) -> ir.Value:
+    """Through f32. MLIR joins an integer's conversion to that with a rounding after it."""
+    f32 = ir.F32Type.get()
+    if name == "arith.extf":
+        return builder.converted(_decoded(x).value, element)
+    wide = builder.converted(x, f32) if name == "arith.truncf" else builder.cast(name, x, f32)
+    return _encoded(Numbers(wide), element)
 
 
 def _encoded(x: Numbers, element: ir.Type) -> ir.Value:
