@@ -7,6 +7,8 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
+SCALE_BLOCK = 128
+"""So many terms of a sum of fp8 can share a scale."""
 FP8 = ("f8E4M3FN", "f8E5M2")
 # The types that can be multiplied, each with that of its sums.
 SUMS = dict.fromkeys(("f16", "bf16", "f32", *FP8), "f32") | {"i8": "i32"}

@@ -8,6 +8,8 @@ from torch_mlir.dialects.ext import Operand, Pure, Result
 
 from mlc_dialects.attributes import BufferAttr
 from mlc_dialects.dialect import (
+    FP8,
+    SCALE_BLOCK,
     SUMS,
     CheckedOp,
     alignment_errors,
@@ -373,6 +375,27 @@ class SplitMatmulOp(CheckedOp, name="split_matmul", traits=[Pure]):
         if any(str(part.element_type) != "bf16" for part in parts) or parts != parts[:2] * 3:
             yield "expects each operand's parts to be of one type, of bf16"
         yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
+
+
+class ScaledMatmulOp(CheckedOp, name="scaled_matmul", traits=[Pure]):
+    """An `mlc.matmul` of fp8, whose K is cut into blocks of 128. The sum over block `s` is
+    multiplied by `lhs_scales[b, i, s] * rhs_scales[b, j, s]`."""
+
+    lhs: Operand[Tensor]
+    rhs: Operand[Tensor]
+    lhs_scales: Operand[Tensor]
+    rhs_scales: Operand[Tensor]
+    product: Result[Tensor]
+
+    def errors(self) -> Iterator[str]:
+        yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
+        types = [operand.type for operand in self.operands]
+        for factor, scales in zip(types[:2], types[2:], strict=True):
+            if str(factor.element_type) not in FP8 or str(scales.element_type) != "f32":
+                yield "expects factors of fp8 and scales of f32"
+            blocks = -(-factor.shape[2] // SCALE_BLOCK) if factor.is_static_dim(2) else -1
+            if not _may_equal(scales.shape, [*factor.shape[:2], blocks]):
+                yield f"expects a scale for each line and each {SCALE_BLOCK} of K"
 
 
 class ScoresOp(CheckedOp, name="scores", traits=[Pure]):

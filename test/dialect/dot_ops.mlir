@@ -318,3 +318,19 @@ func.func @f(%c: tensor<16x16xf32>) {
   %0 = "mlc.finish_dots"(%c) : (tensor<16x16xf32>) -> tensor<16x16xf16>
   return
 }
+
+// -----
+
+func.func @few_scales(%a: tensor<1x4x144xf8E5M2>, %s: tensor<1x4x1xf32>) {
+  // expected-error @below {{expects a scale for each line and each 128 of K}}
+  %0 = "mlc.scaled_matmul"(%a, %a, %s, %s) : (tensor<1x4x144xf8E5M2>, tensor<1x4x144xf8E5M2>, tensor<1x4x1xf32>, tensor<1x4x1xf32>) -> tensor<1x4x4xf32>
+  return
+}
+
+// -----
+
+func.func @scaled_halves(%a: tensor<1x4x128xf16>, %s: tensor<1x4x1xf32>) {
+  // expected-error @below {{expects factors of fp8 and scales of f32}}
+  %0 = "mlc.scaled_matmul"(%a, %a, %s, %s) : (tensor<1x4x128xf16>, tensor<1x4x128xf16>, tensor<1x4x1xf32>, tensor<1x4x1xf32>) -> tensor<1x4x4xf32>
+  return
+}

@@ -69,6 +69,11 @@ def scaled(x, w):
     return torch._scaled_mm(x, w.T, one, one, out_dtype=BF16)
 
 
+def scaled_by_block(x, w, x_scales, w_scales):
+    factors = x.to(torch.float8_e4m3fn), w.to(torch.float8_e4m3fn).T
+    return torch._scaled_mm(*factors, x_scales, w_scales, out_dtype=BF16)
+
+
 def convolved(x, w):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), padding=1).relu()
 
@@ -150,6 +155,12 @@ FAMILIES = {
     "split f32": (linear, [(2048, 1024), (2048, 1024)], F32, "mlc.warpgroup_mma"),
     "split f32, one warpgroup": (linear, [(512, 768), (768, 768)], F32, "mlc.warpgroup_mma"),
     "fp8": (scaled, [(2048, 1024), (2048, 1024)], BF16, "f8E4M3FN"),
+    "fp8 by block": (
+        scaled_by_block,
+        [(2048, 1024), (2048, 1024), (2048, 8), (8, 16)],
+        F32,
+        "f8E4M3FN",
+    ),
     "realigned along K": (torch.mm, [(16384, 1001), (1001, 64)], BF16, "memref.prefetch"),
     "realigned across K": (
         lambda a, b: a.T @ b,

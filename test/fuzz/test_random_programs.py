@@ -29,6 +29,7 @@ def test_program_matches_eager(seed):
         "biased-scores",
         "stencil",
         "low-precision",
+        "block-scales",
         "trained-convolution",
         "loss",
     ],

@@ -151,3 +151,17 @@ def test_math_ops_that_are_expanded(mlc_run):
     expected = x.clip(-1, 2), [-1, 1 / 16, -np.inf, 1, 1 / 8], np.isinf(x)
     for result, wanted in zip(mlc_run(text, x, n, results=3), expected, strict=True):
         np.testing.assert_array_equal(result, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "three"), [("f8E4M3FN", 0x38, 0x44), ("f8E5M2", 0x3C, 0x42)]
+)
+def test_a_file_holds_fp8_as_its_codes(mlc_run, name, one, three):
+    text = f"""
+    func.func @main(%x: tensor<2x{name}>, %y: tensor<2xf32>) -> (tensor<2xf32>, tensor<2x{name}>) {{
+      %0 = arith.extf %x : tensor<2x{name}> to tensor<2xf32>
+      %1 = arith.truncf %y : tensor<2xf32> to tensor<2x{name}>
+      return %0, %1 : tensor<2xf32>, tensor<2x{name}>
+    }}"""
+    wide, codes = mlc_run(text, np.uint8([one, three]), np.float32([3, 1]), results=2)
+    assert (wide.tolist(), codes.tolist(), codes.dtype) == ([1, 3], [three, one], np.uint8)

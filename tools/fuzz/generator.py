@@ -53,6 +53,7 @@ KINDS = {
     "stencil": 0,
     "upsampling": 0,
     "low-precision": 0,
+    "block-scales": 0,
     "long-product": 0,
     "split-product": 0,
     "casts": 0,
@@ -77,6 +78,7 @@ _OPENINGS = {
     "biased-scores": products.biased_scores,
     "stencil": products.stencil,
     "low-precision": products.low_precision,
+    "block-scales": products.block_scales,
     "upsampling": movement.upsampling,
     "long-product": large.long_product,
     "split-product": large.split_product,
@@ -154,7 +156,7 @@ def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Pro
         through_dynamo=draft.chance(0.5 if draft.is_trained else 0.15),
         schedule_seed=rng.randrange(1000) if draft.chance(0.25) else None,
     ).pruned()
-    generates = program.has_product and draft.chance(0.8)
+    generates = program.has_product and (kind == "block-scales" or draft.chance(0.8))
     is_large = kind == "biased-scores" or draft.chance(0.5 if draft.is_trained else 0.2)
     # Any other product would be rounded.
     others = replace(program, body=tuple(draft.body[1:]))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_mlc.indexing import round_up
+from torch_mlc.indexing import ceil_div, round_up
 
+from .block_scaled_call import BLOCK
 from .draft import FLOATS, Draft
 from .program import Freedom
 from .reference import Unusable
@@ -88,6 +89,24 @@ def low_precision(draft: Draft) -> None:
         scale = f"{draft.new([], torch.int8)}.remainder(4).float()"
         line = f"torch._scaled_mm({factors}, {scale}, {scale}, out_dtype=torch.float32)"
     draft.add(line + rng.choice(("", "", ".relu()", ".T", ".amax(1)", "[1:]")))
+
+
+def block_scales(draft: Draft) -> None:
+    """Of fp8, with small whole numbers for factors and scales, so that every sum is exact."""
+    rng = draft.rng
+    m, n = rng.choice((1, 2, 17, 64, 130, 264)), round_up(rng.choice(_WIDTHS), 16)
+    k = rng.choice((16, 128, 144, 256, 400, 2048))
+    heights = rng.choice(((1, BLOCK), (1, BLOCK), (1, 1), (BLOCK, 1)))
+
+    def operand(lines: int, height: int) -> str:
+        codes = draft.new([lines, k], torch.int8)
+        scales = draft.new([ceil_div(lines, height), ceil_div(k, BLOCK)], torch.int8)
+        view = rng.choice(("", "", ".flip(0)", ".roll(1, 1)", ".T.contiguous().T"))
+        return f"({codes} % 7 - 3).contiguous(), ({scales} % 4 + 1).float(){view}.contiguous()"
+
+    left = operand(m, heights[0])
+    lines = [f"block_scaled_mm({left}, {operand(n, heights[1])})" for _ in range(rng.randint(1, 2))]
+    draft.add(f"({' - '.join(lines)})" + rng.choice(("", "", ".relu()", ".T", ".amax(1)")))
 
 
 def column_sums(draft: Draft) -> None:

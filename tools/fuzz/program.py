@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F  # noqa: F401
 
+from .block_scaled_call import block_scaled_mm
 from .flex_call import flex
 from .inputs import indices, permutations, size, values  # noqa: F401
 
@@ -146,8 +147,8 @@ class Program:
 
     def __str__(self) -> str:
         lines = [*map(str, self.resized(()).inputs), self._definition()]
-        if "flex(" in lines[-1]:
-            lines.insert(0, f"from {flex.__module__} import flex")
+        for helper in (each for each in (flex, block_scaled_mm) if each.__name__ in lines[-1]):
+            lines.insert(0, f"from {helper.__module__} import {helper.__name__}")
         uses_dynamo = self.through_dynamo or self.resizings
         lines.append(f"# Through {'torch' if uses_dynamo else 'torch_mlc'}.compile")
         if self.resizings:

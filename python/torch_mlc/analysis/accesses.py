@@ -5,6 +5,7 @@ from itertools import count
 
 from torch_mlir import ir
 
+from mlc_dialects.dialect import SCALE_BLOCK
 from torch_mlc.analysis.shapes import (
     INDEX_ARITHMETIC,
     Shapes,
@@ -29,7 +30,7 @@ from torch_mlc.ir.rewriting import (
 Read = tuple[ir.Value, Index]
 
 KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
-MATMUL_OPS = ("mlc.matmul", "mlc.split_matmul", *KEY_LOOP_OPS)
+MATMUL_OPS = ("mlc.matmul", "mlc.split_matmul", "mlc.scaled_matmul", *KEY_LOOP_OPS)
 """To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
 BY_OPERAND = ("mlc.scatter", "mlc.band_sums")
@@ -56,6 +57,11 @@ def is_reduction(op: ir.Operation) -> bool:
 def parts_of(matmul: ir.Operation, side: int) -> list[ir.Value]:
     """Of its left or right operand, largest first. All but a split matmul have one."""
     return list(matmul.operands)[side : None if matmul.name == "mlc.split_matmul" else 2 : 2]
+
+
+def scales_of(matmul: ir.Operation) -> list[ir.Value]:
+    """Those of its left and of its right operand, if it has them by block."""
+    return list(matmul.operands)[2:] if matmul.name == "mlc.scaled_matmul" else []
 
 
 def span_of(op: ir.Operation) -> list[ir.Value]:
@@ -213,6 +219,8 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
         yield from ((part, (batch, row, k)) for part in parts_of(op, 0))
         yield from ((part, (batch, column, k)) for part in parts_of(op, 1))
+        for scales, line in zip(scales_of(op), (row, column), strict=False):
+            yield scales, (batch, line, k // SCALE_BLOCK)
         yield from ((end, (batch, row // SPAN_ROWS)) for end in span_of(op))
         if (factors := factors_of(op)) is not None:
             yield factors, (batch, row, k)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
+from mlc_dialects.dialect import SCALE_BLOCK
 from torch_mlc.analysis.accesses import output_axes
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.analysis.shapes import Shapes, indexing_maps, reduced_axes
@@ -35,6 +36,7 @@ class Contraction(NamedTuple):
     is_approximate: bool
     sums_bytes: bool = False
     """Whether it sums the products of signed i8 in i32."""
+    has_scales: bool = False
 
     @property
     def allows_tf32(self) -> bool:
@@ -72,22 +74,47 @@ class Contraction(NamedTuple):
 
 
 def contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
-    if op.name != "linalg.generic" or (len(op.operands), len(op.results)) != (3, 1):
+    multiply = _product_in(op, inputs=2)
+    return None if multiply is None else _contraction(op, multiply, shapes)
+
+
+def scaled_contraction_of(op: ir.Operation, shapes: Shapes) -> Contraction | None:
+    """Of fp8, whose third and fourth inputs scale the first and second, by block of K."""
+    if (multiply := _product_in(op, inputs=4)) is None:
+        return None
+    factors, scales = (produced_by(each, "arith.mulf") for each in multiply.operands)
+    if factors is None or scales is None or {*scales.operands} != {*list(body(op).arguments)[2:4]}:
+        return None
+    found = _contraction(op, factors, shapes)
+    if found is None or not found.is_fp8 or str(scales.result.type) != "f32":
+        return None
+    point, inner = identity_index(found.loops), reduced_axes(op)[-1]
+    for scale, other in zip(indexing_maps(op)[2:4], (N, M), strict=True):
+        ignored = [inner, *(axis for axis, kind in enumerate(found.kinds) if kind == other)]
+        if any(i.depends_on(point[axis]) for i in apply_map(scale, point) for axis in ignored):
+            return None
+    return found._replace(has_scales=True) if found.loops[inner] == SCALE_BLOCK else None
+
+
+def _product_in(op: ir.Operation, inputs: int) -> ir.Operation | None:
+    """The multiplication whose results a generic of so many tensors sums."""
+    if op.name != "linalg.generic" or (len(op.operands), len(op.results)) != (inputs + 1, 1):
         return None
     combiner = combiner_of(op.result) if reduced_axes(op) else None
     if combiner is None or combiner.name not in ("arith.addf", "arith.addi"):
         return None
-    if (multiply := produced_by(combiner.contribution, "arith.mul" + combiner.name[-1])) is None:
+    if not all(isinstance(operand.type, ir.RankedTensorType) for operand in op.operands):
         return None
-    widening = "arith.extf" if combiner.name == "arith.addf" else "arith.extsi"
+    return produced_by(combiner.contribution, "arith.mul" + combiner.name[-1])
+
+
+def _contraction(op: ir.Operation, multiply: ir.Operation, shapes: Shapes) -> Contraction | None:
+    widening = "arith.extf" if multiply.name == "arith.mulf" else "arith.extsi"
     factors = [produced_by(factor, widening) or factor for factor in multiply.operands]
     scalars = {f.operands[0] if isinstance(f, ir.Operation) else f for f in factors}
-    types = [operand.type for operand in op.operands]
     if scalars != set(list(body(op).arguments)[:2]):
         return None
-    if not all(isinstance(t, ir.RankedTensorType) for t in types):
-        return None
-    left, right, total = (str(type_.element_type) for type_ in types)
+    left, right, *_, total = (str(operand.type.element_type) for operand in op.operands)
     is_alike = left == right or left[:2] == right[:2] == "f8"
     sums_bytes = (left, total) == ("i8", "i32")
     if not is_alike or not (sums_bytes or total in (left, "f32")):

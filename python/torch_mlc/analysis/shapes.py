@@ -137,6 +137,7 @@ class Shapes:
             case (
                 "mlc.matmul"
                 | "mlc.split_matmul"
+                | "mlc.scaled_matmul"
                 | "mlc.scores"
                 | "mlc.attention"
                 | "mlc.chained_matmul"

@@ -36,6 +36,8 @@ def read_array(path: str) -> NDArray[Any]:
 
 
 def array_bytes(array: NDArray[Any]) -> bytes:
+    """NumPy cannot read back every kind of fp8, so those are written as their codes."""
     contents = io.BytesIO()
+    array = array.view(np.uint8) if array.dtype.name.startswith("float8") else array
     np.save(contents, array, allow_pickle=False)
     return contents.getvalue()

@@ -16,6 +16,9 @@ from torch_mlc.plan import Plan, TensorSpec
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.targets.description import Target, find_target
 
+# torch and NumPy exchange these only as bits.
+_EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
 
 def choose_target(name: str | None) -> Target:
     """The target called `name`, by default this machine's best, once it is known to be usable."""
@@ -82,10 +85,11 @@ def _device(target: Target) -> torch.device:
 
 
 def _to_tensor(array: NDArray[Any], spec: TensorSpec | None) -> torch.Tensor:
-    if spec and array.dtype.name == f"u{spec.dtype}":  # MLIR's integers have no sign.
+    is_codes = spec and spec.dtype.startswith("float8") and array.dtype == np.uint8
+    if spec and (is_codes or array.dtype.name == f"u{spec.dtype}"):  # MLIR's integers have no sign.
         array = array.view(spec.dtype)
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.name) in _EXTENDED:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
@@ -93,6 +97,7 @@ def _to_array(result: Any) -> NDArray[Any]:
     if not isinstance(result, torch.Tensor | int | float):
         raise CompileError(f"a result is a {type(result).__name__}, which no .npy file can hold")
     tensor = torch.as_tensor(result).cpu().contiguous()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if (name := str(tensor.dtype).removeprefix("torch.")) in _EXTENDED:
+        bits = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+        return bits.numpy().view(getattr(ml_dtypes, name))
     return tensor.numpy()

@@ -146,28 +146,34 @@ def contraction(
     indices: Callable[[Index], Indices],
     sizes: Sequence[ir.Value],
     is_approximate: bool = False,
+    scales: Sequence[ir.Value] = (),
 ) -> ir.Value:
     """`result[k] += left[i] * right[j]` at each point of the loops, where `i, j, k` are its
     `indices`. Narrower floats are summed in f32, and signed bytes in i32. If it `is_approximate`,
-    factors of f32 may be rounded to TF32, and fp8 may be summed on tensor cores alone."""
+    factors of f32 may be rounded to TF32, and fp8 may be summed on tensor cores alone. Each
+    factor may have `scales`, which lack its last axis."""
     # The variable of a loop of one trip would simplify to zero, and linalg needs it in some map.
     point = identity_index(tuple(as_expr(2) if size.high < 2 else size for size in loops))
-    *_, kept = places = indices(point)
+    *places, kept = indices(point)
+    places += [place[:-1] for place in places[: len(scales)]]
     is_bytes = left.type.element_type == builder.integer_type(8)
     element = builder.integer_type(32) if is_bytes else compute_type(left.type.element_type)
     op, block = builder.generic(
-        [left, right],
+        [left, right, *scales],
         [splat(0, element, tuple(loops[point.index(index)] for index in kept), sizes)],
-        [map_attr(place, point).value for place in places],
+        [map_attr(place, point).value for place in (*places, kept)],
         [axis for axis, index in enumerate(point) if index not in kept],
     )
     with ir.InsertionPoint(block):
-        *factors, running = block.arguments
+        *scalars, running = block.arguments
+        factors = scalars[:2]
         if element != left.type.element_type:
             widening = "arith.extsi" if is_bytes else "arith.extf"
             factors = [builder.cast(widening, factor, element) for factor in factors]
         kind = "f" if isinstance(element, ir.FloatType) else "i"
         flags = {"fastmath": ir.Attribute.parse("#arith.fastmath<afn>")} if is_approximate else {}
         term = builder.value(f"arith.mul{kind}", factors, **flags)
+        if scales:
+            term = builder.value("arith.mulf", [term, builder.value("arith.mulf", scalars[2:])])
         builder.create("linalg.yield", [builder.value(f"arith.add{kind}", [running, term])])
     return op.result

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import parts_of
+from torch_mlc.analysis.accesses import parts_of, scales_of
 from torch_mlc.analysis.kernel.anchors import Anchor, Member
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
@@ -154,9 +154,8 @@ class Placement:
 
 
 def _arithmetic(matmul: ir.Operation) -> tuple[object, ...]:
-    return matmul.operands[1].type.element_type, *(
-        flag in matmul.attributes for flag in ("tf32", "fast")
-    )
+    flags = (flag in matmul.attributes for flag in ("tf32", "fast"))
+    return matmul.operands[1].type.element_type, *flags, *scales_of(matmul)[:1]
 
 
 def _check_chains(matmuls: list[Anchor]) -> None:

@@ -19,20 +19,19 @@ def contract(
     indices: Callable[[Index], Indices],
     is_approximate: bool = False,
     keeps_bytes: bool = False,
+    scales: Sequence[Tensor] = (),
 ) -> Tensor:
     """The result has this `shape`. Half precision gives f32, and narrow integers i32. If it
-    `keeps_bytes`, factors of int8 are not widened first, so that tensor cores can take them."""
+    `keeps_bytes`, factors of int8 are not widened first, so that tensor cores can take them.
+    Each factor may have `scales`, which lack its last axis."""
     dtype = compute_dtype(summable(left).dtype)
     if not keeps_bytes:
         left, right = summable(left), summable(right)
     if 0 in loops:
         return Tensor(shape, dtype, 0)
-    sizes = size_operands()
-    return Tensor(
-        shape,
-        dtype,
-        contraction(left.builtin, right.builtin, as_shape(loops), indices, sizes, is_approximate),
-    )
+    factors, given = (left.builtin, right.builtin), [each.builtin for each in scales]
+    total = contraction(*factors, as_shape(loops), indices, size_operands(), is_approximate, given)
+    return Tensor(shape, dtype, total)
 
 
 def summable(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from fractions import Fraction
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import can_fail
+from torch_mlc.analysis.accesses import can_fail, scales_of
 from torch_mlc.analysis.kernel.anchors import Anchor, find_anchors, reads_aliases
 from torch_mlc.analysis.kernel.epilogues import draws_numbers, must_not_check
 from torch_mlc.analysis.kernel.placement import (
@@ -243,7 +243,9 @@ class FusionGroups:
 
     def _is_k_major(self, matmul: Anchor) -> bool:
         *_, column, k = identity_index(matmul.space)
-        offsets = [linearize(index, self.strides[value]) for value, index in matmul.reads]
+        scales = {each.type.element_type for each in scales_of(matmul.op)}
+        factors = [read for read in matmul.reads if read[0].type.element_type not in scales]
+        offsets = [linearize(index, self.strides[value]) for value, index in factors]
         return all(not (o - k).depends_on(k) for o in offsets if o.depends_on(column))
 
     def _take_over(self, first: Node, second: Node) -> None:

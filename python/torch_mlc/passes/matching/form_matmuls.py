@@ -5,7 +5,8 @@ from functools import partial, reduce
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import output_axes
+from mlc_dialects.dialect import SCALE_BLOCK
+from torch_mlc.analysis.accesses import is_reduction, output_axes
 from torch_mlc.analysis.contractions import (
     BATCH,
     Contraction,
@@ -14,12 +15,13 @@ from torch_mlc.analysis.contractions import (
     N,
     contraction_of,
     is_zero,
+    scaled_contraction_of,
 )
 from torch_mlc.analysis.shapes import Shapes, indexing_maps
 from torch_mlc.indexing import ZERO, Expr, Index, Shape, as_expr, identity_index, product, round_up
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import element_bytes, tensor_type
-from torch_mlc.ir.instructions import S8, instructions_for, precision_of
+from torch_mlc.ir.instructions import E4M3, S8, instructions_for, precision_of
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
@@ -52,6 +54,7 @@ class FormMatmuls(TargetPass):
 
     A large matmul of exact f32 becomes an `mlc.split_matmul`, whose operands are each stored as
     three parts in bf16. For TF32, an operand that TMA cannot load is stored rounded.
+    Where tensor cores take fp8, one with scales by block becomes an `mlc.scaled_matmul`.
     """
 
     name = "mlc-form-matmuls"
@@ -60,7 +63,7 @@ class FormMatmuls(TargetPass):
         entry = entry_function(module)
         former = None
         for op in operations(body(entry)) if target.is_gpu else ():
-            if op.name == "linalg.generic" and (len(op.operands), len(op.results)) == (3, 1):
+            if op.name == "linalg.generic" and len(op.operands) in (3, 5) and is_reduction(op):
                 former = former or _Former(module, entry, target)
                 former.visit(op)
 
@@ -77,6 +80,8 @@ class _Former:
 
     def visit(self, op: ir.Operation) -> None:
         found = contraction_of(op, self.shapes)
+        if found is None and instructions_for(E4M3, self.target):
+            found = scaled_contraction_of(op, self.shapes)
         has_integers = found and found.sums_bytes and instructions_for(S8, self.target)
         if found is None or not (found.suits_tensor_cores or has_integers):
             return
@@ -93,10 +98,13 @@ class _Former:
         # Bytes are copied only along K, so it is padded to whole vectors.
         k = as_expr(round_up(k.constant, FULL_ALIGNMENT)) if itemsize == 1 and k.constant else k
         with ir.InsertionPoint(op), op.location:
-            views = [self._view(op, found, side, splits, k) for side in (M, N)]
+            views = [self._view(op, found, number, splits, k) for number in (0, 1)]
             sums = ir.Type.parse(precision_of(views[0].type.element_type).sums)
             type_ = tensor_type((batch * splits, rows, columns), sums)
             matmul = self._split_matmul(views, type_) if is_split else None
+            if found.has_scales:
+                scales = [self._view(op, found, number, splits, k) for number in (2, 3)]
+                matmul = self._scaled_matmul(views, scales, type_)
             matmul = matmul or self._matmul(views, type_, found)
             total = _total(op, found, matmul, splits, sizes)
         self.shapes.forget(op)
@@ -109,6 +117,28 @@ class _Former:
             return None
         operands = [part for pair in zip(lefts, rights, strict=True) for part in pair]
         return builder.value("mlc.split_matmul", operands, type_)
+
+    def _scaled_matmul(
+        self, views: list[ir.Value], scales: list[ir.Value], type_: ir.Type
+    ) -> ir.Value:
+        """The `scales` have an element for each of K."""
+        readers = [self.shapes.of(other)[1].hint for other in views[::-1]]
+        operands = [*map(self._prepare, views, readers)]
+        for own in scales:
+            batch, lines, k = self.shapes.of(own)
+            by_block = graph_builder.view(
+                self._stored.in_memory(own),
+                (batch, lines, k // SCALE_BLOCK),
+                lambda i: (*i[:2], i[2] * SCALE_BLOCK),
+                self.shapes.sizes,
+            )
+            operands.append(by_block)
+        return builder.value("mlc.scaled_matmul", operands, type_)
+
+    def _prepare(self, view: ir.Value, readers: int) -> ir.Value:
+        if view not in self._prepared:
+            self._prepared[view] = self._stored.prepared(view, readers)
+        return self._prepared[view]
 
     def _matmul(self, views: list[ir.Value], type_: ir.Type, found: Contraction) -> ir.Value:
         allows_tf32, operands = found.allows_tf32, []
@@ -124,9 +154,7 @@ class _Former:
                 and not self._converted.will_be_a_box(view, readers)
             ):
                 rounded = self._conversion(view, ROUNDING)
-            if rounded is None and view not in self._prepared:
-                self._prepared[view] = self._stored.prepared(view, readers)
-            operands += rounded or [self._prepared[view]]
+            operands += rounded or [self._prepare(view, readers)]
             flags += [f"{name}_rounded"] * bool(rounded)
         return builder.value(
             "mlc.matmul", operands, type_, **dict.fromkeys(flags, ir.UnitAttr.get())
@@ -145,10 +173,10 @@ class _Former:
         return self._parts[key]
 
     def _view(
-        self, op: ir.Operation, found: Contraction, side: int, splits: int, k: Expr
+        self, op: ir.Operation, found: Contraction, number: int, splits: int, k: Expr
     ) -> ir.Value:
-        """`k` is the length of a part."""
-        number, sizes = int(side == N), self.shapes.sizes
+        """Of the input with that `number`. `k` is the length of a part."""
+        side, sizes = (M, N)[number % 2], self.shapes.sizes
         shape = (found.extent(BATCH) * splits, found.extent(side), k)
 
         def unsplit(point: Index) -> Index:
@@ -157,7 +185,7 @@ class _Former:
 
         def index(point: Index) -> Index:
             batch, line, step = point
-            place = (ZERO, line) if number else (line, ZERO)
+            place = (ZERO, line) if side == N else (line, ZERO)
             return apply_map(indexing_maps(op)[number], found.loop_index((batch, *place, step)))
 
         key = (op.operands[number], index(unsplit(identity_index(shape))), shape)
@@ -177,7 +205,7 @@ def _total(
     op: ir.Operation, found: Contraction, matmul: ir.Value, splits: int, sizes: list[ir.Value]
 ) -> ir.Value:
     """The generic's result: its initial value and the parts, added up in its own shape."""
-    axes, initial = output_axes(op.result), op.operands[2]
+    axes, initial = output_axes(op.result), list(op.operands)[-1]
     shape = tuple(found.loops[axis] for axis in axes)
 
     def index(part: int | Expr, point: Index) -> Index:

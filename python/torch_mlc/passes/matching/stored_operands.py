@@ -2,7 +2,7 @@
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.memory import memory_specs
+from torch_mlc.analysis.memory import dense_spec, memory_specs
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import identity_index
@@ -22,8 +22,17 @@ class StoredOperands:
         """The same chain of views, perhaps of a stored copy of one of its links. `readers` is the
         number of the other operand's lines."""
         storage = storage_for(view, readers, self.specs, self._shapes)
-        if storage is None:
+        return view if storage is None else self._of_copy(view, storage)
+
+    def in_memory(self, view: ir.Value) -> ir.Value:
+        """The same chain of views, of a stored copy if what it shows is computed."""
+        *_, base = through_views(view, identity_index(self._shapes.of(view)), self._shapes)
+        if base.value in self.specs:
             return view
+        spec = dense_spec(self._shapes.of(base.value), view.type.element_type)
+        return self._of_copy(view, Storage(base.value, spec))
+
+    def _of_copy(self, view: ir.Value, storage: Storage) -> ir.Value:
         mapping = {storage.value: self.stored(*storage)}
         levels = through_views(view, identity_index(self._shapes.of(view)), self._shapes)
         chain = [level.value for level in levels]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import parts_of
+from mlc_dialects.dialect import SCALE_BLOCK
+from torch_mlc.analysis.accesses import parts_of, scales_of
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.kernel.recomputation import instruction_count
 from torch_mlc.analysis.operands import Box, box_of, is_copyable, through_views
@@ -83,6 +84,8 @@ class MatmulProblem:
     """Those into which each element of an operand is split."""
     promotes: bool = False
     """Whether each step's sums start from zero, and are then added outside the tensor cores."""
+    has_scales: bool = False
+    """Whether they are first multiplied by the scales of their block of K."""
     has_prologue: bool = False
     boxes: tuple[bool, bool] = (True, True)
     copies: tuple[bool, bool] = (True, True)
@@ -136,6 +139,8 @@ class MatmulProblem:
             f"'{name}' cannot multiply these operands on {target.name}": schedule.unit
             not in self.units,
             f"a tile's K must be a multiple of {line} bytes": k * self.itemsize % line,
+            f"with scales by block, a tile's K must divide {SCALE_BLOCK}": self.has_scales
+            and SCALE_BLOCK % k,
             "the sums of bands need whole warpgroups": self.sums_bands and schedule.warps % 4,
             "a prologue needs whole rows in one tile": self.has_prologue and k < self.k,
             "a tile's matmuls have 256 columns at most": columns * self.matmuls > 256,
@@ -183,6 +188,8 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         if op.regions and product(kernel.shapes.of(op.results[0])).hint <= columns
     )
     sums = sum(store.anchor.sums_bands for store in kernel.stores)
+    has_scales = bool(scales_of(first.op))
+    is_rough = precision.sums_roughly and "fast" not in first.op.attributes
     return MatmulProblem(
         target,
         batch,
@@ -192,7 +199,8 @@ def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
         precision,
         matmuls=len(kernel.matmuls),
         parts=len(lefts),
-        promotes=len(lefts) > 1 or (precision.sums_roughly and "fast" not in first.op.attributes),
+        promotes=len(lefts) > 1 or has_scales or is_rough,
+        has_scales=has_scales,
         has_prologue=kernel.prologue is not None,
         boxes=(left[0], right[0]),
         copies=(left[1], right[1]),

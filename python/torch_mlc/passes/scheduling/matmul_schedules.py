@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from mlc_dialects.dialect import SCALE_BLOCK
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
@@ -149,6 +150,8 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
             results <= 64
             or results // problem.matmuls * problem.instructions <= _MAX_EPILOGUE_INSTRUCTIONS
         )
+        # A tile within one block of the right operand has one scale for all its columns.
+        and not (problem.has_scales and SCALE_BLOCK % columns)
         and (computed <= _MAX_COMPUTED_ELEMENTS or problem.has_prologue)
         and (not is_persistent or k * problem.itemsize <= 128 or problem.has_prologue)
         and (is_persistent or schedule.teams == schedule.cluster == 1)

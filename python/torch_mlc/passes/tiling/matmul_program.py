@@ -9,14 +9,16 @@ from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import parts_of
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
-from torch_mlc.indexing import Expr, as_expr, bind
+from torch_mlc.indexing import ZERO, Expr, as_expr, bind
 from torch_mlc.ir import builder
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.float_parts import rounded_to_tf32
 from torch_mlc.ir.instructions import TF32
 from torch_mlc.ir.rewriting import produced_by
 from torch_mlc.passes.scheduling.matmul_problem import MatmulProblem, Operand
+from torch_mlc.passes.tiling.block_scales import BlockScales
 from torch_mlc.passes.tiling.dot_operands import OperandTiles
+from torch_mlc.passes.tiling.dots import summed_products
 from torch_mlc.passes.tiling.epilogue import build_epilogue
 from torch_mlc.passes.tiling.tile_builder import TileBuilder
 
@@ -46,15 +48,22 @@ class MatmulProgram:
         kernel, (rows, columns, k) = self.kernel, self.schedule.tile
         element = kernel.matmuls[0].value.type.element_type
         type_ = ir.RankedTensorType.get([rows, columns * len(kernel.matmuls)], element)
-        steps = self._k.ceil_div(k)
-        sums = [builder.constant(type_, 0)]
-        with self.tiles.loop(sums, steps) as step:
+        steps, zeros = self._k.ceil_div(k), builder.constant(type_, 0)
+        scales = BlockScales(self.tiles, (rows, columns), self._origin, self._batch)
+        state = [zeros, *(scales.load(ZERO) if self.problem.has_scales else ())]
+        with self.tiles.loop(state, steps) as step:
             lefts = [self._operand(part, 0, step * k) for part in parts_of(kernel.matmuls[0].op, 0)]
             by_part = zip(*(parts_of(matmul.op, 1) for matmul in kernel.matmuls), strict=True)
             rights = [[self._operand(part, 1, step * k) for part in own] for own in by_part]
+            (sums, *own), promotes = state, self.problem.promotes
             with kernel.matmuls[0].op.location:
-                sums[0] = _added(sums[0], lefts, rights, self.problem.promotes)
-        matmuls = {matmul: (sums[0], n * columns) for n, matmul in enumerate(kernel.matmuls)}
+                total = summed_products(lefts, rights, zeros if promotes else sums)
+                if own:  # They are loaded a step ahead, as a step is shorter than a trip to memory.
+                    ahead = scales.load((step + 1) % steps * k)
+                    state[:] = scales.scaled(total, own, sums), *ahead
+                else:
+                    state[0] = builder.value("arith.addf", [sums, total]) if promotes else total
+        matmuls = {matmul: (state[0], n * columns) for n, matmul in enumerate(kernel.matmuls)}
         build_epilogue(self.tiles, self.schedule, self._origin, self._batch, matmuls)
 
     def _operand(self, value: ir.Value, side: int, start: Expr) -> ir.Value:
@@ -70,21 +79,6 @@ class MatmulProgram:
         is_cut = self.problem.precision == TF32 and self.schedule.unit.is_asynchronous
         is_rounded = produced_by(loaded, "mlc.load_box") is not None or operand.is_rounded(kernel)
         return rounded_to_tf32(loaded) if is_cut and not is_rounded else loaded
-
-
-def _added(
-    sums: ir.Value, lefts: list[ir.Value], rights: list[list[ir.Value]], promotes: bool
-) -> ir.Value:
-    """Of split operands, the products too small to change an f32 are left out, and the others come
-    smallest first."""
-    count = len(lefts)
-    pairs = [(left, order - left) for order in reversed(range(count)) for left in range(order + 1)]
-    total = builder.constant(sums.type, 0) if promotes else sums
-    for left, right in pairs:
-        total = builder.segmented(
-            "mlc.dot", [[lefts[left]], rights[right], [total]], [sums.type]
-        ).result
-    return builder.value("arith.addf", [sums, total]) if promotes else total
 
 
 def _grouped_rows(rows: Expr, problem: MatmulProblem, schedule: DotSchedule) -> Expr:
