@@ -357,24 +357,23 @@ class MatmulOp(CheckedOp, name="matmul", traits=[Pure]):
         yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
 
 
-class SplitMatmulOp(CheckedOp, name="split_matmul", traits=[Pure]):
-    """An `mlc.matmul` of f32, each of whose factors is given as three parts in bf16. They add up to
-    2^16 times the factor. Where the first is not finite, the others are instead the upper and the
-    lower half of the factor's bits."""
+class JoinedOp(CheckedOp, name="joined", traits=[Pure]):
+    """A tensor of f32, given as three parts in bf16 that add up to 2^16 times it. Where the first
+    is not finite, the others are instead the upper and the lower half of its bits.
 
-    lhs: Operand[Tensor]
-    rhs: Operand[Tensor]
-    lhs_middle: Operand[Tensor]
-    rhs_middle: Operand[Tensor]
-    lhs_low: Operand[Tensor]
-    rhs_low: Operand[Tensor]
-    product: Result[Tensor]
+    It is an operand of matmuls and attention, which then multiply the parts on tensor cores.
+    Either all the factors of such an op are joined, or none."""
+
+    high: Operand[Tensor]
+    middle: Operand[Tensor]
+    low: Operand[Tensor]
+    whole: Result[Tensor]
 
     def errors(self) -> Iterator[str]:
-        parts = [part.type for part in self.operands]
-        if any(str(part.element_type) != "bf16" for part in parts) or parts != parts[:2] * 3:
-            yield "expects each operand's parts to be of one type, of bf16"
-        yield from _matmul_errors(self.lhs.type, self.rhs.type, self.product.type)
+        whole = self.whole.type
+        parts = [(part.type.shape, str(part.type.element_type)) for part in self.operands]
+        if str(whole.element_type) != "f32" or parts != [(whole.shape, "bf16")] * 3:
+            yield "expects parts of bf16, and a result of f32 in their shape"
 
 
 class ScaledMatmulOp(CheckedOp, name="scaled_matmul", traits=[Pure]):

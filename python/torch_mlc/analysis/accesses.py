@@ -30,7 +30,7 @@ from torch_mlc.ir.rewriting import (
 Read = tuple[ir.Value, Index]
 
 KEY_LOOP_OPS = ("mlc.attention", "mlc.chained_matmul")
-MATMUL_OPS = ("mlc.matmul", "mlc.split_matmul", "mlc.scaled_matmul", *KEY_LOOP_OPS)
+MATMUL_OPS = ("mlc.matmul", "mlc.scaled_matmul", *KEY_LOOP_OPS)
 """To fusion, a loop over keys is a matmul whose left operand is computed on the way."""
 
 BY_OPERAND = ("mlc.scatter", "mlc.band_sums")
@@ -54,9 +54,14 @@ def is_reduction(op: ir.Operation) -> bool:
     return op.name == "linalg.generic" and bool(reduced_axes(op))
 
 
-def parts_of(matmul: ir.Operation, side: int) -> list[ir.Value]:
-    """Of its left or right operand, largest first. All but a split matmul have one."""
-    return list(matmul.operands)[side : None if matmul.name == "mlc.split_matmul" else 2 : 2]
+def parts_of(factor: ir.Value) -> list[ir.Value]:
+    """Largest first. One that is not split is its own only part."""
+    joined = produced_by(factor, "mlc.joined")
+    return [factor] if joined is None else list(joined.operands)
+
+
+def is_split(matmul: ir.Operation) -> bool:
+    return len(parts_of(matmul.operands[1])) > 1
 
 
 def scales_of(matmul: ir.Operation) -> list[ir.Value]:
@@ -214,11 +219,13 @@ def reads_of(value: ir.Value, point: Index, shapes: Shapes) -> Iterator[Read]:
         yield named(op).source, view_index(op, point, shapes)
     elif op.name in ("mlc.materialize", "mlc.scan", "mlc.band_sums"):
         yield op.operands[0], point
+    elif op.name == "mlc.joined":
+        yield from ((part, point) for part in op.operands)
     elif op.name in (*MATMUL_OPS, "mlc.scores"):
         batch, row, column, *rest = point
         k = rest[0] if rest else data_index(shapes.of(op.operands[0])[2])
-        yield from ((part, (batch, row, k)) for part in parts_of(op, 0))
-        yield from ((part, (batch, column, k)) for part in parts_of(op, 1))
+        yield op.operands[0], (batch, row, k)
+        yield op.operands[1], (batch, column, k)
         for scales, line in zip(scales_of(op), (row, column), strict=False):
             yield scales, (batch, line, k // SCALE_BLOCK)
         yield from ((end, (batch, row // SPAN_ROWS)) for end in span_of(op))

@@ -126,7 +126,7 @@ class Shapes:
                 return apply_map(op.attributes["shape"].value, (), [*map(self.size, operands[1:])])
             case "mlc.materialize" | "mlc.alias" | "mlc.convolution" | "mlc.sdpa":
                 return read_buffer(op.attributes["buffer"], tensor.type).shape
-            case "mlc.by_device" | "mlc.implicit_cast" | "mlc.scan" | "tensor.cast":
+            case "mlc.by_device" | "mlc.implicit_cast" | "mlc.scan" | "mlc.joined" | "tensor.cast":
                 return self.of(operands[0])
             case "mlc.gather" | "mlc.scatter" | "mlc.filters_gradient":
                 return self.of(operands[1])
@@ -136,7 +136,6 @@ class Shapes:
                 return (*self.of(operands[0])[:2], as_expr(1))
             case (
                 "mlc.matmul"
-                | "mlc.split_matmul"
                 | "mlc.scaled_matmul"
                 | "mlc.scores"
                 | "mlc.attention"

@@ -2,8 +2,11 @@
 
 // Each operand of a large matmul of f32 is stored as three parts.
 // RUN: %{form}=target=sm_90 %s | FileCheck %s
-// CHECK-COUNT-6: "mlc.materialize"{{.*}}"bfloat16"
-// CHECK: "mlc.split_matmul"
+// CHECK-COUNT-3: "mlc.materialize"{{.*}}"bfloat16"
+// CHECK: %[[X:.*]] = "mlc.joined"
+// CHECK-COUNT-3: "mlc.materialize"{{.*}}"bfloat16"
+// CHECK: %[[W:.*]] = "mlc.joined"
+// CHECK: "mlc.matmul"(%[[X]], %[[W]])
 
 // Not with few rows, which use each weight too seldom, nor without wgmma.
 // RUN: sed 's/1024/64/g' %s | %{form}=target=sm_90 | FileCheck %s --check-prefix=WHOLE

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import parts_of, scales_of
+from torch_mlc.analysis.accesses import scales_of
 from torch_mlc.analysis.kernel.anchors import Anchor, Member
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
@@ -132,7 +132,7 @@ class Placement:
         if matmuls[0].is_attention and len(ops) > 1:
             _check_chains(matmuls)
         elif (
-            len({(m.space, *parts_of(m.op, 0), _arithmetic(m.op)) for m in matmuls}) > 1
+            len({(m.space, m.lhs, _arithmetic(m.op)) for m in matmuls}) > 1
             or len(ops) > _MAX_MATMULS
         ):
             raise Refusal(f"a kernel has up to {_MAX_MATMULS} matmuls, of one size and one input")

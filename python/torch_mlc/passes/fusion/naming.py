@@ -62,6 +62,7 @@ def describe(kernel: ir.Operation) -> str:
     ops = list(nested_operations(kernel))
     kind = "reduce" if any(map(is_reduction, ops)) else "pointwise"
     kind = next((op.name.removeprefix("mlc.") for op in ops if op.name in MATMUL_OPS), kind)
+    kind = f"split_{kind}" if any(op.name == "mlc.joined" for op in ops) else kind
     if traced := [_word(origin.torch_op) for origin in sorted(origins(kernel.location))]:
         spoken = [word for word in traced if word not in _SILENT and word.isidentifier()]
         words = [word for word in spoken if word not in _PLAIN] or spoken

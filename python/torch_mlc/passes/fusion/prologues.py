@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from torch_mlc.analysis.accesses import can_fail
+from torch_mlc.analysis.accesses import can_fail, is_split
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.placement import Placement, links_among
 from torch_mlc.analysis.reductions import combiner_of
@@ -37,8 +37,9 @@ def can_precede(rows: Placement, matmul: Sequence[Anchor]) -> bool:
 
 def _needs_warpgroups(anchor: Anchor) -> bool:
     """A prologue's tiles have the rows of one warp."""
-    is_of_bytes = anchor.is_matmul and element_bytes(anchor.lhs.type.element_type) == 1
-    return is_of_bytes or anchor.op.name == "mlc.split_matmul"
+    return anchor.is_matmul and (
+        element_bytes(anchor.lhs.type.element_type) == 1 or is_split(anchor.op)
+    )
 
 
 def _has_room(matmuls: list[Anchor]) -> bool:

@@ -19,7 +19,7 @@ from torch_mlc.ir.rewriting import body, operations, producer, users
 _GRAPH_OPS = {
     *("linalg.generic", "tensor.empty", "arith.constant", "func.call", "func.return"),
     *("mlc.view", "mlc.materialize", "mlc.alias", "mlc.write", "mlc.scan", "mlc.scatter"),
-    *("mlc.convolution", "mlc.sdpa", "mlc.scores", *MATMUL_OPS),
+    *("mlc.convolution", "mlc.sdpa", "mlc.scores", "mlc.joined", *MATMUL_OPS),
     *("mlc.filters_gradient", "mlc.reduce_segments", "mlc.band_sums"),
 }
 _PAYLOAD_OPS = {"linalg.index", "linalg.yield", "tensor.extract", "affine.apply", "mlc.philox"}
@@ -48,6 +48,8 @@ class CheckGraph(Pass):
                 _check_scatter(op, shapes)
             elif op.name == "mlc.scores":
                 _check_scores(op)
+            elif op.name == "mlc.joined":
+                _check_joined(op)
             elif op.name == "func.return":
                 for value in op.operands:
                     if not isinstance(value.type, ir.RankedTensorType | OpaqueType):
@@ -101,6 +103,11 @@ def _check_scores(op: ir.Operation) -> None:
         )
         if any(reader.name not in KEY_LOOP_OPS for reader in readers):
             raise error_at(op, "only attention and chains can use these scores: use 'mlc.matmul'")
+
+
+def _check_joined(op: ir.Operation) -> None:
+    if any(user.name not in (*MATMUL_OPS, "mlc.scores") for user in users(op.result)):
+        raise error_at(op, "only matmuls and attention can use joined parts")
 
 
 def _check_generic(op: ir.Operation, shapes: Shapes) -> None:

@@ -4,7 +4,7 @@ The conversion is pointwise, so it joins the kernel that computes the operand. I
 the operand is a view of, if that will do, so that all matmuls of a value share one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from torch_mlc.analysis.memory import dense_spec
 from torch_mlc.analysis.operands import Level, box_of, innermost, through_views
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, dense_strides, identity_index, linearize, product
-from torch_mlc.ir import float_parts, graph_builder
+from torch_mlc.ir import builder, float_parts, graph_builder
 from torch_mlc.ir.buffers import dtype_of, tensor_type
 from torch_mlc.ir.instructions import BF16, TF32, Precision
 from torch_mlc.passes.matching.operand_storage import (
@@ -47,6 +47,8 @@ class ConvertedOperands:
     def __init__(self, stored: StoredOperands, shapes: Shapes) -> None:
         self._stored, self._shapes = stored, shapes
         self._converted: dict[tuple[Storage, Conversion], list[ir.Value]] = {}
+        # Matmuls can share a kernel only if they have the very same operand.
+        self._views: dict[tuple[ir.Value, Conversion], ir.Value | None] = {}
 
     def will_be_a_box(self, view: ir.Value, readers: int) -> bool:
         """Whether TMA can load it along K, as `StoredOperands` would leave it."""
@@ -86,7 +88,19 @@ class ConvertedOperands:
             wide[order[-1]] = shape[order[-1]].ceil_div(width) * width
             yield replace(by_k, strides=dense_strides(tuple(wide), order))
 
-    def converted(self, view: ir.Value, storage: Storage, conversion: Conversion) -> list[ir.Value]:
+    def split(self, views: Sequence[ir.Value]) -> list[ir.Value] | None:
+        """All of them, or none."""
+        if not all(self.storage(view, SPLIT) for view in views):
+            return None
+        return [each for view in views if (each := self.converted(view, SPLIT))]
+
+    def converted(self, view: ir.Value, conversion: Conversion) -> ir.Value | None:
+        if (key := (view, conversion)) not in self._views:
+            storage = self.storage(view, conversion)
+            self._views[key] = storage and self._of_parts(view, storage, conversion)
+        return self._views[key]
+
+    def _of_parts(self, view: ir.Value, storage: Storage, conversion: Conversion) -> ir.Value:
         """The same chain of views, of each part."""
         shapes = self._shapes
         if (key := (storage, conversion)) not in self._converted:
@@ -100,7 +114,7 @@ class ConvertedOperands:
                 graph_builder.view(part, shapes.of(link), index, shapes.sizes, padded=padded)
                 for part in parts
             ]
-        return parts
+        return parts[0] if len(parts) == 1 else builder.value("mlc.joined", parts, view.type)
 
     def _convert(self, storage: Storage, conversion: Conversion) -> list[ir.Value]:
         (value, spec), sizes = storage, self._shapes.sizes

@@ -7,7 +7,7 @@ from itertools import islice
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import Read, is_reduction, iteration_shape
+from torch_mlc.analysis.accesses import Read, is_reduction, is_split, iteration_shape
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.memory import memory_root
 from torch_mlc.analysis.reductions import combiner_of
@@ -114,7 +114,8 @@ def _place_in_matmul(top: Term) -> Read | None:
             op = producer(memory_root(term.place[0]))
             if op is not None and (last is None or _writer(last).is_before_in_block(op)):
                 last = term.place
-    return last if last and produced_by(last[0], "mlc.matmul") is not None else None
+    matmul = last and produced_by(last[0], "mlc.matmul")
+    return last if matmul is not None and not is_split(matmul) else None
 
 
 def _writer(read: Read) -> ir.Operation:

@@ -26,12 +26,7 @@ from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.module import entry_function
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, operations, replace
-from torch_mlc.passes.matching.converted_operands import (
-    ROUNDING,
-    SPLIT,
-    Conversion,
-    ConvertedOperands,
-)
+from torch_mlc.passes.matching.converted_operands import ROUNDING, ConvertedOperands
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.passes.scheduling.matmul_schedules import FEW_SPLITS, is_worth_splitting, split_k
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -52,8 +47,8 @@ class FormMatmuls(TargetPass):
     results are too few to keep the GPU busy, K is split (split-K): its parts become a batch, and
     are added in order. A GEMV stays a reduction, which reads each element once anyway.
 
-    A large matmul of exact f32 becomes an `mlc.split_matmul`, whose operands are each stored as
-    three parts in bf16. For TF32, an operand that TMA cannot load is stored rounded.
+    Each operand of a large matmul of exact f32 is stored as three parts in bf16, which an
+    `mlc.joined` stands for. For TF32, an operand that TMA cannot load is stored rounded.
     Where tensor cores take fp8, one with scales by block becomes an `mlc.scaled_matmul`.
     """
 
@@ -74,7 +69,6 @@ class _Former:
         # Matmuls can share a kernel only if they have the very same operand.
         self._operands: dict[tuple[ir.Value, Index, Shape], ir.Value] = {}
         self._prepared: dict[ir.Value, ir.Value] = {}
-        self._parts: dict[tuple[ir.Value, Conversion], list[ir.Value] | None] = {}
         self._stored = StoredOperands(module, self.shapes)
         self._converted = ConvertedOperands(self._stored, self.shapes)
 
@@ -101,22 +95,16 @@ class _Former:
             views = [self._view(op, found, number, splits, k) for number in (0, 1)]
             sums = ir.Type.parse(precision_of(views[0].type.element_type).sums)
             type_ = tensor_type((batch * splits, rows, columns), sums)
-            matmul = self._split_matmul(views, type_) if is_split else None
-            if found.has_scales:
+            if is_split and (joined := self._converted.split(views)):
+                matmul = builder.value("mlc.matmul", joined, type_)
+            elif found.has_scales:
                 scales = [self._view(op, found, number, splits, k) for number in (2, 3)]
                 matmul = self._scaled_matmul(views, scales, type_)
-            matmul = matmul or self._matmul(views, type_, found)
+            else:
+                matmul = self._matmul(views, type_, found)
             total = _total(op, found, matmul, splits, sizes)
         self.shapes.forget(op)
         replace(op, [total])
-
-    def _split_matmul(self, views: list[ir.Value], type_: ir.Type) -> ir.Value | None:
-        parts = [self._conversion(view, SPLIT) for view in views]
-        lefts, rights = parts
-        if lefts is None or rights is None:
-            return None
-        operands = [part for pair in zip(lefts, rights, strict=True) for part in pair]
-        return builder.value("mlc.split_matmul", operands, type_)
 
     def _scaled_matmul(
         self, views: list[ir.Value], scales: list[ir.Value], type_: ir.Type
@@ -153,8 +141,8 @@ class _Former:
                 and self.target.has_wgmma
                 and not self._converted.will_be_a_box(view, readers)
             ):
-                rounded = self._conversion(view, ROUNDING)
-            operands += rounded or [self._prepare(view, readers)]
+                rounded = self._converted.converted(view, ROUNDING)
+            operands.append(rounded or self._prepare(view, readers))
             flags += [f"{name}_rounded"] * bool(rounded)
         return builder.value(
             "mlc.matmul", operands, type_, **dict.fromkeys(flags, ir.UnitAttr.get())
@@ -165,12 +153,6 @@ class _Former:
         shape, element = self.shapes.of(view), ir.BF16Type.get()
         cast, sizes = partial(builder.converted, element=element), self.shapes.sizes
         return graph_builder.pointwise([view], tensor_type(shape, element), shape, sizes, cast)
-
-    def _conversion(self, view: ir.Value, conversion: Conversion) -> list[ir.Value] | None:
-        if (key := (view, conversion)) not in self._parts:
-            storage = self._converted.storage(view, conversion)
-            self._parts[key] = storage and self._converted.converted(view, storage, conversion)
-        return self._parts[key]
 
     def _view(
         self, op: ir.Operation, found: Contraction, number: int, splits: int, k: Expr

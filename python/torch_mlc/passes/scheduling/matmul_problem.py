@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from torch_mlir import ir
@@ -23,6 +24,7 @@ from torch_mlc.ir.instructions import (
     instructions_for,
     precision_of,
 )
+from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.schedule import WARP_ROWS
 from torch_mlc.plan import FULL_ALIGNMENT
@@ -40,6 +42,10 @@ class Operand(NamedTuple):
     value: ir.Value
     line: Expr
     k: Expr
+
+    @property
+    def parts(self) -> list["Operand"]:
+        return [self._replace(value=part) for part in parts_of(self.value)]
 
     def access(self, kernel: FusedKernel) -> tuple[int, Expr, tuple[Expr, ...]] | None:
         """Its buffer, offset and guards, if it is read as it is."""
@@ -167,18 +173,19 @@ def scratch_bytes(schedule: DotSchedule) -> int:
 
 def problem_of(kernel: FusedKernel, target: Target) -> MatmulProblem:
     first = kernel.matmuls[0]
-    precision = precision_of(first.lhs.type.element_type, allows_tf32="tf32" in first.op.attributes)
-    lefts = [Operand(part, kernel.row, kernel.k) for part in parts_of(first.op, 0)]
-    rights = [
-        Operand(part, kernel.column, kernel.k) for m in kernel.matmuls for part in parts_of(m.op, 1)
-    ]
+    lefts = Operand(first.lhs, kernel.row, kernel.k).parts
+    rights = [Operand(m.op.operands[1], kernel.column, kernel.k).parts for m in kernel.matmuls]
+    if any(len(own) != len(lefts) for own in rights):
+        raise error_at(first.op, "either all the factors are 'mlc.joined', or none")
+    element = lefts[0].value.type.element_type
+    precision = precision_of(element, allows_tf32="tf32" in first.op.attributes)
     left, right = (
         (
             target.has_tma and all(operand.box(kernel) for operand in side),
             all(_is_copied(kernel, operand, target, precision) for operand in side),
             _is_transposed(kernel, side[0]),
         )
-        for side in (lefts, rights)
+        for side in (lefts, [*chain(*rights)])
     )
     batch, rows, columns, k = (size.hint for size in first.space)
     after = {op for a in kernel.anchors.values() if not a.is_matmul for op in a.folded}

@@ -23,7 +23,7 @@ from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import indexing_maps
 from torch_mlc.indexing import Expr, Index, linearize, product
-from torch_mlc.ir import builder
+from torch_mlc.ir import builder, float_parts
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map
 from torch_mlc.ir.operands import named
@@ -80,6 +80,8 @@ class Elements:
                 return self.at(op.operands[0], index, guards)
             if op.name == SEGMENTS:
                 return reduce_segments(op, index, guards, self.tiles, lambda: self._fork().at)
+            if op.name == "mlc.joined":
+                return float_parts.joined([self.at(part, index, guards) for part in op.operands])
             if op.name == "mlc.view":
                 return self._view(op, index, guards)
             return self.payload(op, [yielded(value)], loop_index(value, index), guards)[0]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import parts_of
+from torch_mlc.analysis.accesses import is_split
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.indexing import Atom, Expr
 from torch_mlc.ir import builder
@@ -43,9 +43,8 @@ def build_epilogue(
                 "column": builder.integer_attr(0 if by_row else first + column),
             }
             own = builder.value("mlc.slice", [whole], type_, **place)
-            if matmul.op.name == "mlc.split_matmul":
-                parts = (parts_of(matmul.op, side) for side in (0, 1))
-                own = exact_sums(own, next(parts), next(parts), program.tiles.apart())
+            if is_split(matmul.op) and not matmul.is_attention:
+                own = exact_sums(own, matmul.op, program.tiles.apart())
             program.elements.anchors[matmul] = own
         # Each tile of a row has that row's statistics, and the first stores them.
         stores = [s for s in kernel.stores if not (column and program.is_per_row(s.anchor))]

@@ -4,8 +4,6 @@ A sum is not finite if a factor is not, or if its scaled terms overflow. A threa
 computes all of its sums again in f32, straight from memory. For any other, the loop has no trips.
 """
 
-from collections.abc import Sequence
-
 from torch_mlir import ir
 
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
@@ -18,15 +16,12 @@ from torch_mlc.passes.tiling.tile_builder import TileBuilder
 _STRETCH = 128
 
 
-def exact_sums(
-    sums: ir.Value, lhs: Sequence[ir.Value], rhs: Sequence[ir.Value], tiles: TileBuilder
-) -> ir.Value:
-    """`sums` are those of the parts `lhs` and `rhs`, over the window of `tiles`."""
+def exact_sums(sums: ir.Value, matmul: ir.Operation, tiles: TileBuilder) -> ir.Value:
+    """`sums` are those of the parts' products, over the window of `tiles`."""
     kernel, shape, f32 = tiles.kernel, sums.type.shape, sums.type.element_type
     stretches, zero = kernel.matmuls[0].space[3].ceil_div(_STRETCH), tiles.constant(f32, 0)
-    totals = [tiles.apply("arith.mulf", [sums, tiles.constant(f32, float_parts.SCALE**-2)])]
-    choice = [float_parts.is_finite(sums), tiles.index(ZERO), tiles.index(ZERO + 1)]
-    is_needed = tiles.thread_max(tiles.apply("arith.select", choice), 1)
+    totals, (lhs, rhs) = [unscaled(sums, tiles)], matmul.operands
+    is_needed = has_nonfinite(sums, tiles)
     with tiles.loop(totals, is_needed * stretches) as stretch:
         chain = [tiles.broadcast(zero, shape)]
         with tiles.loop(chain, ZERO + _STRETCH) as step:
@@ -42,11 +37,21 @@ def exact_sums(
     return totals[0]
 
 
+def unscaled(sums: ir.Value, tiles: TileBuilder) -> ir.Value:
+    """Given those of the parts' products."""
+    factor = tiles.constant(sums.type.element_type, float_parts.SCALE**-2)
+    return tiles.apply("arith.mulf", [sums, factor])
+
+
+def has_nonfinite(sums: ir.Value, tiles: TileBuilder) -> Expr:
+    """One for a thread that holds such a sum, and zero for any other."""
+    choice = [float_parts.is_finite(sums), tiles.index(ZERO), tiles.index(ZERO + 1)]
+    return tiles.thread_max(tiles.apply("arith.select", choice), 1)
+
+
 def _factor(
-    kernel: FusedKernel, parts: Sequence[ir.Value], line: Expr, k: Expr, tiles: TileBuilder
+    kernel: FusedKernel, operand: ir.Value, line: Expr, k: Expr, tiles: TileBuilder
 ) -> ir.Value:
-    guards, elements = (kernel.matmuls[0].space[3] - 1 - k,), Elements(kernel, tiles)
-    factor = float_parts.joined(
-        [elements.at(part, (kernel.batch, line, k), guards) for part in parts]
-    )
+    guards = (kernel.matmuls[0].space[3] - 1 - k,)
+    factor = Elements(kernel, tiles).at(operand, (kernel.batch, line, k), guards)
     return tiles.where(guards, factor, tiles.constant(factor.type.element_type, 0))

@@ -52,8 +52,8 @@ class MatmulProgram:
         scales = BlockScales(self.tiles, (rows, columns), self._origin, self._batch)
         state = [zeros, *(scales.load(ZERO) if self.problem.has_scales else ())]
         with self.tiles.loop(state, steps) as step:
-            lefts = [self._operand(part, 0, step * k) for part in parts_of(kernel.matmuls[0].op, 0)]
-            by_part = zip(*(parts_of(matmul.op, 1) for matmul in kernel.matmuls), strict=True)
+            lefts = [self._operand(part, 0, step * k) for part in parts_of(kernel.matmuls[0].lhs)]
+            by_part = zip(*(parts_of(m.op.operands[1]) for m in kernel.matmuls), strict=True)
             rights = [[self._operand(part, 1, step * k) for part in own] for own in by_part]
             (sums, *own), promotes = state, self.problem.promotes
             with kernel.matmuls[0].op.location:
