@@ -18,6 +18,7 @@ from torch_mlc.frontend.fx import matmul_ops
 from torch_mlc.frontend.training import linear_loss, memory, packing
 from torch_mlc.jit import variant_builder
 from torch_mlc.passes.fusion import layouts, plan_memory
+from torch_mlc.passes.matching import attention_operands
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.targets.description import Target
 
@@ -103,12 +104,14 @@ def _planning_for(program: Program) -> AbstractContextManager[Any]:
 
 
 def _as_if_large(program: Program) -> AbstractContextManager[Any]:
-    """For copies in other layouts, and passes that write over their saved tensors. A worker would
-    not see these limits."""
+    """For copies in other layouts, split attention, and passes that write over their saved tensors.
+    A worker would not see these limits."""
     stack = ExitStack()
     if program.is_taken_as_large:
         stack.enter_context(mock.patch.object(layouts, "_MIN_POINTS", 0))
         stack.enter_context(mock.patch.object(plan_memory, "_LARGE_BYTES", 1))
+        stack.enter_context(mock.patch.object(attention_operands, "_MIN_SPLIT_LINES", 0))
+        stack.enter_context(mock.patch.object(attention_operands, "_MIN_SPLIT_MACS", 0))
         stack.enter_context(mock.patch.object(memory, "_MAX_ARENA", -1))
     return stack
 

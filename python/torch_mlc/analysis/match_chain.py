@@ -15,7 +15,7 @@ from torch_mlc.analysis.match_attention import Axes, Product, orientations, prod
 from torch_mlc.analysis.scalar_trees import Term, Terms
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Expr
-from torch_mlc.ir.module import RECOMPUTED
+from torch_mlc.ir.module import RECOMPUTED, SPLITTABLE
 from torch_mlc.ir.rewriting import body, operations, producer, users
 
 MAX_CHAINED_HEAD = 256
@@ -61,13 +61,14 @@ def _last_contractions(function: ir.Operation) -> list[ir.Operation]:
 def _chain_of(op: ir.Operation, terms: Terms) -> Chain | None:
     for found, row_kind, axes, weight, value in orientations(op, terms):
         marked = [term for term in weight.walk() if _is_recomputed(term)]
-        if not marked or found.element == "f32" or axes.sizes[1].high < 2 or axes.sizes[3].leaves:
+        if not marked or axes.sizes[1].high < 2 or axes.sizes[3].leaves:
             continue
         products = tuple(products_in(marked, axes, terms))
         fits = (
             len(products) == len(marked) <= _MAX_PRODUCTS
             and all(p.query.type == value.type and p.head.constant for p in products)
             and all(p.head.high <= MAX_CHAINED_HEAD for p in products)
+            and (found.element != "f32" or all(SPLITTABLE in p.op.attributes for p in products))
         )
         if fits:
             guards = tuple(dict.fromkeys(_guards(weight, marked)))

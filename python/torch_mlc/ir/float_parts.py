@@ -20,12 +20,23 @@ PARTS, SCALE = 3, 2.0**16
 _TF32_DROPPED_BITS = 13
 
 
-def part_of(x: ir.Value, number: int) -> ir.Value:
+def product_count(parts: int) -> int:
+    """Of the parts of two factors. The others are too small to change an f32."""
+    return parts * (parts + 1) // 2
+
+
+def split(x: ir.Value, count: int = PARTS) -> list[ir.Value]:
+    """The largest parts. They do not keep the bits of an `x` that is out of range."""
     rest = builder.value("arith.mulf", [x, builder.constant(x.type, SCALE)])
     parts = [builder.cast("arith.truncf", rest, ir.BF16Type.get())]
-    for _ in range(number):
+    while len(parts) < count:
         rest = builder.value("arith.subf", [rest, _widened(parts[-1])])
         parts.append(builder.cast("arith.truncf", rest, ir.BF16Type.get()))
+    return parts
+
+
+def part_of(x: ir.Value, number: int) -> ir.Value:
+    parts = split(x, number + 1)
     if not number:
         return parts[0]
     bits = _bits(x)

@@ -18,7 +18,7 @@ from torch_mlc.frontend.tensors.contraction import contract
 from torch_mlc.frontend.tensors.tensor import Tensor, iota, scalar_op, where
 from torch_mlc.indexing import Index
 from torch_mlc.ir.graph_builder import Indices
-from torch_mlc.ir.module import RECOMPUTED
+from torch_mlc.ir.module import RECOMPUTED, SPLITTABLE
 
 _LOG2_E = math.log2(math.e)
 
@@ -55,7 +55,7 @@ def logits_gradient(
 def bmm_for_scores(
     out: Layout, left: Tensor, right: Tensor, kind: object, is_recomputed: bool
 ) -> Tensor:
-    return _times_transposed(left, _transposed(right), is_recomputed)
+    return _times_transposed(left, _transposed(right), *[RECOMPUTED] * is_recomputed)
 
 
 @decomposes("mlc.attention_forward")
@@ -72,7 +72,7 @@ def attention_forward(
     dropout: float,
 ) -> Sequence[Tensor]:
     fixed(query.shape[-1] * value.shape[-1])
-    logits = _masked(_times_transposed(query, key) * scale, mask, is_causal)
+    logits = _masked(_scores(query, key) * scale, mask, is_causal)
     weights, *statistics = softmax_with_statistics(out, logits, None, is_safe=mask is not None)
     weights = _dropping(query_words, key_words, dropout)(weights)
     return _times_transposed(weights.to(value.dtype), _transposed(value)), *statistics
@@ -96,9 +96,9 @@ def attention_backward(
     dropout: float,
 ) -> Sequence[Tensor | Callable[[], Tensor]]:
     fixed(query.shape[-1] * value.shape[-1])
-    scores = _times_transposed(query, key, is_recomputed=True)
-    if mask is not None and mask.is_float:
-        # Beside a huge bias, the sum of the two statistics would lose the second.
+    scores = _scores(query, key, RECOMPUTED)
+    if query.dtype == torch.float32 or (mask is not None and mask.is_float):
+        # The sum of the two statistics loses bits that f32 needs, and beside a huge bias all.
         weights = softmax_weights(
             out, _masked(scores * scale, mask, is_causal), [maximum, log_sum], None
         )
@@ -108,7 +108,7 @@ def attention_backward(
         weights = scalar_op("math.exp2", _masked(exponent, mask, is_causal), fastmath=approximate)
     mean = total(grad.widened() * result.widened(), [grad.rank - 1])
     dropped = _dropping(query_words, key_words, dropout)
-    for_weights = dropped(_times_transposed(grad, value, is_recomputed=True))
+    for_weights = dropped(_scores(grad, value, RECOMPUTED))
     rounded = (weights * (for_weights - mean)).to(value.dtype)
 
     def for_mask() -> Tensor:
@@ -150,7 +150,11 @@ def _transposed(x: Tensor) -> Tensor:
     return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def _times_transposed(left: Tensor, right: Tensor, is_recomputed: bool = False) -> Tensor:
+def _scores(left: Tensor, right: Tensor, *marks: str) -> Tensor:
+    return _times_transposed(left, right, *marks, *[SPLITTABLE] * (left.dtype == torch.float32))
+
+
+def _times_transposed(left: Tensor, right: Tensor, *marks: str) -> Tensor:
     def indices(point: Index) -> Indices:
         *batch, m, n, k = point
         return (*batch, m, k), (*batch, n, k), (*batch, m, n)
@@ -159,6 +163,6 @@ def _times_transposed(left: Tensor, right: Tensor, is_recomputed: bool = False) 
     right = right.view((*left.shape[:-2], right.shape[-2], left.shape[-1]), lambda i: i)
     loops = (*left.shape[:-1], *right.shape[-2:])
     product = contract(left, right, loops[:-1], loops, indices)
-    if is_recomputed:
-        product.builtin.owner.attributes[RECOMPUTED] = ir.UnitAttr.get()
+    for mark in marks:
+        product.builtin.owner.attributes[mark] = ir.UnitAttr.get()
     return product

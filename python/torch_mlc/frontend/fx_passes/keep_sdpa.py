@@ -126,7 +126,9 @@ def whole_attention(
     # A GPU's fused kernels refuse such a mask. Eager does without, and gives a contiguous result.
     is_strided = attn_mask is not None and attn_mask.ndim and tensors[3].stride(-1) != 1
     if needs_gradients or dropout_p:
-        is_fused = generates and _is_drawn_here(dropout_p) and _suits_kernels(tensors, scale)
+        dtypes = FLOATS_16 if may_call else (*FLOATS_16, torch.float32)
+        is_fused = generates and tensors[0].dtype in dtypes and _is_drawn_here(dropout_p)
+        is_fused = is_fused and _suits_kernels(tensors, scale)
         if may_call and not is_fused:
             return in_pytorch()
         with without_recording():  # For eager's errors, and its layout.
@@ -155,8 +157,7 @@ def _suits_kernels(tensors: Sequence[torch.Tensor], scale: float | None) -> bool
     query, key, value = tensors[:3]
     heads = query.shape[-1], value.shape[-1]
     return (
-        query.dtype in FLOATS_16
-        and query.ndim == key.ndim == value.ndim > 2
+        query.ndim == key.ndim == value.ndim > 2
         and all(isinstance(head, int) and 2 <= head <= _MAX_TRAINED_HEAD for head in heads)
         and all(x.numel() and x.shape[-2] > 1 for x in (query, key, value))
         and key.shape[-2] == value.shape[-2]

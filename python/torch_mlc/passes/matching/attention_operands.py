@@ -23,11 +23,17 @@ from torch_mlc.indexing import (
 from torch_mlc.ir import builder, graph_builder
 from torch_mlc.ir.buffers import tensor_type
 from torch_mlc.ir.maps import sizes_attr
+from torch_mlc.ir.module import SPLITTABLE
 from torch_mlc.ir.rewriting import body, operations, produced_by
 from torch_mlc.passes.matching.attention_shape import Arrangement
+from torch_mlc.passes.matching.converted_operands import ConvertedOperands
 from torch_mlc.passes.matching.score_mod import Scores, inputs_of, without_factor
 from torch_mlc.passes.matching.split_kv import merge_splits
 from torch_mlc.passes.matching.stored_operands import StoredOperands
+from torch_mlc.targets.description import Target
+
+# A key must be used this often to pay for its splitting. The parts of wider heads would not fit.
+_MIN_SPLIT_LINES, _MIN_SPLIT_MACS, _MAX_SPLIT_HEAD = 64, 1 << 24, 128
 
 
 class Operands:
@@ -40,14 +46,46 @@ class Operands:
         self._axes, (_, self._rows, self._keys) = arrangement.old, arrangement.shape
         self._widens = widens
 
-    def scores(self, found: Product) -> Scores:
-        (query, first), (key, second) = map(without_factor, (found.query, found.key))
-        factors = [
-            self._view(query, (self._axes.row, found.feature), self._keys),
-            self._view(key, (self._axes.key, found.feature), self._rows),
-        ]
+    def whole(self, products: Sequence[Product], value: Term) -> tuple[list[Scores], ir.Value]:
+        """The scores of each product, and the values by column and key."""
+        scores = []
+        for found in products:
+            (query, first), (key, second) = map(without_factor, (found.query, found.key))
+            factors = [
+                self._view(query, (self._axes.row, found.feature), self._keys),
+                self._view(key, (self._axes.key, found.feature), self._rows),
+            ]
+            scores.append(self._scores(factors, first * second))
+        values = self._view(value, (self._axes.key, self._axes.column), self._rows)
+        return scores, self._transposed(values)
+
+    def split(
+        self, products: Sequence[Product], value: Term, converted: ConvertedOperands, target: Target
+    ) -> tuple[list[Scores], ir.Value] | None:
+        """Likewise, from the parts of operands in f32, if tensor cores gain by those."""
+        axes, view, sizes = self._axes, self._arrangement.view, self._shapes.sizes
+        heads = [axes.sizes[3], *(found.head for found in products)]
+        is_worth = (
+            target.has_wgmma
+            and all(SPLITTABLE in found.op.attributes for found in products)
+            and min(self._rows.hint, self._keys.hint) >= _MIN_SPLIT_LINES
+            and (product(axes.sizes[:3]) * heads[1]).hint >= _MIN_SPLIT_MACS
+            and max(head.high for head in heads) <= _MAX_SPLIT_HEAD
+        )
+        terms = [value, *(term for found in products for term in (found.query, found.key))]
+        if not is_worth or any(str(term.type) != "f32" for term in terms):
+            return None
+        views = [self._transposed(view(value, (axes.key, axes.column), sizes))]
+        for found in products:
+            views.append(view(found.query, (axes.row, found.feature), sizes))
+            views.append(view(found.key, (axes.key, found.feature), sizes))
+        if (joined := converted.split(views)) is None:
+            return None
+        return [*map(self._scores, zip(joined[1::2], joined[2::2], strict=True))], joined[0]
+
+    def _scores(self, factors: Sequence[ir.Value], factor: float = 1) -> Scores:
         type_ = tensor_type(self._arrangement.shape, ir.F32Type.get())
-        return Scores(builder.value("mlc.scores", factors, type_), first * second)
+        return Scores(builder.value("mlc.scores", factors, type_), factor)
 
     def lay_out_biases(self, top: Term, scores: Sequence[Term]) -> None:
         """Stores what is read for each score with its keys side by side, if it lies otherwise.
@@ -72,9 +110,7 @@ class Operands:
         is_reused = 2 * product(spec.shape).hint <= product(self._axes.sizes[:3]).hint
         return is_reused and is_strided_along(offset, axes)
 
-    def values(self, value: Term) -> ir.Value:
-        """By column and key."""
-        values = self._view(value, (self._axes.key, self._axes.column), self._rows)
+    def _transposed(self, values: ir.Value) -> ir.Value:
         batch, length, columns = self._shapes.of(values)
         return graph_builder.view(
             values, (batch, columns, length), lambda i: (i[0], i[2], i[1]), self._shapes.sizes

@@ -18,8 +18,9 @@ from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase_unused, operations
 from torch_mlc.passes.matching.attention_operands import Operands, in_shape_of, visible_attr
 from torch_mlc.passes.matching.attention_shape import Arrangement, arrangement_of
+from torch_mlc.passes.matching.converted_operands import ConvertedOperands
 from torch_mlc.passes.matching.key_spans import KeySpans, data_mask_of
-from torch_mlc.passes.matching.score_mod import build_logits
+from torch_mlc.passes.matching.score_mod import Scores, build_logits
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.targets.description import Target
 
@@ -38,6 +39,7 @@ class FormAttention(TargetPass):
     batch, and a reduction joins them.
     The weights may pass through dropout, with any mask that does not follow from the scores.
     A constant by which half-precision queries or keys are scaled moves to the scores.
+    With `wgmma`, large operands of f32 are stored in parts, if the scores are `mlc.splittable`.
     Where a mask of data may hide enough keys, small kernels first find the span that it leaves.
     Where the width of the heads is symbolic, it only lists those sizes in `mlc.wants_fixed`.
     """
@@ -48,13 +50,14 @@ class FormAttention(TargetPass):
         entry = entry_function(module)
         if not target.is_gpu:
             return
-        shapes, stored, wanted = Shapes(entry), None, set[int]()
+        shapes, stored, converted, wanted = Shapes(entry), None, None, set[int]()
         layers = None
         for op, found in _attentions(entry, shapes):
             if found.head_symbols:
                 wanted |= {s.position for s in found.head_symbols if isinstance(s, Symbol)}
             else:
                 stored = stored or StoredOperands(module, shapes)
+                converted = converted or ConvertedOperands(stored, shapes)
                 arrangement, span = arrangement_of(found, target), []
                 mask = data_mask_of(found)
                 layers = layers or (mask and _layers_by_mask(entry, shapes))
@@ -66,7 +69,12 @@ class FormAttention(TargetPass):
                         spans = KeySpans(mask, found.guards, arrangement, shapes)
                         sharing = max(layers[mask.identity], 1)
                         span = spans.build() if spans.pay(sharing, target) else []
-                    attention = _build(found, arrangement, span, stored, shapes)
+                    first = _narrowed(found)
+                    widens = len({t.type for t in (first.query, first.key, found.value)}) > 1
+                    operands = Operands(arrangement, stored, shapes, widens)
+                    split = operands.split([first], found.value, converted, target)
+                    (scores,), values = split or operands.whole([first], found.value)
+                    attention = _build(found, arrangement, scores, values, span, shapes)
                     ends = op, found.contraction, found.row_kind, arrangement
                     result = in_shape_of(*ends, attention.results, shapes, found.is_safe)
                     if found.statistics:
@@ -94,14 +102,12 @@ def _layers_by_mask(entry: ir.Operation, shapes: Shapes) -> Counter[Hashable]:
 def _build(
     found: Attention,
     arrangement: Arrangement,
+    scores: Scores,
+    values: ir.Value,
     span: list[ir.Value],
-    stored: StoredOperands,
     shapes: Shapes,
 ) -> ir.Operation:
-    (batch, rows, _), f32, first = arrangement.shape, ir.F32Type.get(), _narrowed(found)
-    widens = len({term.type for term in (first.query, first.key, found.value)}) > 1
-    operands = Operands(arrangement, stored, shapes, widens)
-    scores, values = operands.scores(first), operands.values(found.value)
+    (batch, rows, _), f32 = arrangement.shape, ir.F32Type.get()
     logits, scale = build_logits(found, arrangement, scores, shapes)
     visible = visible_attr(found.guards, arrangement)
     attributes = {"scale": ir.FloatAttr.get_f64(scale), "visible": visible}

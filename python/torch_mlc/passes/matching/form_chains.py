@@ -17,6 +17,7 @@ from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, erase_unused
 from torch_mlc.passes.matching.attention_operands import Operands, in_shape_of, visible_attr
 from torch_mlc.passes.matching.attention_shape import Arrangement
+from torch_mlc.passes.matching.converted_operands import ConvertedOperands
 from torch_mlc.passes.matching.key_spans import KeySpans, data_mask_in
 from torch_mlc.passes.matching.score_mod import Mask, build_term, inputs_of
 from torch_mlc.passes.matching.stored_operands import StoredOperands
@@ -36,8 +37,8 @@ class FormChains(TargetPass):
                                                                {visible = j - i}
 
     It does so only where the inner contractions are marked `mlc.recomputed`, and are in half
-    precision with a K of up to 256. Each user computes them anew, so none is stored. Masks bound
-    the loop over the keys, as they do in attention.
+    precision with a K of up to 256, or in f32 and worth splitting. Each user computes them anew, so
+    none is stored. Masks bound the loop over the keys, as they do in attention.
     """
 
     name = "mlc-form-chains"
@@ -46,22 +47,32 @@ class FormChains(TargetPass):
         if not target.is_gpu:
             return
         entry = entry_function(module)
-        shapes, stored = Shapes(entry), None
+        shapes, stored, converted = Shapes(entry), None, None
         for op, found in chains_in(entry, shapes):
             stored = stored or StoredOperands(module, shapes)
+            converted = converted or ConvertedOperands(stored, shapes)
             with ir.InsertionPoint(op), op.location:
-                result = _build(op, found, stored, shapes, target)
-            shapes.forget(op)
-            rewriting.replace(op, [result])
+                result = _build(op, found, stored, converted, shapes, target)
+            if result is not None:
+                shapes.forget(op)
+                rewriting.replace(op, [result])
         if stored:
             erase_unused(body(entry), ("linalg.generic", "mlc.view"))
 
 
 def _build(
-    op: ir.Operation, found: Chain, stored: StoredOperands, shapes: Shapes, target: Target
-) -> ir.Value:
+    op: ir.Operation,
+    found: Chain,
+    stored: StoredOperands,
+    converted: ConvertedOperands,
+    shapes: Shapes,
+    target: Target,
+) -> ir.Value | None:
     arrangement, leaves = Arrangement(found.axes, 1, 1, found.axes.sizes[2]), found.products
     operands, span = Operands(arrangement, stored, shapes), []
+    split = operands.split(leaves, found.value, converted, target)
+    if found.contraction.element == "f32" and split is None:
+        return None
     operands.lay_out_biases(found.weight, [leaf.score for leaf in leaves])
     if found.logit and (mask := data_mask_in(found.logit, [leaf.score for leaf in leaves])):
         spans = KeySpans(mask, found.guards, arrangement, shapes)
@@ -71,11 +82,11 @@ def _build(
         (weight,) = weight.operands
     for term in inputs_of(weight, [leaf.score for leaf in leaves]):
         _store_statistic(term, found, stored, shapes)
-    scores = {leaf.score: operands.scores(leaf) for leaf in leaves}
+    products, values = split or operands.whole(leaves, found.value)
+    scores = {leaf.score: own for leaf, own in zip(leaves, products, strict=True)}
     # Gradients that share a kernel share the power, and so its mask.
     term, hidden = (found.power.operands[0], -math.inf) if found.power else (weight, 0)
     weights = build_term(weight, arrangement, shapes, scores, Mask(term, found.guards, hidden))
-    values = operands.values(found.value)
     type_ = tensor_type((*arrangement.shape[:2], found.axes.sizes[3]), ir.F32Type.get())
     visible = visible_attr(found.guards, arrangement)
     total = builder.value("mlc.chained_matmul", [weights, values, *span], type_, visible=visible)

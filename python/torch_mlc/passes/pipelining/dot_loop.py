@@ -1,6 +1,5 @@
 """A loop's dots in the order in which they start, and the tiles that they read."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,9 +46,13 @@ class DotLoop:
         # If nothing in the loop waits for the sums, they stay in flight from step to step.
         is_plain = not self.held and self._only_accumulate(dots, inside)
         self.in_flight = self.staged if is_asynchronous and is_plain else []
-        self.continued = [] if self.held or is_plain else _continued(dots)
+        order = [*self.staged, *self.later, *self.deferred]
+        runs = [order] if is_plain else [*_runs(self.staged), *_runs(self.later)]
+        self.runs = {dot: [dot] for dot in order} | {dot: run for run in runs for dot in run}
+        """For each dot, all those that nothing comes between."""
+        self.continued = [] if is_plain else [dot for run in runs for dot in run[:-1]]
         """Those whose sum only goes on in the next, which need not wait for it."""
-        self.lifetimes = self._lifetimes(is_plain or bool(self.continued))
+        self.lifetimes = self._lifetimes(order)
         fed = sources_of([tile for operand in self.lifetimes for tile in operand], self.holder)
         self.own_loads = [load for load in plain_loads(inside) if load not in fed]
         if self.op is None:
@@ -73,18 +76,21 @@ class DotLoop:
             found += run if value == result and users(value) == [final] else []
         return len(found) == len(dots)
 
-    def _lifetimes(self, is_one_run: bool) -> dict[Operand, Lifetime]:
-        """Dots that nothing comes between share one, and so one queue."""
-        order = [*self.staged, *self.later, *self.deferred]
+    def _lifetimes(self, order: list[ir.Operation]) -> dict[Operand, Lifetime]:
+        """The operands of a run share one, and so one queue."""
         readers: dict[Operand, list[ir.Operation]] = {left_of(dot): [] for dot in self.staged}
         resident = {each for each in readers if self.chained and not self._changes(each[0])}
         for dot in order:
             for operand in [left_of(dot)] * (dot in self.staged) + [right_of(dot)]:
-                readers.setdefault(operand, []).extend(order if is_one_run else [dot])
+                readers.setdefault(operand, []).extend(self.runs[dot])
         return {each: Lifetime(by[0], by[-1], each in resident) for each, by in readers.items()}
 
     def _changes(self, tile: ir.Value) -> bool:
         return self.op is not None and tile.owner.parent == self.op
+
+    def groups_of(self, dot: ir.Operation) -> int:
+        """The dots that are in flight with it, and are not waited for by themselves."""
+        return 1 + sum(each in self.continued for each in self.runs[dot])
 
     def carrier_of(self, dot: ir.Operation) -> ir.Value:
         """What the sum of a dot is called after its step."""
@@ -94,11 +100,15 @@ class DotLoop:
         return not sources_of([value], self.holder).isdisjoint(self.held)
 
 
-def _continued(dots: Sequence[ir.Operation]) -> list[ir.Operation]:
-    """All but the last, if they form one run."""
-    pairs = itertools.pairwise(dots)
-    is_run = all(users(a.result) == [b] and named(b).accumulator == a.result for a, b in pairs)
-    return list(dots[:-1]) if is_run else []
+def _runs(dots: Sequence[ir.Operation]) -> list[list[ir.Operation]]:
+    """Within each, a dot's sum is only the next one's accumulator."""
+    runs: list[list[ir.Operation]] = []
+    for before, dot in zip([None, *dots], dots, strict=False):
+        if before and users(before.result) == [dot] and named(dot).accumulator == before.result:
+            runs[-1].append(dot)
+        else:
+            runs.append([dot])
+    return runs
 
 
 def left_of(dot: ir.Operation) -> Operand:

@@ -244,7 +244,8 @@ class LoopPipeline:
         """Dots end in the order in which they started. The tiles that they read go back."""
         count = max((self.running.index(each) + 1 for each in wanted), default=0)
         done, self.running = self.running[:count], self.running[count:]
-        pending = {"pending": builder.integer_attr(len(self.running))} if self.running else {}
+        groups = sum(self.loop.groups_of(each.dot) for each in self.running)
+        pending = {"pending": builder.integer_attr(groups)} if groups else {}
         for dot, name, mapping, step in done:
             if self.is_asynchronous:
                 mapping[name] = builder.value("mlc.finish_dots", [mapping[name]], **pending)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import SPAN_ROWS, span_of
+from torch_mlc.analysis.accesses import SPAN_ROWS, parts_of, span_of
 from torch_mlc.analysis.kernel.anchors import Anchor
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
 from torch_mlc.analysis.operands import through_views
@@ -49,7 +49,8 @@ class AttentionParts(NamedTuple):
 
     def keys_like(self, values: Operand, kernel: FusedKernel) -> ir.Value | None:
         """The scores whose keys are these values, so that one tile can serve for both."""
-        for scores, (_, keys) in self.scores.items():
+        values = values.parts[0]
+        for scores, keys in ((each, pair.keys.parts[0]) for each, pair in self.scores.items()):
             turned = Operand(values.value, keys.k, keys.line)
             is_alike = keys.k.high == values.line.high and keys.access(kernel) is not None
             if is_alike and turned.access(kernel) == keys.access(kernel):
@@ -67,6 +68,8 @@ def attention_parts(kernel: FusedKernel) -> AttentionParts:
             queries, keys = value.owner.operands
             if keys.type.element_type != values[anchor.op].value.type.element_type:
                 raise error_at(anchor.op, "the keys and the values must have one element type")
+            if len({len(parts_of(each)) for each in (queries, keys, anchor.op.operands[1])}) > 1:
+                raise error_at(anchor.op, "either all the factors are 'mlc.joined', or none")
             feature = variable("feature", kernel.shapes.of(queries)[2])
             operands = Operand(queries, kernel.row, feature), Operand(keys, key, feature)
             scores[value] = ScoreOperands(*operands)
@@ -124,10 +127,13 @@ class AttentionProblem:
     """The tensors of a chain that are read for each key."""
     functions: int = 0
     """Those of a chain's scores, such as a soft cap, whose values it needs beside the power's."""
+    parts: int = 1
+    """Those into which each element of an operand is split. Each step's sums are then promoted."""
 
     @property
     def itemsize(self) -> int:
-        return self.precision.itemsize
+        """Of all the parts of an element."""
+        return self.precision.itemsize * self.parts
 
     @property
     def units(self) -> dict[Unit, Instruction]:
@@ -139,7 +145,9 @@ class AttentionProblem:
 
     def padded(self, head: int, schedule: DotSchedule) -> int:
         """With fewer than 64 lines, the warps that load need lines of 128 bytes."""
-        return round_up(head, 32 if schedule.unit.is_asynchronous else 128 // self.itemsize)
+        return round_up(
+            head, 32 if schedule.unit.is_asynchronous else 128 // self.precision.itemsize
+        )
 
     def padded_heads(self, schedule: DotSchedule) -> int:
         return sum(self.padded(head, schedule) for head in self.heads)
@@ -166,6 +174,10 @@ class AttentionProblem:
         step, as a softmax's always may be, so do their weights."""
         rows, columns, keys = schedule.tile
         weights = keys * self.itemsize // 4 if defers or self.has_softmax else 0
+        if self.parts > 1:  # A step's own sums, and its weights, take the scores' registers.
+            return (
+                rows * self.outputs * (2 * columns + keys * self.itemsize // 4) // schedule.threads
+            )
         return (
             rows * (self.outputs * (columns + weights) + len(self.heads) * keys) // schedule.threads
         )
@@ -177,7 +189,7 @@ class AttentionProblem:
 
     def defers(self, schedule: DotSchedule) -> bool:
         has_room = self.held(schedule, defers=True) + self.loaded(schedule) <= ROOM_WITH_WGMMA
-        return self.has_softmax or (has_room and schedule.stages > 2)
+        return self.parts == 1 and (self.has_softmax or (has_room and schedule.stages > 2))
 
     def check(self, schedule: DotSchedule) -> None:
         target, (_, columns, keys), name = self.target, schedule.tile, schedule.instruction
@@ -201,7 +213,8 @@ class AttentionProblem:
 def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProblem:
     parts = attention_parts(kernel)
     batch, rows, columns, keys = (size.hint for size in kernel.matmuls[0].space)
-    operands = [*(each for pair in parts.scores.values() for each in pair), *parts.values.values()]
+    whole = [*(each for pair in parts.scores.values() for each in pair), *parts.values.values()]
+    operands = [part for operand in whole for part in operand.parts]
     limits = (*parts.guards, *(offset for _, offset in parts.span))
     has_softmax = kernel.matmuls[0].op.name == "mlc.attention"
     read = {access[0] for operand in operands if (access := operand.access(kernel))}
@@ -227,6 +240,7 @@ def attention_problem_of(kernel: FusedKernel, target: Target) -> AttentionProble
             not (has_softmax or n in read or offset.depends_on(kernel.row)) for n, offset in by_key
         ),
         functions=0 if has_softmax else max(map(_functions_beside_the_power, kernel.matmuls)),
+        parts=len(whole[0].parts),
     )
 
 

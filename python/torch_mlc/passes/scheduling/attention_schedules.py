@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
 from torch_mlc.ir.dot_schedule import DotSchedule
+from torch_mlc.ir.float_parts import product_count
 from torch_mlc.ir.schedule import WARP_ROWS
 from torch_mlc.passes.scheduling.attention_problem import ROOM_WITH_WGMMA, AttentionProblem
 
@@ -30,6 +31,7 @@ def _schedules(problem: AttentionProblem) -> Iterator[DotSchedule]:
     small, large = units[-1].name, units[0].name
     if units[0].has_tensor_cores:
         shapes, steps, widest = [(small, 1), (small, 2), (large, 4), (large, 8)], [32, 64, 128], 256
+        widest //= 1 + (problem.parts > 1)
     else:  # A longer step, unrolled, would miss the instruction cache.
         shapes, steps, widest = [(small, n) for n in (1, 2, 4)], [16], 128
     splits = {ceil_div(problem.columns, width) for width in (widest, widest // 2)}
@@ -79,7 +81,7 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     warps = schedule.warps * resident
     # Without tensor cores, half of the instructions are loads.
     macs = problem.units[schedule.unit].macs // (1 if schedule.unit.has_tensor_cores else 2)
-    per_score = width / macs + 0.15
+    per_score = width * product_count(problem.parts) / macs + 0.15
     arithmetic = WARP_ROWS * per_score * (1 + 16 / keys) * max(warps / 4, 1.4) / resident
     if not problem.has_softmax and schedule.warps < 8:
         arithmetic *= _ALONE

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from torch_mlir import ir
 
 from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr
 from torch_mlc.ir.dot_schedule import dot_schedule_of
+from torch_mlc.ir.float_parts import PARTS
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.instructions import precision_of
 from torch_mlc.ir.locations import error_at
@@ -66,14 +68,16 @@ def _check_chain(
     program: ir.Operation, queries: Sequence[ir.Value], held: Sequence[ir.Operation]
 ) -> None:
     """`queries` are tiles or rings."""
+    is_split = any(named(dot).accumulator == first.result for first, dot in pairwise(held))
+    parts = PARTS if is_split else 1
     values = {dot.operands[1]: "transposed" in dot.attributes for dot in held}
     (rows, keys), columns = held[0].operands[0].type.shape, held[0].result.type.shape[1]
-    heads = tuple(each.type.shape[-1] for each in dict.fromkeys(queries))
+    heads = tuple(each.type.shape[-1] for each in dict.fromkeys(queries))[::parts]
     precision = precision_of(queries[0].type.element_type)
     problem = AttentionProblem(gpu_of(program), 1, rows, keys, heads, columns, precision)
     has_softmax = bool(find_operations(program, ["linalg.reduce"]))
-    outputs, reused = len(values), sum(values.values())
-    problem = replace(problem, has_softmax=has_softmax, outputs=outputs, reused=reused)
+    outputs, reused = len(values) // parts, sum(values.values()) // parts
+    problem = replace(problem, has_softmax=has_softmax, outputs=outputs, reused=reused, parts=parts)
     _check(program, problem, (rows, columns, keys))
 
 

@@ -16,6 +16,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import Expr, ceil_div, extent_of, linearize, product, round_up
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import MAX_ACCUMULATORS, DotSchedule
+from torch_mlc.ir.float_parts import product_count
 from torch_mlc.ir.instructions import (
     TF32,
     Instruction,
@@ -118,7 +119,7 @@ class MatmulProblem:
     @property
     def products(self) -> int:
         """The dots of a step."""
-        return self.parts * (self.parts + 1) // 2
+        return product_count(self.parts)
 
     def sums(self, schedule: DotSchedule) -> int:
         """The registers that hold them."""

@@ -8,6 +8,7 @@ after the first steps is seldom (FlashAttention-4's conditional rescaling).
 """
 
 import math
+from collections.abc import Mapping
 
 from torch_mlir import ir
 
@@ -15,7 +16,10 @@ from torch_mlc.analysis.accesses import factors_of
 from torch_mlc.ir import builder
 from torch_mlc.ir.instructions import F32
 from torch_mlc.passes.tiling.epilogue import build_epilogue
+from torch_mlc.passes.tiling.exact_keys import ExactKeys
+from torch_mlc.passes.tiling.exact_sums import has_nonfinite, unscaled
 from torch_mlc.passes.tiling.key_loop import KeyLoop
+from torch_mlc.passes.tiling.step_elements import StepElements
 
 # A row's largest weight is then rounded as the others are, but never outweighs them all by far.
 _MAX_WEIGHT = 8
@@ -34,7 +38,7 @@ class AttentionProgram(KeyLoop):
 
     @property
     def _is_half(self) -> bool:
-        return self.problem.precision != F32
+        return self.problem.precision != F32 and self.problem.parts == 1
 
     def build(self) -> None:
         tiles, op, (first, stop) = self.tiles, self._op, self._steps()
@@ -45,9 +49,7 @@ class AttentionProgram(KeyLoop):
             with tiles.loop(state, stop, first) as step:
                 sums, row_sum, shift, row_max = state
                 scores = self._scores(queries, self._score_operands(step), step)
-                guards = self._parts.guards + scores.tiles.inside((1, self.schedule.tile[2]))
-                logits = self._for_each_score(op.operands[0], scores)
-                logits = scores.tiles.where(guards, logits, tiles.constant(self._f32, -math.inf))
+                logits = self._logits(scores)
                 (largest,) = tiles.reduce(["arith.maximumf"], [logits])
                 row_max = tiles.apply("arith.maximumf", [row_max, largest])
                 limit = tiles.apply("arith.addf", [shift, self._filled(1, slack)])
@@ -58,13 +60,44 @@ class AttentionProgram(KeyLoop):
                 row_sum = tiles.apply("math.fma", [row_sum, decay, added])
                 scaled = tiles.apply("arith.mulf", [sums, decay])
                 sums = tiles.apply("arith.select", [stays, sums, scaled]) if slack else scaled
-                if (factors := factors_of(op)) is not None:
-                    own = self._for_each_score(factors, scores)
-                    weights = tiles.apply("arith.mulf", [weights, own])
+                weights = self._dropped(weights, scores)
                 sums = self._add_weighted(weights, self._values(op, step), sums)
                 state[:] = sums, row_sum, new_shift, row_max
+            if self.problem.parts > 1:
+                state = self._exact(state, self._exact_keys(first, stop))
             results = {a: (self._result(a.value, *state), 0) for a in self.kernel.matmuls}
         build_epilogue(tiles, self.schedule, self._origin, self._batch, results)
+
+    def _logits(self, scores: StepElements) -> ir.Value:
+        guards = self._parts.guards + scores.tiles.inside((1, scores.tiles.tile[1]))
+        logits = scores.checked(scores.for_each_score(self._op.operands[0]))
+        return scores.tiles.where(guards, logits, self.tiles.constant(self._f32, -math.inf))
+
+    def _dropped(self, weights: ir.Value, scores: StepElements) -> ir.Value:
+        if (factors := factors_of(self._op)) is None:
+            return weights
+        return self.tiles.apply("arith.mulf", [weights, scores.for_each_score(factors)])
+
+    def _exact(self, state: list[ir.Value], keys: ExactKeys) -> list[ir.Value]:
+        """The state after the last step, with the sums that parts could not give computed again."""
+        tiles, is_needed = self.tiles, has_nonfinite(state[0], self.tiles)
+        state = [unscaled(state[0], tiles), *state[1:]]
+        with tiles.loop(state, is_needed):
+            lowest, zeros = (
+                [self._filled(1, -math.inf)],
+                [self._filled(n, 0) for n in (tiles.tile[1], 1)],
+            )
+            (row_max,) = keys.combined("arith.maximumf", lowest, lambda s, _: [self._logits(s)])
+
+            def terms(
+                scores: StepElements, values: Mapping[ir.Operation, ir.Value]
+            ) -> list[ir.Value]:
+                weights = self._power(self._logits(scores), row_max)
+                factors = [self._dropped(weights, scores), values[self._op]]
+                return [tiles.apply("arith.mulf", factors), weights]
+
+            state[:] = *keys.combined("arith.addf", zeros, terms), row_max, row_max
+        return state
 
     def _weights(self, logits: ir.Value, shift: ir.Value) -> ir.Value:
         """In half precision, one multiply-add gives each exponent. But a huge shift is subtracted

@@ -1,21 +1,24 @@
 """What attention and its gradients share: a block has some rows, and loops over the keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import SPAN_ROWS
 from torch_mlc.analysis.kernel.fused_kernel import FusedKernel
-from torch_mlc.indexing import ZERO, Expr, Index, bind, variable
-from torch_mlc.ir import builder
+from torch_mlc.indexing import ZERO, Expr, bind, variable
+from torch_mlc.ir import builder, float_parts
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.passes.scheduling.attention_problem import AttentionProblem, attention_parts
 from torch_mlc.passes.tiling.dot_operands import OperandTiles
-from torch_mlc.passes.tiling.elements import Elements
-from torch_mlc.passes.tiling.tile_builder import Guards, TileBuilder, Window
+from torch_mlc.passes.tiling.dots import summed_products
+from torch_mlc.passes.tiling.exact_keys import ExactKeys
+from torch_mlc.passes.tiling.exact_sums import unscaled
+from torch_mlc.passes.tiling.step_elements import StepElements
+from torch_mlc.passes.tiling.tile_builder import TileBuilder, Window
 
-Tiles = dict[ir.Value, ir.Value]
-"""A tile for each `mlc.scores`."""
+Tiles = dict[ir.Value, list[ir.Value]]
+"""For each `mlc.scores`, a tile of each part of an operand."""
 
 
 class KeyLoop:
@@ -90,52 +93,52 @@ class KeyLoop:
         lines, start = (rows, self._origin[0]) if step is None else (keys, step * keys)
         for scores, pair in self._parts.scores.items():
             shape = lines, self.problem.padded(pair.head, self.schedule)
-            found[scores] = self._operands.tile(pair[step is not None], shape, (start, ZERO))
+            parts = pair[step is not None].parts
+            found[scores] = [self._operands.tile(part, shape, (start, ZERO)) for part in parts]
         return found
 
-    def _scores(self, queries: Tiles, keys: Tiles, step: Expr) -> "StepElements":
-        kernel, (rows, _, count) = self.kernel, self.schedule.tile
-        scores = {n: dot(queries[n], keys[n], self._filled(count, 0)) for n in queries}
+    def _scores(self, queries: Tiles, keys: Tiles, step: Expr) -> StepElements:
+        count = self.schedule.tile[2]
+        scores = {n: _product(queries[n], keys[n], self._filled(count, 0)) for n in queries}
+        tiles = self._over_keys(step * count, count)
+        if self.problem.parts == 1:
+            return StepElements(self.kernel, tiles, scores)
+        exact = {n: unscaled(own, tiles) for n, own in scores.items()}
+        return StepElements(self.kernel, tiles, exact, are_split=True)
+
+    def _over_keys(self, first: Expr, count: int) -> TileBuilder:
+        kernel, shape = self.kernel, (self.schedule.tile[0], count)
         axes, limits = (kernel.row, kernel.k), (kernel.rows, self._keys)
-        window = Window(axes, limits, (rows, count), (self._origin[0], step * count), self._batch)
-        return StepElements(kernel, self.tiles.over(window), scores)
+        return self.tiles.over(Window(axes, limits, shape, (self._origin[0], first), self._batch))
 
-    def _for_each_score(self, tensor: ir.Value, elements: "StepElements") -> ir.Value:
-        kernel, (rows, _, keys) = self.kernel, self.schedule.tile
-        tile = elements.at(tensor, (kernel.batch, kernel.row, kernel.k))
-        return elements.tiles.broadcast(tile, (rows, keys))
+    def _exact_keys(self, first: Expr, stop: Expr) -> ExactKeys:
+        bounds, tile = (first, stop), self.schedule.tile
+        return ExactKeys(self.tiles, self._parts, self._over_keys, self._batch, tile[2], bounds)
 
-    def _values(self, op: ir.Operation, step: Expr) -> ir.Value:
+    def _values(self, op: ir.Operation, step: Expr) -> list[ir.Value]:
         _, columns, keys = self.schedule.tile
-        origin = (self._origin[1], step * keys)
-        return self._operands.tile(self._parts.values[op], (columns, keys), origin)
+        origin, parts = (self._origin[1], step * keys), self._parts.values[op].parts
+        return [self._operands.tile(part, (columns, keys), origin) for part in parts]
 
     def _add_weighted(
-        self, weights: ir.Value, values: ir.Value, sums: ir.Value, **flags: ir.Attribute
+        self, weights: ir.Value, values: list[ir.Value], sums: ir.Value, **flags: ir.Attribute
     ) -> ir.Value:
-        if (element := values.type.element_type) != self._f32:
+        if self.problem.parts > 1:
+            zeros = builder.constant(sums.type, 0)
+            own = _product(float_parts.split(weights), values, zeros, **flags)
+            return builder.value("arith.addf", [sums, own])
+        if (element := values[0].type.element_type) != self._f32:
             weights = self.tiles.apply("arith.truncf", [weights], element)
         if self.problem.defers(self.schedule):
             flags["stage"] = builder.integer_attr(1)
-        return dot(weights, values, sums, **flags)
+        return _product([weights], values, sums, **flags)
 
     def _filled(self, columns: int, number: float) -> ir.Value:
         type_ = ir.RankedTensorType.get([self.schedule.tile[0], columns], self._f32)
         return builder.constant(type_, number)
 
 
-class StepElements(Elements):
-    def __init__(
-        self, kernel: FusedKernel, tiles: TileBuilder, scores: Mapping[ir.Value, ir.Value]
-    ) -> None:
-        super().__init__(kernel, tiles)
-        self._scores = scores
-
-    def compute(self, value: ir.Value, index: Index, guards: Guards = ()) -> ir.Value:
-        return (
-            self._scores[value] if value in self._scores else super().compute(value, index, guards)
-        )
-
-
-def dot(left: ir.Value, right: ir.Value, sums: ir.Value, **flags: ir.Attribute) -> ir.Value:
-    return builder.segmented("mlc.dot", [[left], [right], [sums]], [sums.type], flags).result
+def _product(
+    lefts: Sequence[ir.Value], rights: Sequence[ir.Value], sums: ir.Value, **flags: ir.Attribute
+) -> ir.Value:
+    return summed_products(lefts, [[part] for part in rights], sums, **flags)
