@@ -1,9 +1,10 @@
 """Makes the program that belongs to a seed."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -54,6 +55,8 @@ KINDS = {
     "upsampling": 0,
     "low-precision": 0,
     "block-scales": 0,
+    "split-attention": 0,
+    "trained-split-attention": 0,
     "long-product": 0,
     "split-product": 0,
     "casts": 0,
@@ -64,11 +67,16 @@ _TRAINED = (
     "gradients",
     "autocast",
     "trained-attention",
+    "trained-split-attention",
     "trained-flex",
     "trained-convolution",
     "loss",
 )
-_OPENINGS = {
+# These kernels are not the default.
+_SPLIT = ("split-attention", "trained-split-attention")
+_GENERATED = ("block-scales", *_SPLIT)
+_OPENINGS: dict[str, Callable[[Draft], None]] = {
+    **dict.fromkeys(_SPLIT, partial(attention.attention, may_split=True)),
     "attention": attention.attention,
     "trained-attention": attention.attention,
     "flex": flex.flex_attention,
@@ -111,6 +119,7 @@ def generate(
                     kind == "trained-flex" and rng.random() < 0.15
                 )
                 program = _for_training(program, rng, has_autocast)
+                program = replace(program, generates_products=kind in _GENERATED)
             if kind == "saving":
                 program = replace(program, is_saved=True, through_dynamo=False)
             return program, {device: reference_for(program, device) for device in set(devices)}
@@ -128,7 +137,7 @@ def _for_training(program: Program, rng: random.Random, has_autocast: bool) -> P
     if rng.random() < 0.3:  # A gradient of zeros for this result would turn into NaN.
         steep = Statement("steep", f"({rng.choice(program.inputs).name} * 0.0).sqrt()")
         program, outputs = replace(program, body=(*program.body, steep)), (*outputs, steep.name)
-    program = replace(program, outputs=outputs, differentiated=used, generates_products=False)
+    program = replace(program, outputs=outputs, differentiated=used)
     if not has_autocast:
         return program
     share = rng.choice((0, 0.3, 1))
@@ -156,8 +165,8 @@ def draw(rng: random.Random, kind: str = "any", is_dynamic: bool = False) -> Pro
         through_dynamo=draft.chance(0.5 if draft.is_trained else 0.15),
         schedule_seed=rng.randrange(1000) if draft.chance(0.25) else None,
     ).pruned()
-    generates = program.has_product and (kind == "block-scales" or draft.chance(0.8))
-    is_large = kind == "biased-scores" or draft.chance(0.5 if draft.is_trained else 0.2)
+    generates = program.has_product and (kind in _GENERATED or draft.chance(0.8))
+    is_large = kind in ("biased-scores", *_SPLIT) or draft.chance(0.5 if draft.is_trained else 0.2)
     # Any other product would be rounded.
     others = replace(program, body=tuple(draft.body[1:]))
     rounds = kind == "low-precision" and not others.has_product

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.accesses import scales_of
+from torch_mlc.analysis.accesses import is_split, scales_of
 from torch_mlc.analysis.kernel.anchors import Anchor, Member
 from torch_mlc.analysis.reductions import combiner_of
 from torch_mlc.indexing import (
@@ -165,7 +165,8 @@ def _check_chains(matmuls: list[Anchor]) -> None:
     scores = [{*matmul.scores} for matmul in matmuls]
     if len(loops) > 1 or set.union(*scores) not in scores:
         raise Refusal("chained matmuls share a kernel only if they share their scores and keys")
-    if len(matmuls) * matmuls[0].shape[2].high > _MAX_CHAINED_COLUMNS:
+    copies = 1 + is_split(matmuls[0].op)  # Each step of a split one has sums of its own.
+    if copies * len(matmuls) * matmuls[0].shape[2].high > _MAX_CHAINED_COLUMNS:
         raise Refusal("the registers would not hold the sums of both")
 
 
