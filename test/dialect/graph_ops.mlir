@@ -398,3 +398,11 @@ func.func @bands_of_halves(%x: tensor<128x8xf16>) {
   %0 = "mlc.band_sums"(%x) : (tensor<128x8xf16>) -> tensor<2x8xf16>
   return
 }
+
+// -----
+
+func.func @parts_in_f16(%a: tensor<4xbf16>, %b: tensor<4xf16>) {
+  // expected-error @below {{expects parts of bf16, and a result of f32 in their shape}}
+  %0 = "mlc.joined"(%a, %a, %b) : (tensor<4xbf16>, tensor<4xbf16>, tensor<4xf16>) -> tensor<4xf32>
+  return
+}

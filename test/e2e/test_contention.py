@@ -222,6 +222,8 @@ FAMILIES = {
     ),
     "wide attention": (causal, [(1, 4, 1024, 512)] * 3, BF16, "mlc.warpgroup_mma_held"),
     "f32 attention": (written_attention, [(2, 8, 512, 32)] * 3, F32, "math.fma"),
+    "split attention": (causal, [(2, 8, 1024, 64)] * 3, F32, "mlc.warpgroup_mma_held"),
+    "wide split attention": (causal, [(2, 8, 1024, 128)] * 3, F32, "mlc.warpgroup_mma_held"),
     "gemv": (
         decoder_mlp,
         [(1, 1024), (1024,), (4096, 1024), (4096, 1024), (1024, 4096)],
@@ -322,6 +324,12 @@ def test_neighbours_change_no_bit_of_attentions_gradients(head, dropout, neighbo
     assert len(launches(plans[-1], "chained_matmul")) == 2
 
 
+@pytest.mark.parametrize("head", [64, 128], ids="cuda-{}".format)
+def test_neighbours_change_no_bit_of_split_attentions_gradients(head, neighbours, plans):
+    check_gradients_beside(neighbours, causal, [(2, 8, 1024, head)] * 3, F32)
+    assert len(launches(plans[-1], "split_chained_matmul")) >= 2
+
+
 def capped_window(q, k, v):
     places = torch.arange(q.shape[2], device=q.device)
     scores, gap = 30 * torch.tanh(q @ k.mT / 240), places[:, None] - places
@@ -409,7 +417,7 @@ def launches(plan, kind):
     return [s for s in plan.steps if isinstance(s, Launch) and s.kernel.name.startswith(kind)]
 
 
-def check_gradients_beside(neighbours, function, shapes):
+def check_gradients_beside(neighbours, function, shapes, dtype=BF16):
     """Each call has its own forward pass. Under `retain_graph`, a kernel would get a copy of the
     saved tensor that it writes over."""
 
@@ -417,7 +425,7 @@ def check_gradients_beside(neighbours, function, shapes):
         found = torch.autograd.grad(compiled(*leaves), leaves, incoming)
         return torch.cat([gradient.flatten() for gradient in found])
 
-    leaves = [torch.randn(shape, dtype=BF16, device="cuda").requires_grad_() for shape in shapes]
+    leaves = [torch.randn(shape, dtype=dtype, device="cuda").requires_grad_() for shape in shapes]
     options = {"library_calls": False}
     compiled = torch.compile(
         function, backend="mlc", options=options, fullgraph=True, dynamic=False

@@ -117,3 +117,11 @@ func.func @main(%q: tensor<1x4x8xf16>) -> tensor<1x4x4xf32> {
   %0 = "mlc.scores"(%q, %q) : (tensor<1x4x8xf16>, tensor<1x4x8xf16>) -> tensor<1x4x4xf32>
   return %0 : tensor<1x4x4xf32>
 }
+
+// -----
+
+func.func @main(%part: tensor<1x4x8xbf16>) -> tensor<1x4x8xf32> {
+  // expected-error @below {{only matmuls and attention can use joined parts}}
+  %0 = "mlc.joined"(%part, %part, %part) : (tensor<1x4x8xbf16>, tensor<1x4x8xbf16>, tensor<1x4x8xbf16>) -> tensor<1x4x8xf32>
+  return %0 : tensor<1x4x8xf32>
+}
