@@ -11,6 +11,9 @@ from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import body, operations, produced_by, producer
 from torch_mlc.plan import TensorSpec
 
+MAX_EXCESS = 4
+"""A value is stored whole for a part of it this small, such as a third for each of Q, K and V."""
+
 
 def is_dense_constant(op: ir.Operation) -> bool:
     """A constant with different elements. It is kept in memory, while a splat is folded."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from torch_mlc.analysis.memory import dense_spec, memory_specs
+from torch_mlc.analysis.memory import MAX_EXCESS, dense_spec, memory_specs
 from torch_mlc.analysis.operands import through_views
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import ZERO, Shape, dense_strides, identity_index, product
@@ -20,8 +20,6 @@ from torch_mlc.ir.rewriting import produced_by, producer, users
 from torch_mlc.passes.library.layouts import Strided, strided_view
 from torch_mlc.plan import TensorSpec
 
-# A value is stored whole for a part of it this small, such as a third for each of Q, K and V.
-_MAX_EXCESS = 4
 # A result may keep so small a share of its memory unused, as the rows that pad a vocabulary.
 _MAX_UNUSED = 64
 
@@ -59,7 +57,7 @@ class Buffers:
         if (found := self.existing(value, accept, order)) is not None:
             return found
         shape, element = self._shapes.of(value), value.type.element_type
-        point, largest = identity_index(shape), _MAX_EXCESS * product(shape).hint
+        point, largest = identity_index(shape), MAX_EXCESS * product(shape).hint
         _, *sources = through_views(value, point, self._shapes)
         for level in reversed(sources):
             spec = dense_spec(self._shapes.of(level.value), element)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch_mlir import ir
 
 from torch_mlc.analysis.accesses import view_index
-from torch_mlc.analysis.memory import dense_spec
+from torch_mlc.analysis.memory import MAX_EXCESS, dense_spec
 from torch_mlc.analysis.operands import Level, box_of, innermost, through_views
 from torch_mlc.analysis.shapes import Shapes
 from torch_mlc.indexing import Index, dense_strides, identity_index, linearize, product
@@ -27,9 +27,6 @@ from torch_mlc.passes.matching.operand_storage import (
 )
 from torch_mlc.passes.matching.stored_operands import StoredOperands
 from torch_mlc.plan import FULL_ALIGNMENT, TensorSpec
-
-# A value is converted whole for a part of it this small, such as a third for each of Q, K and V.
-_MAX_EXCESS = 4
 
 
 class Conversion(NamedTuple):
@@ -66,7 +63,7 @@ class ConvertedOperands:
         point, precision = identity_index(self._shapes.of(view)), conversion.precision
         levels = [*through_views(view, point, self._shapes)]
         sizes = [product(self._shapes.of(level.value)) for level in levels]
-        most = min(_MAX_EXCESS * sizes[0].hint, MAX_GROWTH * sizes[-1].hint)
+        most = min(MAX_EXCESS * sizes[0].hint, MAX_GROWTH * sizes[-1].hint)
         axes = point[1:] if precision.is_transposable else point[2:]
         for level, size in zip(levels[::-1], sizes[::-1], strict=True):
             for spec in self._layouts(level, point, precision) if size.low > 0 else ():

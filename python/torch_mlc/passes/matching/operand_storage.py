@@ -70,14 +70,14 @@ def storage_for(
         return None
     # Of a tensor that may be of any size, only the part that is read is stored.
     bounded = [each for each in levels if product(shapes.of(each.value)).low > 0]
-    is_narrow = element_bytes(base.value.type.element_type) == 2
+    is_transposable = element_bytes(base.value.type.element_type) == 2
     # A copy that is made anyway, such as one for the backward pass, serves for both.
     for copy in users(base.value) if base.value not in specs else ():
         made = specs.get(copy.result) if copy.name == "mlc.materialize" else None
-        if made and any(can_be_copied(base, made, axis) for axis in point[2 - is_narrow :]):
+        if made and any(can_be_copied(base, made, axis) for axis in point[2 - is_transposable :]):
             return Storage(base.value, made)
     # Elements of two bytes can be read either way, so they are stored as they come.
-    if is_narrow and base in bounded and base.value not in specs:
+    if is_transposable and base in bounded and base.value not in specs:
         spec = innermost(base, point[1], shapes)
         if can_be_copied(base, spec, point[1]) and _comes_as(base.value, spec, specs, shapes):
             return Storage(base.value, spec)
@@ -87,7 +87,7 @@ def storage_for(
             return Storage(level.value, spec)
     if base.value in specs:
         across = innermost(base, point[1], shapes)
-        is_reused = is_narrow and base in bounded and readers > _FEW_READERS
+        is_reused = is_transposable and base in bounded and readers > _FEW_READERS
         return (
             Storage(base.value, across)
             if is_reused and can_be_copied(base, across, point[1])
