@@ -137,3 +137,4 @@ def test_the_library_is_the_default(host):
     arguments = *operand(host, 64, 256, 1), *operand(host, 256, 256, BLOCK)
     report = torch_mlc.explain(by_block, arguments, target="sm_90")
     assert (len(report.kernels), len(report.library_calls)) == (0, 1)
+    assert "with scales by tensor or row" in report.library_calls[0].reason

@@ -95,6 +95,16 @@ def test_a_mask_of_data(gpu, plans, dtype):
     check(gpu, plans, attend, *(gpu.randn(*SHAPE) for _ in "qkv"), mask)
 
 
+@pytest.mark.usually_on()
+def test_the_length_may_change(gpu, plans):
+    compiled = gpu.compile(lambda *given: causal(*given), generated=True, dynamic=None)
+    for length in (200, 230, 333, 7):
+        arguments = [gpu.randn(1, 8, length, 64) for _ in "qkv"]
+        exact = causal(*(x.double() for x in arguments))
+        assert error(compiled(*arguments), exact) <= 2 * error(causal(*arguments), exact)
+    assert all(count(plan, "split_attention") == 1 for plan in plans[:2])
+
+
 def spoilt(gpu):
     """Each head has another kind of number that parts cannot hold."""
     q, k, v = (gpu.randn(1, 150, 84, 16) for _ in "qkv")

@@ -178,6 +178,10 @@ def reason_not_generated(node: fx.Node) -> str:
         return "it is a custom op"
     if node.target in KEPT_RECURRENT.values():
         return "a recurrent layer's loop is left to PyTorch's libraries"
+    if name.startswith("aten._scaled_mm"):
+        return "by default it is generated on sm_90, with scales by tensor or row and a wide result"
+    if name == "aten._int_mm":
+        return "by default it is generated on sm_90, for factors of int8"
     if "convolution" in name:
         return "this kind of convolution is left to PyTorch's libraries"
     if "attention" in name:
