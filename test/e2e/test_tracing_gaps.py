@@ -69,6 +69,22 @@ def test_a_number_that_the_dtype_cannot_hold_is_refused(host, function):
             run(torch.ones(3).half())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ x.half(),
+        lambda x: x.bfloat16() @ x.half(),
+        lambda x: x.long() @ x,
+        lambda x: x @ x[0].half(),
+        lambda x: F.linear(x, x, x[0].half()),
+    ],
+)
+def test_a_matmul_of_mixed_dtypes_is_refused(host, function):
+    for run in (function, host.compile(function)):
+        with pytest.raises(RuntimeError, match="same dtype"):
+            run(torch.ones(8, 8))
+
+
 def test_an_alpha_that_changes_after_a_number(target):
     def function(x, alpha):
         return torch.add(2, x, alpha=alpha), torch.sub(1.5, x, alpha=-alpha)

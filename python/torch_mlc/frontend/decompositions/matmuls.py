@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch_mlc.frontend.decompositions.registry import decomposes
+from torch_mlc.frontend.decompositions.registry import Declined, decomposes
 from torch_mlc.frontend.fx.dtypes import Number
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.tensors.contraction import contract
@@ -40,13 +40,21 @@ def matmul(
     return contract(left, right, shape, extents, indices, is_approximate, keeps_bytes)
 
 
+def _need_one_dtype(*operands: Tensor) -> None:
+    """Tracing lets mixed dtypes pass. The library's error names them."""
+    if len({operand.dtype for operand in operands}) > 1:
+        raise Declined("its operands differ in dtype, which eager refuses")
+
+
 def _rule(name: str) -> Callable[..., Tensor]:
     def multiply(out: Layout, left: Tensor, right: Tensor, *, tf32: bool) -> Tensor:
+        _need_one_dtype(left, right)
         return matmul(name, left, right, tf32)
 
     def multiply_and_add(
         out: Layout, bias: Tensor, *factors: Tensor, beta: Number, alpha: Number, tf32: bool
     ) -> Tensor:
+        _need_one_dtype(bias, *factors)
         left, right = factors
         product = matmul(name, left, right, tf32)
         product = product * alpha if left.numel else product
