@@ -83,6 +83,28 @@ def of_4_bits(x, weights, scales):
     return sum(F.linear(x, each.flatten(1)) for each in halves)
 
 
+def of_words(x, weights, scales):
+    """The shifts and the zero points are data."""
+    words, zeros = stored((weights * 1e9).int()), stored((scales * 40).to(torch.int8)) & 15
+    shifts = stored(scales[0, :8, 0].argsort().int() * 4)
+    levels = (words[..., None] >> shifts & 15).view(*scales.shape[:2], -1)
+    return F.linear(x, ((levels.to(torch.int8) - zeros) * scales).flatten(1))
+
+
+def as_fields(weights):
+    packed = stored((weights * 50).to(torch.int8).to(torch.uint8))
+    return lambda pick: torch.stack([pick(packed) & 15, pick(packed) >> 4], -1).flatten(-2)
+
+
+def of_levels(x, weights, table):
+    return F.linear(x, table[as_fields(weights)(lambda whole: whole).long()])
+
+
+def picked_experts(x, scores, weights):
+    picks = scores.argmax(-1)
+    return torch.bmm(as_fields(weights)(lambda whole: whole[picks]).to(BF16) - 8, x[..., None])
+
+
 def stored(x):
     return x.as_strided(x.shape, x.stride())
 
@@ -282,6 +304,19 @@ FAMILIES = {
     "4 bits, 48 tokens": (
         of_4_bits,
         [(48, 4096), (3, 4096, 2048), (4096, 32, 1)],
+        BF16,
+        "mlc.load_matrices",
+    ),
+    "4 bits, in words": (
+        of_words,
+        [(16, 4096), (4096, 512), (4096, 32, 1)],
+        BF16,
+        "mlc.load_matrices",
+    ),
+    "4 bits, looked up": (of_levels, [(8, 4096), (4096, 2048), (16,)], BF16, "mlc.load_matrices"),
+    "picked experts": (
+        picked_experts,
+        [(8, 2048), (8, 16), (16, 1536, 1024)],
         BF16,
         "mlc.load_matrices",
     ),

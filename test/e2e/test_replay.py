@@ -23,6 +23,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_mlc
+from torch_mlc.runtime.cuda.graph import CopyNode
 
 pytestmark = MARKS
 
@@ -66,6 +67,39 @@ def test_a_number_that_changes_reaches_a_replay(launches):
     for scale in (1.5, 2.5, *[3.5] * 6, 4.5, -1.0, 3.5):
         close(compiled(x, scale), model(x * scale))
     assert replayed(launches)
+
+
+def test_a_widely_read_input_is_copied_and_still_returned_as_a_view(launches, monkeypatch):
+    def function(x, shift):
+        for _ in range(10):
+            x = (x + shift).softmax(0).log_softmax(1).T
+        return x, shift[1:]
+
+    copies, point_at = [], CopyNode.point_at
+    monkeypatch.setattr(CopyNode, "point_at", lambda *a: (copies.append(a), point_at(*a)))
+    inputs = [(torch.randn(512, 512), torch.randn(512)) for _ in range(12)]
+    compiled = torch.compile(function, backend="mlc")
+    for given, (result, view) in [(given, compiled(*given)) for given in inputs]:
+        close(result, function(*given)[0])
+        assert view.data_ptr() == given[1][1:].data_ptr()
+    assert replayed(launches, 6) and replayed(copies, 6)
+
+
+@pytest.mark.parametrize("moves", [True, False], ids=["moving", "fixed"])
+def test_a_replay_notices_an_input_that_overlaps_a_written_one(launches, moves):
+    def function(state, x):
+        state.add_(1)
+        return model(x)
+
+    model, memory, inputs = stack(), torch.zeros(16, 64), torch.randn(10, 8, 64)
+    compiled = torch.compile(function, backend="mlc")
+    for number in range(10):
+        compiled(memory[:8], inputs[number * moves])
+    assert replayed(launches, 5)
+    with pytest.warns(UserWarning, match="overlaps the others differently"):
+        close(compiled(memory[:8], memory[7:15]), model(memory[7:15]))
+    close(compiled(memory[:8], memory[8:]), model(memory[8:]))
+    assert memory[:8].eq(12).all()
 
 
 def test_an_input_that_stayed_put_may_move(launches):

@@ -67,16 +67,23 @@ def callable_of(
     if not program.mutated:
         return (lambda *arguments: forward(list(arguments))) if program.is_bare else program.run
 
+    storage = SharedStorage(examples, program.mutated)
+    if not program.is_bare:
+        run = program.run
+        return lambda *given: (run if storage.is_as_traced(given) else otherwise)(*given)
+
     def bare(*arguments: Any) -> Any:
         """The GPU starts before the versions are counted, even those of a call that fails."""
+        results = forward.replay_if_apart(arguments)
+        if results is None and not storage.is_as_traced(arguments):
+            return otherwise(*arguments)
         try:
-            return forward(list(arguments))
+            return forward(list(arguments)) if results is None else results
         finally:
             increment_version([arguments[position] for position in counted])
 
-    storage = SharedStorage(examples, program.mutated)
-    run = bare if program.is_bare else program.run
-    return lambda *arguments: (run if storage.is_as_traced(arguments) else otherwise)(*arguments)
+    forward.mutated = program.mutated
+    return bare
 
 
 def _keep_traced_strides_between_buckets() -> None:

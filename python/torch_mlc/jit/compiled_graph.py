@@ -72,6 +72,9 @@ class CompiledGraph:
         self._variants: list[Variant] = []
         self._specializations: dict[Any, Specialization] = {}
         self._recent: tuple[Shortcut, list[Any]] | None = None
+        self._recent_if_apart: tuple[Shortcut, list[Any]] | None = None
+        self.mutated: Sequence[int] = ()
+        """The arguments that the traced program writes to, if `replay_if_apart` is to be used."""
         self.following: Following | None = None
         """Compiled beside this graph's first variant, if workers would otherwise be idle."""
 
@@ -91,9 +94,16 @@ class CompiledGraph:
             extras = chosen.filled_extras(arguments)
         elif shortcut := chosen.shortcut:
             self._recent = self._for_calls_like(arguments, shortcut), extras
+            if self.mutated and (shortcut := chosen.shortcut_if_apart(self.mutated)):
+                self._recent_if_apart = self._for_calls_like(arguments, shortcut), extras
         values = arguments + extras
         arguments.clear()
         return chosen.executable(values)
+
+    def replay_if_apart(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The results, if a recorded call's addresses show that no mutated argument overlaps."""
+        recent = self._recent_if_apart
+        return recent[0]([*arguments, *recent[1]]) if recent else None
 
     def _for_calls_like(self, arguments: Sequence[Any], shortcut: Shortcut) -> Shortcut:
         """It checks addresses and strides by itself, but neither sizes nor flags."""

@@ -1,6 +1,6 @@
 """A graph's plan for one kind of call, and the variants that it is chosen from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -64,6 +64,12 @@ class Specialization:
     @property
     def shortcut(self) -> Shortcut | None:
         return self.executable.shortcut() if isinstance(self.executable, Executable) else None
+
+    def shortcut_if_apart(self, mutated: Collection[int]) -> Shortcut | None:
+        """A mutation that was optimised away is not among the plan's writes."""
+        if isinstance(self.executable, Executable) and {*mutated} <= {*self.plan.written}:
+            return self.executable.shortcut_if_apart()
+        return None
 
 
 class SpecializationKey(NamedTuple):

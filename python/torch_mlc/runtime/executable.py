@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ from torch_mlc.torch_private.cuda import current_device
 Sizes = tuple[int, ...]
 _Run = Callable[[Sequence[Any]], list[Any]]
 Shortcut = Callable[[Sequence[Any]], list[Any] | None]
+
+
+class _Runner(NamedTuple):
+    run: _Run
+    shortcut: Shortcut | None
+    shortcut_if_apart: Shortcut | None = None
 
 
 class Executable:
@@ -47,7 +53,11 @@ class Executable:
     def shortcut(self) -> Shortcut | None:
         """A function that takes any arguments of the right shapes, and gives None unless it can
         replay a graph for them or, if the plan has none, use them where they are."""
-        return None if self._given is None else self._run_for(self._given)[1]
+        return None if self._given is None else self._run_for(self._given).shortcut
+
+    def shortcut_if_apart(self) -> Shortcut | None:
+        """As `shortcut`, but it also gives None if a written argument may overlap another."""
+        return None if self._given is None else self._run_for(self._given).shortcut_if_apart
 
     def program(self, sizes: Sizes = ()) -> Program:
         """A new one, which the caller may alter."""
@@ -81,7 +91,7 @@ class Executable:
                 )
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        run, _ = self._run_for(self.sizes(arguments))
+        run = self._run_for(self.sizes(arguments)).run
         if self._gpu is not None and current_device() != self._gpu:
             with torch.cuda.device(self._gpu):
                 return run(arguments)
@@ -106,10 +116,10 @@ class Executable:
 
 def _runners(
     plan: Plan, device: torch.device, bind: Callable[[Sizes], Program]
-) -> Callable[[Sizes], tuple[_Run, Shortcut | None]]:
-    def on_host(sizes: Sizes) -> tuple[_Run, Shortcut | None]:
+) -> Callable[[Sizes], _Runner]:
+    def on_host(sizes: Sizes) -> _Runner:
         program = bind(sizes)
-        return program.run, program.run_if_aligned if plan.target == "cpu" else None
+        return _Runner(program.run, program.run_if_aligned if plan.target == "cpu" else None)
 
     if device.type != "cuda":
         return on_host
@@ -118,9 +128,11 @@ def _runners(
 
     rules = ReplayRules.of(plan)
 
-    def on_gpu(sizes: Sizes) -> tuple[_Run, Shortcut]:
+    def on_gpu(sizes: Sizes) -> _Runner:
         replayer = Replayer(bind(sizes), rules)
-        return replayer.run, replayer.replay if rules.pays else replayer.launch
+        if not rules.pays:
+            return _Runner(replayer.run, replayer.launch)
+        return _Runner(replayer.run, replayer.replay, partial(replayer.replay, only_if_apart=True))
 
     return on_gpu
 

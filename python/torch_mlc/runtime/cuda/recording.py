@@ -6,9 +6,11 @@ that touches a moving slot is pointed at it before each launch. A library call c
 works on a copy if the tensor is small, and otherwise runs outside the graphs.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,8 +23,11 @@ from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
 from torch_mlc.runtime.cuda.graph import CopyNode, CudaGraph
 from torch_mlc.runtime.dispatch.gpu import GpuKernel, KernelNodes, Node
 from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
+from torch_mlc.runtime.written_spans import WrittenSpans
 
 _RECURRENT_LAUNCHES = 64  # At the least, for so large an operand.
+# Pointing this many kernels at a tensor takes the host far longer than the GPU takes to copy it.
+_MANY_READERS = 8
 
 _address = torch.Tensor.data_ptr
 
@@ -56,6 +61,7 @@ class Recording:
     spare_slots: Slots
     results: Sequence[int]
     released: Sequence[int]
+    written: WrittenSpans
 
     def replay(self, arguments: Sequence[Any], stream: int) -> list[Any]:
         slots = [*arguments, *self.spare_slots]
@@ -129,7 +135,8 @@ class _Builder:
         self.moving_kernels: list[Node] = []
 
     def build(self) -> Recording:
-        refused = reasons_not_captured(self.program.plan)
+        refused, written = reasons_not_captured(self.program.plan), self._written_spans()
+        self._fix_widely_read_inputs()
         for maker in self.program.pack_makers:
             self._make(maker)
         for number, bound in enumerate(self.program.steps):
@@ -154,7 +161,31 @@ class _Builder:
         self._expose(self.program.plan.results)
         segments = [s for s in self.segments if s.makers or s.graph or s.outside]
         plan = self.program.plan
-        return Recording(segments, self.kept[self.argument_count :], plan.results, plan.released)
+        spare_slots = self.kept[self.argument_count :]
+        return Recording(segments, spare_slots, plan.results, plan.released, written)
+
+    def _written_spans(self) -> WrittenSpans:
+        plan, layouts = self.program.plan, self.program.layouts
+        lengths = {slot: layouts[slot].bytes for slot, spec in enumerate(plan.arguments) if spec}
+        fixed = {slot: _address(self.slots[slot]) for slot in lengths.keys() - self.moving}
+        return WrittenSpans(lengths, fixed, plan.written)
+
+    def _fix_widely_read_inputs(self) -> None:
+        """A small input that many kernels read, such as a mask, is copied to a fixed place."""
+        program, plan = self.program, self.program.plan
+        launches = (step for step in plan.steps if isinstance(step, Launch))
+        roots = ({program.address_of(slot)[0] for slot in step.operands} for step in launches)
+        readers = Counter(chain.from_iterable(roots))
+        for slot in sorted(self.moving - {*plan.written, *plan.released}):
+            if (
+                readers[slot] >= _MANY_READERS
+                and 0 < program.layouts[slot].bytes <= MAX_COPIED_BYTES
+            ):
+                self._graph()
+                self.segments[-1].pool = self.pool
+                self.slots[slot] = program.layouts[slot].empty(program.device)
+                self._copy(slot, inward=True)
+                self.moving.remove(slot)
 
     def _graph(self) -> CudaGraph:
         segment = self.segments[-1]

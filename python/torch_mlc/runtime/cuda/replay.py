@@ -97,9 +97,10 @@ class Replayer:
         finally:
             segments.lock.release()
 
-    def replay(self, arguments: Sequence[Any]) -> list[Any] | None:
+    def replay(self, arguments: Sequence[Any], only_if_apart: bool = False) -> list[Any] | None:
         """The results if the call is like a recorded one, and otherwise None. It checks all that
-        the plan assumes of addresses, so a caller may try it before anything else."""
+        the plan assumes of addresses, so a caller may try it before anything else. That no written
+        argument overlaps another is checked on request."""
         stream = current_stream(self._index)
         recordings = self._streams.get(stream)
         if (
@@ -110,10 +111,13 @@ class Replayer:
         ):
             return None
         try:
-            if math.gcd(*map(_address, compress(arguments, recordings.is_moving))) % FULL_ALIGNMENT:
+            moving = [*map(_address, compress(arguments, recordings.is_moving))]
+            if math.gcd(*moving) % FULL_ALIGNMENT:
                 return None
             recording = recordings.known.get(recordings.key(arguments))
-            return recording.replay(arguments, stream) if recording else None
+            if not recording or (only_if_apart and not recording.written.are_apart(moving)):
+                return None
+            return recording.replay(arguments, stream)
         finally:
             recordings.lock.release()
 
