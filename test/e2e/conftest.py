@@ -136,3 +136,5 @@ def fresh_state():
     limits = torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True)
     with limits, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()  # Many workers share the card.

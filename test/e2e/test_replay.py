@@ -198,7 +198,7 @@ def test_what_cannot_be_captured_runs_between_graphs(launches):
     def model(x):
         h = first(x)
         # Unlike `rand_like`, this is not generated, so it draws eager's numbers.
-        noise = torch.empty_like(h).exponential_()
+        noise = torch.empty_like(h).geometric_(0.5)
         return second(h + noise + torch.linalg.inv(h + 9 * torch.eye(64))), first[1].weight.t()
 
     x = torch.randn(64, 64)
@@ -225,15 +225,12 @@ def test_what_cannot_be_captured_runs_between_graphs(launches):
     ids=["cummax", "median", "logcumsumexp", "cdist", "renorm"],
 )
 def test_any_call_that_only_queues_work_is_part_of_the_graph(launches, call):
-    first, second = stack(), stack()
-
-    def model(x):
-        return second(call(first(x)))
-
+    model = stack() + stack()
+    model[8].register_forward_hook(lambda module, given, result: call(result))
     compiled = warmed(model, torch.randn(64, 64))
     for _ in range(4):
         launches.clear()
-        close(compiled(x := torch.randn(64, 64)), model(x))
+        assert compare_runs(compiled, model, (torch.randn(64, 64),), {}) is None
     assert len(launches) == HAS_POOLS
 
 

@@ -32,6 +32,7 @@ def test_program_matches_eager(seed):
         "block-scales",
         "packed-weights",
         "experts",
+        "routing",
         "rotated-batch",
         "trained-convolution",
         "loss",

@@ -128,6 +128,38 @@ def experts(draft: Draft) -> None:
     draft.add(total, Freedom.CANCELLATION)
 
 
+def routing(draft: Draft) -> None:
+    """Keys that are counted, sorted into groups and scattered back, or only nearly so."""
+    rng, dtype = draft.rng, torch.bfloat16
+    tokens, count, k = rng.choice((1, 2, 3, 12)), rng.choice((4, 16, 32, 64)), rng.choice((1, 2))
+    rows, top = tokens * k, f"{draft.new_permutation([tokens, count], 1)}.topk({k})"
+    others = (
+        f"{top}[0]",
+        f"({count - 1} - {top}[1])",
+        f"({top}[1] // 2)",
+        f"({top}[1] * 0)",
+    )
+    keys = draft.add(f"{rng.choice((*[f'{top}[1]'] * 4, *others))}.view(-1)")
+    x, use = draft.new([rows, 16], dtype, is_plain=True), rng.randrange(3)
+    if use == 0:
+        shifted = rng.choice((keys, keys, f"({keys} + 3)"))
+        draft.add(f"{shifted}.bincount(minlength={rng.choice((count, count + 3, count // 2))})")
+    elif use == 1:
+        ordered = rng.choice(("sort()[0]", "sort()[0]", "sort(descending=True)[0]", "flip(0)"))
+        high = rng.choice((count - 1, count - 1, count, 2 * count))
+        ends = f"{keys}.{ordered}.float().histc({count}, 0, {high}).cumsum(0, dtype=torch.int32)"
+        weights = f"({draft.new([count, 16, 16], dtype, is_plain=True)} / 8).contiguous()"
+        draft.add(f"grouped_mm({x}.contiguous(), {weights}, {ends})", Freedom.CANCELLATION)
+    else:
+        order = draft.add(f"{keys}.argsort(stable=True)")
+        owners = rng.choice(
+            (f"// {k}", f"// {k}", f"// {k + 1}", f"% {tokens}", f".flip(0) // {k}")
+        )
+        base = draft.new([tokens + draft.chance(0.2), 16], dtype, is_plain=True)
+        alpha = rng.choice((1, 1, 1, 2))
+        draft.add(f"{base}.index_add(0, {order}{owners}, {x}, alpha={alpha})", Freedom.CANCELLATION)
+
+
 def rotated_batch(draft: Draft) -> None:
     """A matmul of few rows whose K is split, and whose result is read in several places."""
     rng, dtype = draft.rng, draft.rng.choice(_HALVES)

@@ -89,9 +89,12 @@ class ReferenceRun:
 def _in_stable_order(x: Tensor, given: dict[str, Any], values: dict[fx.Node, Any]) -> Any:
     """Of the orders that eager allows, the one that our kernels give."""
     dim, falls = given["dim"], given.get("largest", given.get("descending"))
-    whole = x.sort(stable=True, dim=dim, descending=bool(falls))
+    # A GPU's radix sort puts a NaN whose sign is set below everything, though `topk` does not.
+    keys = x.masked_fill(x.isnan(), torch.nan) if x.is_floating_point() else x
+    order = keys.sort(stable=True, dim=dim, descending=bool(falls)).indices
+    whole = x.gather(dim, order), order
     if "k" not in given or not x.ndim:
-        return tuple(whole)
+        return whole
     count = values[k] if isinstance(k := given["k"], fx.Node) else k
     return tuple(each.narrow(dim, 0, count).contiguous() for each in whole)
 
