@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -33,6 +34,20 @@ def run_tool(monkeypatch, capfd):
         return output
 
     return run
+
+
+@pytest.fixture
+def set_processors(monkeypatch):
+    """Has every GPU seem to have so many SMs, to the compiler and to a launch."""
+    from torch_mlc.runtime.dispatch.gpu import GpuKernel
+    from torch_mlc.targets import description
+
+    def set_to(count):
+        gpu, fit_to = description._gpu, GpuKernel.fit_to
+        monkeypatch.setattr(description, "_gpu", lambda *a: replace(gpu(*a), processors=count))
+        monkeypatch.setattr(GpuKernel, "fit_to", lambda kernel, _: fit_to(kernel, count))
+
+    return set_to
 
 
 def pytest_addoption(parser):

@@ -83,6 +83,7 @@ Kernels and library calls are `func.func` and `func.call`, marked with these.
 | `mlc.places` | a call | where in memory each result lives |
 | `mlc.in_place` | a call | pairs of a large result and an operand that it could be written over |
 | `mlc.blocks`, `mlc.threads` | a kernel's module | the size of its launch |
+| `mlc.persistent` | a kernel's module | a launch may have any multiple of so many blocks instead |
 | `mlc.outputs` | a kernel's module | how many of its last buffers are new |
 | `mlc.partial` | a kernel's module | it leaves some of their elements undefined |
 | `mlc.shared_bytes` | a kernel's module | the shared memory that its launch must ask for |

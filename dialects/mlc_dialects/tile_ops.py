@@ -63,6 +63,18 @@ class BlockIdOp(CheckedOp, name="block_id", traits=[Pure]):
         yield from map_errors(self, "count", 0, 1)
 
 
+class BlockCountOp(CheckedOp, name="block_count", traits=[Pure]):
+    """How many blocks the launch has: a multiple of `step`, up to `limit`."""
+
+    step: ir.IntegerAttr
+    limit: ir.IntegerAttr
+    count: Result[Index]
+
+    def errors(self) -> Iterator[str]:
+        if not 1 <= self.step.value <= self.limit.value:
+            yield "expects a step from 1 to the limit"
+
+
 class IndexOp(CheckedOp, name="index", traits=[Pure]):
     """A tile of the values of an index expression."""
 

@@ -118,8 +118,6 @@ def _machine_code(texts: Sequence[str], target: Target, announce: Announce) -> l
     if not target.is_gpu:
         return _in_parallel(lambda text: host.to_object(text, target), texts)
     programs = _in_parallel(lambda text: nvptx.to_ptx(text, target), texts)
-    if target.stops_at_ptx:
-        return [ptx.encode() + b"\0" for ptx in programs]
     announce("ptxas")
     return _in_parallel(lambda ptx: nvptx.assemble(ptx, target), programs)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torch_mlc.errors import CompileError
-from torch_mlc.targets.description import TARGET_NAMES
+from torch_mlc.targets.description import TARGET_NAMES, capability_of
 
 TORCH_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -32,8 +32,7 @@ def parse_options(given: Mapping[str, Any] | None, mode: str | None = None) -> O
             raise CompileError(f"unknown option {name!r}; the options are {', '.join(known)}")
     options = Options(**{"autotune": "autotune" in (mode or ""), **(given or {})})
     if options.target is not None and options.target not in TARGET_NAMES:
-        names = ", ".join(TARGET_NAMES)
-        raise CompileError(f"unknown target {options.target!r}; the targets are {names}")
+        capability_of(options.target)
     for field in fields(Options):
         if field.type is bool and not isinstance(value := getattr(options, field.name), bool):
             raise CompileError(f"{field.name} must be True or False, not {value!r}")

@@ -18,6 +18,8 @@ FULL_ALIGNMENT = 16
 # cuBLAS picks its fastest kernels only for operands that are aligned to this.
 ARENA_ALIGNMENT = 256
 
+MAX_PERSISTENT_BLOCKS = 512
+
 # The bits that a CPU kernel sets in its status.
 FAULT_BITS = {"index": 1, "division": 2}
 
@@ -82,6 +84,9 @@ class Kernel:
     """The same kernel under other schedules. A call takes whichever has the least `cost`."""
     cost: Expr = ZERO
     """On a CPU it counts additions, and is zero if one thread must run all blocks in order."""
+    persistent: int = 0
+    """Unless zero, any multiple of so many blocks will do, up to `MAX_PERSISTENT_BLOCKS`. They
+    share out the tiles among themselves, and are best as many as there are SMs."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from torch_mlc.ir.module import (
     LIBRARY,
     NODES,
     OVERLAPS,
+    PERSISTENT,
     REFUSALS,
     SHARED_BYTES,
     THREADS,
@@ -114,7 +115,10 @@ def read_kernel(code: ir.Operation, binary: bytes) -> Kernel:
     shared_bytes = shared.value if isinstance(shared, ir.IntegerAttr) else 0
     name, overlaps, maps = kernel_name(code), OVERLAPS in attributes, read_tensor_maps(code)
     (cost,) = apply_map(attributes[COST].value) if COST in attributes else (ZERO,)
-    return Kernel(name, binary, count, threads.value, overlaps, shared_bytes, maps, cost=cost)
+    kernel = Kernel(name, binary, count, threads.value, overlaps, shared_bytes, maps, cost=cost)
+    return replace(
+        kernel, persistent=attributes[PERSISTENT].value if PERSISTENT in attributes else 0
+    )
 
 
 def _arena_bytes(entry: ir.Operation, steps: list[Step], places: list[Place]) -> int:

@@ -11,6 +11,7 @@ import torch_mlc
 from torch_mlc.jit import variant_builder
 from torch_mlc.jit.compiled_graph import CompiledGraph
 from torch_mlc.report import report_of
+from torch_mlc.runtime import devices
 from torch_mlc.targets.description import find_target
 
 
@@ -82,10 +83,12 @@ def target(request):
 def untuned_gpu(monkeypatch):
     """A GPU on which matmuls, convolutions and attention are all library calls."""
 
-    def untuned(name):
-        return replace(find_target(name), has_tuned_matmuls=False)
+    def untuned(*arguments):
+        target = find_target(*arguments)
+        return replace(target, has_tuned_matmuls=False, costs=replace(target.costs, mma_macs=0))
 
-    monkeypatch.setattr(variant_builder, "find_target", untuned)
+    monkeypatch.setattr(devices, "find_target", untuned)
+    monkeypatch.setattr(variant_builder, "_times_matmuls", lambda *_: False)
 
 
 def _collected(monkeypatch, pick):

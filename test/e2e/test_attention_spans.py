@@ -1,14 +1,12 @@
 """Attention skips the keys that a mask of data hides at either end."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import torch_mlc
-from torch_mlc.targets import description
 
 pytestmark = pytest.mark.usually_on("sim")
 
@@ -17,10 +15,9 @@ sdpa = F.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
-def small_card(monkeypatch):
+def small_card(set_processors):
     """On which small problems are worth their spans, and blocks are persistent."""
-    for name, gpu in description._GPUS.items():
-        monkeypatch.setitem(description._GPUS, name, replace(gpu, processors=1))
+    set_processors(1)
 
 
 def operands(target, rows, heads=8, batch=2):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_mlc
-from torch_mlc.jit import variant_builder
 from torch_mlc.plan import LibraryCall
+from torch_mlc.runtime import devices
 from torch_mlc.targets.description import find_target
 
 LINEAR = "mkldnn._linear_pointwise.default"
@@ -63,7 +63,7 @@ def test_products_go_to_the_faster_library(host, monkeypatch, slows_mkl):
         return faster, x[:2] @ weight.T, torch.addmm(bias, x, weight.T, beta=2), x.T @ x
 
     target = replace(find_target("cpu"), is_amd=True, slows_mkl=slows_mkl)
-    monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
+    monkeypatch.setattr(devices, "find_target", lambda name: target)
     arguments = torch.randn(65, 256), torch.randn(300, 256), torch.randn(300)
     assert calls_of(checked(host, function, *arguments)).count(LINEAR) == 2 * slows_mkl
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
@@ -78,7 +78,7 @@ def test_a_flat_product_is_transposed(host, monkeypatch, is_amd):
         return turned, deep, F.linear(x, weight[:200]), x @ weight.T.contiguous()
 
     target = replace(find_target("cpu"), is_amd=is_amd, slows_mkl=False)
-    monkeypatch.setattr(variant_builder, "find_target", lambda name: target)
+    monkeypatch.setattr(devices, "find_target", lambda name: target)
     compiled = checked(host, function, *map(torch.randn, ((53, 520), (301, 520), (301,))))
     calls = [step for step in compiled.inference.plan.steps if type(step) is LibraryCall]
     assert sum("transposed matmul" in call.reason for call in calls) == 2 * is_amd

@@ -55,7 +55,7 @@ def test_each_problem_is_listed_and_an_attribute_decides_it():
     assert len(reasons([])) == 7 and reasons([]).count("the autotuner chose the library") == 4
 
 
-@pytest.mark.parametrize(("name", "calls"), [("cpu", 1), ("sm_80", 1), ("sim", 0)])
+@pytest.mark.parametrize(("name", "calls"), [("cpu", 1), ("sm_80", 0), ("sim", 0)])
 def test_the_choice_follows_the_target(name, calls):
     report = torch_mlc.explain(torch.mv, (empty(4, 8), empty(8)), target=name)
     assert len(report.library_calls) == calls

@@ -20,8 +20,10 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import torch_mlc
 from torch_mlc import CompileError, LoadError
 from torch_mlc.plan import Launch
+from torch_mlc.runtime.cuda import cards
 from torch_mlc.saved import container, machines
 from torch_mlc.saved.plan_format import read_plan
+from torch_mlc.targets.cards import Card
 
 Pair = namedtuple("Pair", "first second")
 
@@ -174,16 +176,25 @@ def test_a_gpus_file_has_its_cubins_and_ptx_for_later_cards(gpu_file):
     assert kernels[2] and all(b".target sm_80\n" in kernel.binary for kernel in kernels[2])
 
 
-@pytest.mark.parametrize(("card", "code"), [((9, 0), "cubin"), ((12, 0), "ptx"), ((8, 0), None)])
+@pytest.mark.filterwarnings("error:.*needs a driver")
+@pytest.mark.parametrize(("card", "code"), [(90, "cubin"), (120, "ptx"), (80, None)])
 def test_each_card_gets_what_it_can_run(gpu_file, monkeypatch, card, code):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: card)
+    monkeypatch.setattr(cards, "card_of", lambda index: Card(card, 100, 1, 1, 1, cuda=13))
     arguments = container.read(gpu_file[0])[0]["builds"], torch.device("cuda", 0), gpu_file[0]
     if code:
         assert machines.choose_build(*arguments)[0]["code"] == code
     else:
         with pytest.raises(LoadError, match="needs sm_90 or a newer GPU, and this is sm_80"):
             machines.choose_build(*arguments)
+
+
+def test_a_driver_that_is_older_than_the_cubins_gets_the_ptx(gpu_file, monkeypatch):
+    own, portable = container.read(gpu_file[0])[0]["builds"]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(cards, "card_of", lambda _: Card(90, 100, 1, 1, 1, own["cuda"] - 1))
+    with pytest.warns(UserWarning, match=f"needs a driver for CUDA {own['cuda']}"):
+        assert machines.choose_build([own, portable], torch.device("cuda", 0), "f")[0] is portable
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")

@@ -1,7 +1,6 @@
 """Attention under schedules that are written into the `fused` level, on a GPU of few SMs."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ import torch_mlc
 from torch_mlc.compiler import compile_plan, ir_at
 from torch_mlc.errors import CompileError
 from torch_mlc.jit import variant_builder
-from torch_mlc.targets import description
 from torch_mlc.targets.description import find_target
 
 BF16 = torch.bfloat16
@@ -54,9 +52,8 @@ CASES = {
 
 
 @pytest.fixture(params=["sim", "cuda"])
-def machine(request, monkeypatch):
-    for name, gpu in description._GPUS.items():
-        monkeypatch.setitem(description._GPUS, name, replace(gpu, processors=2))
+def machine(request, set_processors):
+    set_processors(2)
     if request.param == "sim":
         return find_target("sim")
     if not torch.cuda.is_available():

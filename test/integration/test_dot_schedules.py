@@ -4,7 +4,7 @@ The default would give problems this small only a few of them.
 """
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
@@ -19,7 +19,6 @@ from torch_mlc.compiler import compile_plan, ir_at
 from torch_mlc.jit import variant_builder
 from torch_mlc.report import report_of
 from torch_mlc.runtime.executable import Executable
-from torch_mlc.targets import description
 from torch_mlc.targets.description import TARGET_NAMES, find_target
 
 WGMMA, MMA, FMA = "mlc.warpgroup_mma", "mlc.warp_mma", "math.fma"
@@ -224,10 +223,9 @@ def restored_precision():
 
 
 @pytest.fixture(params=["sim", "cuda"])
-def machine(request, monkeypatch):
+def machine(request, set_processors):
     """The target that runs the kernels. With so few SMs, small problems take several rounds."""
-    for name, gpu in description._GPUS.items():
-        monkeypatch.setitem(description._GPUS, name, replace(gpu, processors=PROCESSORS))
+    set_processors(PROCESSORS)
     if request.param == "sim":
         return find_target("sim")
     if not torch.cuda.is_available():

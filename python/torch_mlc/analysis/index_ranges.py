@@ -37,6 +37,8 @@ def range_of(value: ir.Value) -> tuple[int, int]:
         return _UNKNOWN
     if op.name == "mlc.block_id":
         return 0, apply_map(op.attributes["count"].value)[0].high - 1
+    if op.name == "mlc.block_count":
+        return op.attributes["step"].value, op.attributes["limit"].value
     if op.name in ("mlc.load_index", "mlc.thread_max"):
         return 0, op.attributes["limit"].value
     if op.name != "affine.apply" and op.name not in EXTREMES:

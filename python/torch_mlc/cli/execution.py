@@ -13,6 +13,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.ir.requirements import Requirement
 from torch_mlc.measure.profiling import step_seconds
 from torch_mlc.plan import Plan, TensorSpec
+from torch_mlc.runtime.devices import choose_target
 from torch_mlc.runtime.executable import Executable
 from torch_mlc.targets.description import Target, find_target
 
@@ -20,13 +21,13 @@ from torch_mlc.targets.description import Target, find_target
 _EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
-def choose_target(name: str | None) -> Target:
+def usable_target(name: str | None) -> Target:
     """The target called `name`, by default this machine's best, once it is known to be usable."""
-    if name is None:
-        has_gpu = torch.cuda.is_available()
-        name = "sm_{}{}".format(*torch.cuda.get_device_capability()) if has_gpu else "cpu"
-    target = find_target(name)
-    if _device(target).type == "cuda" and not torch.cuda.is_available():
+    has_gpu = torch.cuda.is_available()
+    if name in ("cpu", "sim") or not (name or has_gpu):
+        return find_target(name or "cpu")
+    target = choose_target(name, torch.device("cuda" if has_gpu else "cpu"))
+    if not has_gpu:
         raise CompileError(
             f"cannot run on '{name}': PyTorch finds no CUDA driver and GPU. "
             "Use --target cpu, or 'mlc-opt --emit ptx' to compile without running"

@@ -47,10 +47,10 @@ def run(arguments: Sequence[str], progress: Progress) -> int:
         shapes = example_shapes(entry) if makes_up else [array.shape for array in arrays]
         entry.attributes[EXAMPLE_SHAPES] = ir.ArrayAttr.get([*map(integers_attr, shapes)])
         # These load torch and LLVM, which takes seconds: mistakes above are answered sooner.
-        from torch_mlc.cli.execution import choose_target, execute, measure
+        from torch_mlc.cli.execution import execute, measure, usable_target
         from torch_mlc.compiler import build_plan
 
-        target = choose_target(options.target or target_name(module))
+        target = usable_target(options.target or target_name(module))
         if options.benchmark and target.simulated:
             raise CompileError("the simulator's time says nothing: use --benchmark on a GPU or cpu")
         with _blaming(source), progress.stage("the compiler"):

@@ -131,7 +131,7 @@ class Build:
     def _kernels(
         self, parts: Sequence[jobs.KernelPart]
     ) -> dict[jobs.KernelPart, tuple[Kernel, ...]]:
-        keys = {p: self.key(jobs.BuildKernel(p.digest.encode(), self.target)) for p in parts}
+        keys = {part: self.kernel_key(part) for part in parts}
         built = {part: found for part in parts if (found := self.load(keys[part])) is not None}
         # The largest go first, so that no worker starts a long job as the others finish.
         missing = sorted(keys.keys() - built.keys(), key=lambda part: -len(part.source))
@@ -188,6 +188,9 @@ class Build:
     @staticmethod
     def key(job: jobs.Job, *context: str) -> str:
         return hashlib.sha256(serialize((_FINGERPRINT, job, context))).hexdigest()
+
+    def kernel_key(self, part: jobs.KernelPart) -> str:
+        return self.key(jobs.BuildKernel(part.digest.encode(), self.target))
 
     def load(self, key: str) -> Any:
         found = self._cache.load(key)

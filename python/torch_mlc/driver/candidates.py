@@ -75,9 +75,12 @@ def set_schedule(function: ir.Operation, schedule: Schedule | DotSchedule) -> No
     function.attributes[name] = schedule.attribute()
 
 
-def remove_checks(module: ir.Module) -> None:
+def remove_checks(module: ir.Module) -> bool:
     """On made-up inputs any index may be out of range, and a failed assertion would end the use of
-    the GPU for the whole process. Such an index reads element zero, so the kernel stays safe."""
-    for program in tile_programs(module):
-        for op in [op for op in nested_operations(program) if op.name == "mlc.check"]:
-            erase(op)
+    the GPU for the whole process. Such an index reads element zero, so the kernel stays safe.
+    Tells whether there were any."""
+    ops = (op for program in tile_programs(module) for op in nested_operations(program))
+    checks = [op for op in ops if op.name == "mlc.check"]
+    for op in checks:
+        erase(op)
+    return bool(checks)

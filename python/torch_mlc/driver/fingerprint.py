@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata, util
 from pathlib import Path
 
@@ -35,12 +36,10 @@ def _version(distribution: str) -> str:
 
 def _toolkit() -> Iterator[object]:
     """People swap these files inside an installed wheel, which its version does not show."""
-    for find in (toolkit.ptxas, toolkit.libdevice):
-        try:
-            status = find().stat()
-            yield status.st_size, status.st_mtime_ns
-        except (CompileError, OSError):
-            yield None
+    with suppress(CompileError, OSError):
+        for path in (*toolkit.ptxas_files(), toolkit.libdevice()):
+            status = path.stat()
+            yield path.name, status.st_size, status.st_mtime_ns
 
 
 def _sources() -> Iterator[object]:

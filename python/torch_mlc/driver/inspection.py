@@ -68,7 +68,7 @@ def inspect_kernel(module: ir.Module, job: jobs.InspectKernel) -> jobs.KernelDet
                 levels["ptx"] = nvptx.to_ptx(levels["llvm"], target)
             else:
                 host.to_object(levels["llvm"], target)
-    if "ptx" in levels:
+    if "ptx" in levels and nvptx.ptxas_for(target):
         with clock.timing("ptxas"):
             binary = nvptx.assemble(levels["ptx"], target)
         resources = cubin.resources_of(binary)

@@ -122,6 +122,13 @@ class Candidates:
 
 
 @dataclass(frozen=True)
+class Trial:
+    kernel: Kernel
+    is_final: bool
+    """Whether `BuildKernel` would give the same."""
+
+
+@dataclass(frozen=True)
 class OpenProblem:
     name: str
     """Its key in `mlc.library_calls`."""
@@ -129,6 +136,8 @@ class OpenProblem:
     """By the heuristic."""
     is_approximate: bool
     """Whether it is in half precision or TF32."""
+    is_unproven: bool = False
+    """Whether the heuristic leaves it to the library only for want of a timing."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +179,7 @@ class Done:
     result: (
         Parts
         | Candidates
+        | Trial
         | GraphDetails
         | KernelDetails
         | tuple[Kernel, ...]

@@ -3,6 +3,8 @@
 A generated matmul takes in the kernels around it, and a library call needs them, so only whole
 plans compare fairly. The search starts from the fastest of three: none generated, all, and those
 that the heuristic picks. It then tries each problem the other way, largest first.
+
+Without `autotune`, a GPU that has no fitted costs gets a short search, of its large problems alone.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ from torch_mlir import ir
 
 from torch_mlc.driver import jobs
 from torch_mlc.driver.build import Build
+from torch_mlc.driver.pool import worker_limit
 from torch_mlc.driver.progress import Progress
 from torch_mlc.driver.tuning import Search, Tuner
 from torch_mlc.ir.context import bytecode_of, mlir_context
@@ -51,6 +54,10 @@ class Variants:
     @property
     def default(self) -> Choice:
         return frozenset(n for n, problem in enumerate(self.problems) if problem.is_generated)
+
+    @property
+    def unproven(self) -> list[int]:
+        return [number for number, problem in enumerate(self.problems) if problem.is_unproven]
 
     def source(self, choice: Choice) -> bytes:
         with mlir_context():
@@ -92,11 +99,40 @@ def measured_choice(
         return best
 
 
+def quick_choice(
+    variants: Variants, target: Target, tuner: Tuner, benchmarker: PlanBenchmarker
+) -> Choice:
+    """Of the unproven problems, under default schedules. What the budget reaches is final."""
+    with Progress() as progress:
+        build, default = Build(variants.graph, target, progress), variants.default
+        key = build.key(jobs.SplitGraph(variants.graph, target), "timed", tuner.benchmarker.card)
+        if (known := build.load(key)) is not None:
+            return known
+        progress.activity = "timing matmuls against the library"
+        search = _ChoiceSearch(variants, build, Search(build, tuner), benchmarker, is_quick=True)
+        if not (ranking := search.rank([default, default | {*variants.unproven}])):
+            return default
+        best, count = ranking[0], min(worker_limit() or 1, _FLIPS_AT_ONCE)
+        for first in range(0, len(variants.unproven), count) if variants.unproven[1:] else ():
+            batch = variants.unproven[first : first + count]
+            if tuner.has_spent(1.0) or (better := search.flip(best, batch)) is None:
+                break
+            best = better
+        build.store(key, best)
+        return best
+
+
 class _ChoiceSearch:
     def __init__(
-        self, variants: Variants, build: Build, search: Search, benchmarker: PlanBenchmarker
+        self,
+        variants: Variants,
+        build: Build,
+        search: Search,
+        benchmarker: PlanBenchmarker,
+        is_quick: bool = False,
     ) -> None:
-        self._variants, self._target = variants, build.target
+        self._variants, self._target, self._is_quick = variants, build.target, is_quick
+        self._reference = variants.default if is_quick else _NONE
         self._search, self._benchmarker = search, benchmarker
         self._parts: dict[Choice, jobs.Parts | None] = {}
         self._plans: dict[Choice, Plan | None] = {}
@@ -107,22 +143,22 @@ class _ChoiceSearch:
         self._fuse(choices)
         if parts := self._parts[every]:
             self._search.tune(parts.kernels, _SCHEDULES_UNTIL)
-        ranking = self._rank(choices)
+        ranking = self.rank(choices)
         return ranking[0] if ranking else None
 
     def flip(self, best: Choice, problems: Sequence[int]) -> Choice | None:
         """Tries each of the problems the other way, and then together those that gained."""
-        ranking = self._rank([best, *(best ^ {problem} for problem in problems)])
+        ranking = self.rank([best, *(best ^ {problem} for problem in problems)])
         if not ranking:
             return None
         joint = best ^ frozenset().union(*(choice ^ best for choice in ranking))
         if joint != ranking[0]:
-            ranking = self._rank([ranking[0], joint]) or ranking
+            ranking = self.rank([ranking[0], joint]) or ranking
         return ranking[0]
 
-    def _rank(self, choices: Sequence[Choice]) -> list[Choice] | None:
-        self._link([choice for choice in {_NONE, *choices} if choice not in self._plans])
-        if (reference := self._plans[_NONE]) is None:
+    def rank(self, choices: Sequence[Choice]) -> list[Choice] | None:
+        self._link([choice for choice in {self._reference, *choices} if choice not in self._plans])
+        if (reference := self._plans[self._reference]) is None:
             return None
         labelled = {self._label(choice, choices[0]): choice for choice in choices}
         plans = {label: plan for label, c in labelled.items() if (plan := self._plans[c])}
@@ -146,7 +182,8 @@ class _ChoiceSearch:
         """Makes plans that are only for timing. One that does not compile is None."""
         self._fuse(choices)
         search, fused = self._search, {c: parts for c in choices if (parts := self._parts[c])}
-        search.tune(kernel for parts in fused.values() for kernel in parts.kernels)
+        if not self._is_quick:
+            search.tune(kernel for parts in fused.values() for kernel in parts.kernels)
         tuned = {choice: search.tuned(parts) for choice, parts in fused.items()}
         # In one batch, so that every worker is busy.
         search.trial_kernels([kernel for parts in tuned.values() for kernel in parts.kernels])

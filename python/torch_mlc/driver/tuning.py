@@ -37,13 +37,13 @@ class Benchmarker(Protocol):
 class Tuner:
     """What lasts while one graph is tuned. Its budget starts now."""
 
-    def __init__(self, benchmarker: Benchmarker) -> None:
-        self.benchmarker, self._start = benchmarker, time.monotonic()
+    def __init__(self, benchmarker: Benchmarker, seconds: float = BUDGET_SECONDS) -> None:
+        self.benchmarker, self._seconds, self._start = benchmarker, seconds, time.monotonic()
         self.winners: dict[str, int] = {}
         """For a kernel's digest, a position among its candidates."""
 
     def has_spent(self, share: float) -> bool:
-        return time.monotonic() - self._start > share * BUDGET_SECONDS
+        return time.monotonic() - self._start > share * self._seconds
 
 
 def tuned_plan_for(source: bytes, target: Target, tuner: Tuner) -> tuple[Plan, jobs.Schedules]:
@@ -103,9 +103,11 @@ class Search:
             {part.digest: part for part in parts if part.digest not in self._trials}.values()
         )
         built = self.attempt([jobs.BuildTrial(part.source, self._build.target) for part in new])
-        for part, kernels in zip(new, built, strict=True):
-            COUNTERS["kernels_compiled"] += kernels is not None
-            self._trials[part.digest] = kernels and kernels[0]
+        for part, trial in zip(new, built, strict=True):
+            COUNTERS["kernels_compiled"] += trial is not None
+            self._trials[part.digest] = trial and trial.kernel
+            if trial and trial.is_final:
+                self._build.store(self._build.kernel_key(part), (trial.kernel,))
         return [self._trials[part.digest] for part in parts]
 
     def attempt(self, batch: Sequence[jobs.Job]) -> list[Any]:

@@ -17,8 +17,10 @@ from torch_mlc.driver.splitting import split_module
 from torch_mlc.errors import CompileError
 from torch_mlc.ir.context import mlir_context, print_module
 from torch_mlc.ir.passes import Instrument, run_passes
+from torch_mlc.ir.symbols import listed_symbols
 from torch_mlc.ir.target import describe
 from torch_mlc.passes.library.choices import choices_in
+from torch_mlc.passes.library.heuristics import UNPROVEN
 from torch_mlc.passes.scheduling.choose_schedule import ChooseSchedule
 from torch_mlc.plan import Plan
 from torch_mlc.plan_reader import read_plan
@@ -60,8 +62,9 @@ def carry_out(job: jobs.Job, announce: Announce) -> Any:
                 return list_candidates(module, job.target)
             case jobs.BuildTrial():
                 pipeline.lower(module, job.target, "tiled", instrument=instrument)
-                remove_checks(module)
-                return tuple(compiler.build_kernels(module, job.target, instrument, announce))
+                is_final = not remove_checks(module) and not listed_symbols(module)
+                (kernel,) = compiler.build_kernels(module, job.target, instrument, announce)
+                return jobs.Trial(kernel, is_final)
             case jobs.LinkPlan():
                 return _link(module, job, announce)
             case jobs.PrintLevel():
@@ -87,7 +90,8 @@ def _open_problems(module: ir.Module, target: Target) -> tuple[jobs.OpenProblem,
     for _, problem, reason, is_open in choices_in(module, target):
         if is_open:
             is_approximate = problem.tf32 or problem.is_16_bit
-            work[jobs.OpenProblem(str(problem), not reason, is_approximate)] += problem.macs
+            found = jobs.OpenProblem(str(problem), not reason, is_approximate, reason == UNPROVEN)
+            work[found] += problem.macs
     return tuple(problem for problem, _ in work.most_common())
 
 

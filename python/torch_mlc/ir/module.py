@@ -31,6 +31,7 @@ ORDER = "mlc.order"
 OUTPUTS = "mlc.outputs"
 OVERLAPS = "mlc.overlaps"
 PARTIAL = "mlc.partial"  # Of a kernel that leaves some of its outputs undefined.
+PERSISTENT = "mlc.persistent"
 RECOMPUTED = "mlc.recomputed"  # Of a contraction that is cheaper to compute again than to store.
 REFUSALS = "mlc.refusals"
 RUN = "mlc.run"

@@ -19,7 +19,7 @@ from torch_mlc.ir.module import HARDWARE, TARGET
 from torch_mlc.targets.description import Costs, Target, find_target
 
 # The name has an attribute of its own, and only LLVM and ptxas read the others.
-_LEFT_OUT = ("name", "features", "has_line_info", "stops_at_ptx")
+_LEFT_OUT = ("name", "features", "has_line_info", "runs_on", "cuda")
 _KINDS = {bool: ir.BoolAttr, int: ir.IntegerAttr, str: ir.StringAttr}
 
 
@@ -89,7 +89,7 @@ def _fields(kind: Any, attribute: ir.Attribute) -> dict[str, Any]:
         if name not in wanted:
             raise CompileError(f"'{HARDWARE}' has no field '{name}'; it has: {', '.join(wanted)}")
         type_: Any = wanted[name].type
-        least = 0 if name == "shared_memory_bytes" else 1
+        least = 0 if name in ("shared_memory_bytes", "mma_macs") else 1
         if type_ is Costs:
             found[name] = Costs(**_fields(Costs, value))
         elif isinstance(value, _KINDS[type_]) and (type_ is not int or value.value >= least):

@@ -47,9 +47,9 @@ from torch_mlc.frontend.workarounds.view_writes import (
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.jit.backward_pass import BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
-from torch_mlc.jit.variant_builder import choose_target
 from torch_mlc.options import Options
 from torch_mlc.plan import Plan
+from torch_mlc.runtime.devices import choose_target
 from torch_mlc.torch_private.modes import is_any_autocast_enabled
 from torch_mlc.torch_private.tracing import (
     PlainTensorMeta,

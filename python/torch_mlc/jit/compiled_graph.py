@@ -27,9 +27,10 @@ from torch_mlc.frontend.fx_passes.unwrap_hops import prepared
 from torch_mlc.jit.recompiles import note, traced_function
 from torch_mlc.jit.shapes.traced_sizes import traced_sizes
 from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
-from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder, choose_target
+from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder
 from torch_mlc.options import Options
 from torch_mlc.plan import FULL_ALIGNMENT, Plan
+from torch_mlc.runtime.devices import choose_target
 from torch_mlc.runtime.executable import Shortcut
 from torch_mlc.targets.description import Target
 

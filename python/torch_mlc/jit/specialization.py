@@ -15,6 +15,7 @@ from torch_mlc.jit.shapes.assumptions import Assumptions
 from torch_mlc.jit.shapes.size_classes import SizeClasses
 from torch_mlc.jit.verify.verification import run_verified
 from torch_mlc.plan import FULL_ALIGNMENT, Plan
+from torch_mlc.runtime.devices import can_run
 from torch_mlc.runtime.executable import Executable, Shortcut
 from torch_mlc.targets.description import Target
 
@@ -46,6 +47,9 @@ class Specialization:
             raise RuntimeError(
                 f"code compiled for {self.target.name} cannot run on CPU tensors: {advice}"
             )
+        if self.device.type == "cuda" and not can_run(self.target, self.device):
+            card = torch.cuda.get_device_name(self.device)
+            raise RuntimeError(f"code compiled for {self.target.name} cannot run on this {card}")
         if not self.loaded:
             self.loaded.append(Executable(self.plan, self.device))
         executable = self.loaded[0].at(self.sizes)

@@ -17,14 +17,15 @@ from torch_mlc.frontend.fx.metadata import Metadata
 from torch_mlc.frontend.fx.sizes import NotFixed
 from torch_mlc.frontend.importer.graph_importer import Imported, import_graph
 from torch_mlc.indexing import as_expr
-from torch_mlc.jit.autotuning import autotune
+from torch_mlc.jit.autotuning import autotune, with_matmuls_timed
 from torch_mlc.jit.shapes.assumptions import Assumptions
 from torch_mlc.jit.shapes.size_classes import SizeClasses
 from torch_mlc.jit.shapes.traced_sizes import TracedSize, traced_volumes
 from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
 from torch_mlc.options import Options
 from torch_mlc.plan import LibraryCall, Plan
-from torch_mlc.targets.description import Target, find_target
+from torch_mlc.runtime.devices import can_run, choose_target
+from torch_mlc.targets.description import Target
 from torch_mlc.torch_private.modes import without_autocast
 
 # The room that sizes get to grow. Those that have outgrown it are likely to go on.
@@ -84,6 +85,9 @@ class VariantBuilder:
             if self._options.autotune and not other and _can_time(target, self._device):
                 imported, built = autotune(imported, target, self._device, arguments, draft.classes)
             else:
+                if not other and _times_matmuls(target, self._device, draft):
+                    imported = with_matmuls_timed(imported, target, self._device, arguments)
+                    following = None  # Its choices are still to be timed.
                 plans = plans or _plans_beside(following, imported.sources, target)
                 built = [(plan, {}) for plan in plans]
         except CompileError as error:
@@ -154,16 +158,6 @@ def _plans_beside(
     return plans_for(sources, target)
 
 
-def choose_target(name: str | None, device: torch.device) -> Target:
-    if device.type != "cuda":
-        return find_target(name or "cpu")
-    major, minor = torch.cuda.get_device_capability(device)
-    target = find_target(name or f"sm_{major}{minor}")
-    if not target.is_gpu or target.simulated:
-        raise CompileError(f"the target {name!r} runs on CPU tensors, but these are on {device}")
-    return target
-
-
 def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
@@ -177,6 +171,13 @@ def _can_time(target: Target, device: torch.device) -> bool:
         return True
     warnings.warn(f"torch-mlc does not autotune this graph, as {reason}", stacklevel=1)
     return False
+
+
+def _times_matmuls(target: Target, device: torch.device, draft: _Draft) -> bool:
+    """Against the library, where no cost model can tell which is faster."""
+    if device.type != "cuda" or target.has_tuned_matmuls or draft.assumptions.symbols:
+        return False
+    return can_run(target, device) and not torch.cuda.is_current_stream_capturing()
 
 
 def _forbid_library_calls(plan: Plan) -> None:

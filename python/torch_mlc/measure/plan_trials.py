@@ -1,6 +1,6 @@
 """Checks and times whole plans that differ in which matmuls and attention are generated.
 
-They run on copies of the arguments. Any other library call is the same in all of them, and might
+They write only to copies of the arguments. Any other library call is the same in all, and might
 draw random numbers, assert or have effects, so a copy of made-up numbers stands in for it.
 """
 
@@ -25,7 +25,7 @@ from torch_mlc.runtime.tensors import TensorLayout
 from torch_mlc.torch_private.cuda import sleep
 from torch_mlc.torch_private.modes import without_autocast
 
-_ROUNDS = 15
+_ROUNDS, _FEWEST_ROUNDS, _ENOUGH_SECONDS = 15, 3, 0.5
 # One problem of many is a small share of a plan's time.
 _MIN_GAIN, _MIN_SECONDS = 0.002, 2e-7
 # About 0.3 ms, in which the host queues a graph, so that its launch is not timed.
@@ -92,9 +92,10 @@ class PlanTrials:
                 with recorder.capture(pool) as graph:
                     run.run()
                 launches.append(partial(graph.launch, stream))
-        for launch in launches:
-            launch()  # The first launch uploads the graph.
-        return time_in_turns(launches, _ROUNDS, head_start)
+        # The first launch uploads the graph.
+        seconds = sum(first for (first,) in time_in_turns(launches, 1, head_start))
+        rounds = min(max(int(_ENOUGH_SECONDS / seconds), _FEWEST_ROUNDS), _ROUNDS)
+        return time_in_turns(launches, rounds, head_start)
 
 
 def clear_gains(times: Sequence[Sequence[float]]) -> list[int]:
@@ -118,13 +119,13 @@ class _Scratch:
         self._tensors: dict[tuple[int | None, TensorLayout], Tensor] = {}
 
     def tensor(self, layout: TensorLayout, argument: int | None = None) -> Tensor:
-        """A copy of that argument if there is one, and otherwise made-up numbers."""
+        """That argument if there is one, and otherwise made-up numbers."""
         if (argument, layout) not in self._tensors:
             original: Any = self._originals.get(argument)
             is_at_hand = isinstance(original, Tensor) and original.device == self.device
             if not is_at_hand or not layout.describes(original):
-                original = self._made_up(layout)
-            self._tensors[argument, layout] = _copy(original, layout)
+                original = _copy(self._made_up(layout), layout)
+            self._tensors[argument, layout] = original.as_strided(layout.shape, layout.strides)
         return self._tensors[argument, layout]
 
     def _made_up(self, layout: TensorLayout) -> Tensor:

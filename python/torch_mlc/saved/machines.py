@@ -2,6 +2,7 @@
 
 import platform
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,12 +44,23 @@ def choose_build(
     if not torch.cuda.is_available():
         raise LoadError(f"{path} was compiled for {first['target']}, and torch finds no CUDA GPU")
     index = torch.cuda.current_device() if device.index is None else device.index
-    major, minor = torch.cuda.get_device_capability(index)
-    have, need = 10 * major + minor, int(first["target"].removeprefix("sm_"))
-    if have < need:
-        raise LoadError(f"{path} needs {first['target']} or a newer GPU, and this is sm_{have}")
-    code = "cubin" if have == need else "ptx"
-    return next(build for build in builds if build["code"] == code), torch.device("cuda", index)
+    return _gpu_build(builds, index, path), torch.device("cuda", index)
+
+
+def _gpu_build(builds: Sequence[Any], index: int, path: Path) -> Any:
+    from torch_mlc.runtime.cuda.cards import card_of  # A CPU user need not load the CUDA bindings.
+
+    (own, portable), card = builds, card_of(index)
+    need = int(own["target"].removeprefix("sm_"))
+    if card.capability < need:
+        raise LoadError(f"{path} needs sm_{need} or a newer GPU, and this is sm_{card.capability}")
+    if card.capability > need:
+        return portable
+    if card.cuda and card.cuda < own.get("cuda", 0):
+        message = f"the fast code of {path} needs a driver for CUDA {own['cuda']}"
+        warnings.warn(f"{message}, so its portable code runs instead", stacklevel=4)
+        return portable
+    return own
 
 
 def _check_cpu(build: Any, path: Path) -> None:

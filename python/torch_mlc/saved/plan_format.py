@@ -140,6 +140,7 @@ def _write_kernel(kernel: Kernel, keep: Callable[[bytes], str]) -> dict[str, Any
         "tensor_maps": maps,
         "alternatives": [_write_kernel(other, keep) for other in kernel.alternatives],
         "cost": write_size(kernel.cost),
+        **({"persistent": kernel.persistent} if kernel.persistent else {}),
     }
 
 
@@ -166,6 +167,7 @@ def _read_kernel(data: dict[str, Any], binary: Callable[[str], bytes]) -> Kernel
         tensor_maps=tuple(maps),
         alternatives=tuple(_read_kernel(other, binary) for other in data["alternatives"]),
         cost=read_size(data["cost"]),
+        persistent=data.get("persistent", 0),
     )
 
 

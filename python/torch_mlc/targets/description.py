@@ -2,15 +2,17 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass, replace
 
 from torch_mlc.errors import CompileError
+from torch_mlc.targets.cards import ARCHITECTURES, OLDEST, PORTABLE, Card
 
 
 @dataclass(frozen=True)
 class Costs:
     """What the cost model knows of a GPU. The defaults are a fit to schedules that were timed on an
-    H100 and an H200, by `tools/fit_costs.py`."""
+    H100 and an H200, by `tools/fit_costs.py`. Those of memory are scaled to each card."""
 
     shared_bytes: int = 200
     """What an SM moves in a cycle in shared memory."""
@@ -31,6 +33,8 @@ class Costs:
     """For each row of tiles to fetch the right operand again, however many SMs share the work."""
     unaligned_refetch_cycles: int = 18
     """The same, where that operand's rows do not start at sectors."""
+    mma_macs: int = 512
+    """The multiply-adds that an SM surely does in a cycle, in kernels not tuned for it."""
 
     # The rest are for other kernels.
     launch_cycles: int = 2300
@@ -75,7 +79,7 @@ class Target:
     features: str = ""
     """LLVM's feature string."""
     processors: int
-    """Streaming multiprocessors of a typical card, or CPU cores. Affects only speed."""
+    """Streaming multiprocessors or CPU cores. Affects only speed."""
     warp_size: int
     max_threads_per_block: int
     shared_memory_bytes: int
@@ -105,13 +109,16 @@ class Target:
     has_onednn: bool = False
     """Whether a CPU's library calls may go to oneDNN."""
     has_tuned_matmuls: bool = False
-    """Whether generated matmuls and attention are known to keep up with the libraries here."""
+    """Whether generated matmuls and attention are known to keep up with the libraries here.
+    If not, those that arithmetic bounds have to be timed."""
     costs: Costs = Costs()
     simulated: bool = False
     has_line_info: bool = False
     """Whether a GPU's code says which line of the user's program each instruction is for."""
-    stops_at_ptx: bool = False
-    """Whether kernels are left as PTX, for the driver of a later GPU to assemble."""
+    runs_on: str = ""
+    """The chip of the GPU that PTX is assembled for. With none, that is left to a driver."""
+    cuda: int | None = None
+    """The newest major release whose cubins that GPU's driver loads, if it is known."""
 
     @property
     def row_bytes_per_block(self) -> int:
@@ -123,63 +130,86 @@ class Target:
         return self.max_threads_per_block * self.blocks_per_cluster
 
 
-def _gpu(chip: str, *, ptx: int, processors: int, shared_memory_kib: int) -> Target:
-    since_hopper = int(chip.strip("sm_a")) >= 90
-    return Target(
-        name=chip.removesuffix("a"),
-        is_gpu=True,
-        chip=chip,
-        features=f"+ptx{ptx}",
-        processors=processors,
-        warp_size=32,
-        max_threads_per_block=1024,
-        shared_memory_bytes=shared_memory_kib * 1024,
-        vector_bytes=16,
-        blocks_per_cluster=8 if since_hopper else 1,
-        has_pdl=since_hopper,
-        has_tma=since_hopper,
-        has_fp8_casts=int(chip.strip("sm_a")) >= 89,
-        has_vector_atomics=since_hopper,
-        has_wgmma=chip == "sm_90a",
-        has_tuned_matmuls=chip == "sm_90a",
-    )
-
-
-# The "a" suffix unlocks instructions, such as wgmma, that only this one architecture has.
-_GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        _gpu("sm_80", ptx=86, processors=108, shared_memory_kib=163),  # A100
-        _gpu("sm_86", ptx=86, processors=82, shared_memory_kib=99),  # RTX 3090
-        _gpu("sm_87", ptx=86, processors=16, shared_memory_kib=163),  # Jetson AGX Orin
-        _gpu("sm_89", ptx=86, processors=128, shared_memory_kib=99),  # RTX 4090
-        _gpu("sm_90a", ptx=86, processors=132, shared_memory_kib=227),  # H100, H200
-        _gpu("sm_100a", ptx=86, processors=148, shared_memory_kib=227),  # B200
-        _gpu("sm_120a", ptx=87, processors=170, shared_memory_kib=99),  # RTX 5090
-    )
-}
-
-TARGET_NAMES = ("cpu", *_GPUS, "sim")
+TARGET_NAMES = ("cpu", *(f"sm_{capability}" for capability in ARCHITECTURES), "sim")
 DEFAULT_GPU = "sm_90"
 
 
-# Its kernels run on every GPU: the oldest instructions, within the least shared memory.
-PORTABLE_GPU = replace(_GPUS["sm_86"], chip="sm_80", stops_at_ptx=True)
+@functools.cache
+def _gpu(capability: int, card: Card | None = None) -> Target:
+    """With the instructions of `capability`, and the amounts of the `card` if that has them too."""
+    chip, ptx, mma_macs, typical = ARCHITECTURES.get(capability, PORTABLE)
+    level, runs_on = int(chip.strip("sm_a")), chip
+    is_inherited = card and card.capability > capability and not chip.endswith("a")
+    if card is None or not (card.capability == capability or is_inherited):
+        card = typical._replace(capability=capability)
+    shared_bytes = card.shared_memory_bytes
+    if card.capability != level:
+        runs_on = f"sm_{card.capability}"
+    if card.capability != capability:
+        shared_bytes = min(shared_bytes, typical.shared_memory_bytes)
+    # Where memory is shared with the CPU, the driver may not know its clock.
+    card = card._replace(memory_bytes=card.memory_bytes or typical.memory_bytes)
+    return Target(
+        name=f"sm_{capability}",
+        is_gpu=True,
+        chip=chip,
+        features=f"+ptx{ptx}",
+        processors=card.processors,
+        warp_size=32,
+        max_threads_per_block=1024,
+        shared_memory_bytes=shared_bytes,
+        vector_bytes=16,
+        blocks_per_cluster=8 if level >= 90 else 1,
+        has_pdl=level >= 90,
+        has_tma=level >= 90,
+        has_fp8_casts=level >= 89,
+        has_vector_atomics=level >= 90,
+        has_wgmma=level == 90,
+        has_tuned_matmuls=level == 90,
+        costs=replace(_costs_of(card), mma_macs=mma_macs),
+        runs_on=runs_on,
+        cuda=card.cuda,
+    )
+
+
+def _costs_of(card: Card) -> Costs:
+    fit, fitted = Costs(), ARCHITECTURES[90].typical
+    return replace(
+        fit,
+        matmul_memory_bytes=fit.matmul_memory_bytes * card.memory_bytes // fitted.memory_bytes,
+        memory_bytes=fit.memory_bytes * card.memory_bytes // fitted.memory_bytes,
+        cache_bytes=fit.cache_bytes * card.processors // fitted.processors,
+        cache_capacity=fit.cache_capacity * card.cache_bytes // fitted.cache_bytes,
+    )
+
+
+# Its kernels run on every GPU.
+PORTABLE_GPU = replace(_gpu(86), chip=PORTABLE.chip, runs_on="")
 
 
 # PyTorch's own switch for doing without a processor's newer instructions: a chip, and its features.
 _LESSER_CPUS = {"avx2": ("x86-64-v3", ("avx", "avx2", "fma")), "default": ("x86-64", ("sse2",))}
 
 
-def find_target(name: str) -> Target:
-    """Return the description of the target called `name`."""
+def find_target(name: str, card: Card | None = None) -> Target:
+    """The target called `name`. A GPU's amounts are those of the `card`, or of a typical one."""
     if name == "cpu":
         return _host()
     if name == "sim":
-        return replace(_GPUS["sm_90"], name="sim", simulated=True)
-    if name not in _GPUS:
-        raise CompileError(f"unknown target {name!r}; the targets are {', '.join(TARGET_NAMES)}")
-    return _GPUS[name]
+        return replace(_gpu(90), name="sim", simulated=True)
+    return _gpu(capability_of(name), card)
+
+
+def capability_of(name: object) -> int:
+    if not isinstance(name, str) or not re.fullmatch(r"sm_[1-9][0-9]{1,3}", name):
+        known = ", ".join(TARGET_NAMES)
+        raise CompileError(f"unknown target {name!r}; the targets are {known}, and any later GPU")
+    if (capability := int(name.removeprefix("sm_"))) < OLDEST:
+        raise CompileError(
+            f"{name} is too old: torch-mlc needs an NVIDIA GPU of compute capability 8.0 or more, "
+            "such as an A100 or an RTX 30 series card"
+        )
+    return capability
 
 
 @functools.cache

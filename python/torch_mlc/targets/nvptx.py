@@ -38,9 +38,16 @@ def to_ptx(llvm_ir: str, target: Target) -> str:
         return _PACKED_SUM.sub(_BY_HALVES, str(machine.emit_assembly(module)))
 
 
+def ptxas_for(target: Target) -> toolkit.Ptxas | None:
+    """None if the target's kernels are left as PTX, for the driver to assemble."""
+    return toolkit.ptxas_for(target.runs_on, target.cuda) if target.runs_on else None
+
+
 def assemble(ptx: str, target: Target) -> bytes:
-    """Return the cubin that ptxas makes of `ptx`."""
+    """What a driver can load: a cubin, or where no ptxas fits, the PTX itself."""
     _require_gpu(target)
+    if ptxas_for(target) is None:
+        return ptx.encode() + b"\0"
     cubin, report = _run_ptxas(ptx, target)
     # Short of registers, ptxas may fall back to 32 of them and spill the rest: 25 times slower.
     if _spilled_bytes(report) > _MAX_SPILLED_BYTES or _may_be_wrong(cubin, report):
@@ -62,9 +69,11 @@ def _spilled_bytes(report: str) -> int:
 
 
 def _run_ptxas(ptx: str, target: Target, *options: str) -> tuple[bytes, str]:
+    ptxas = ptxas_for(target)
+    assert ptxas is not None
     command = [
-        str(toolkit.ptxas()),
-        f"--gpu-name={target.chip}",
+        str(ptxas.path),
+        f"--gpu-name={target.runs_on}",
         *["--generate-line-info"] * target.has_line_info,
         *options,
         "--verbose",
@@ -81,7 +90,7 @@ def _run_ptxas(ptx: str, target: Target, *options: str) -> tuple[bytes, str]:
             raise CompileError(f"cannot run {command[0]}: {error.strerror}") from None
         if result.returncode != 0:
             cause = result.stderr.strip() or f"exit status {result.returncode}"
-            raise CompileError(f"ptxas cannot assemble the kernel for {target.chip}: {cause}")
+            raise CompileError(f"ptxas cannot assemble the kernel for {target.runs_on}: {cause}")
         return Path(folder, "kernel.cubin").read_bytes(), result.stderr
 
 

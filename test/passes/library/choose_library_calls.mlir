@@ -5,7 +5,7 @@
 // CPU: linalg.generic {{.*}}mlc.reason = "on a CPU
 
 // RUN: %{choose}=target=sm_80 %s | FileCheck %s --check-prefix=UNTUNED
-// UNTUNED: mlc.reason = "generated matmuls have not been tuned for sm_80"
+// UNTUNED: mlc.reason = "it is large, and no timing on this GPU has shown a generated kernel to be faster"
 
 // An entry overrules the heuristic.
 // RUN: sed 's/= {}}/= {"matmul of 1 x 256 x 1024 x 512 in bfloat16" = true}}/' %s \
@@ -14,6 +14,7 @@
 
 // It does not fire where our kernel is faster, against an entry, or without the dictionary.
 // RUN: %{choose}=target=sm_90 %s | FileCheck %s --check-prefix=NONE
+// RUN: sed 's/256x/16x/g' %s | %{choose}=target=sm_80 | FileCheck %s --check-prefix=NONE
 // RUN: sed 's/= {}}/= {"matmul of 1 x 256 x 1024 x 512 in bfloat16" = false}}/' %s \
 // RUN:   | %{choose}=target=sm_80 | FileCheck %s --check-prefix=NONE
 // RUN: sed 's/^module attributes .*/module {/' %s | %{choose}=target=cpu | FileCheck %s --check-prefix=NONE

@@ -4,9 +4,10 @@
 // RUN:   --implicit-check-not=mlc.wait --implicit-check-not=mlc.signal --implicit-check-not=multicast
 
 // One block stays on each SM. A ring lies as its operand does in memory.
-// CHECK-LABEL: module @boxes_code attributes {mlc.blocks = affine_map<() -> (132)>}
+// CHECK-LABEL: module @boxes_code attributes {mlc.blocks = affine_map<() -> (132)>, mlc.persistent = 2 : i64}
 // CHECK: %[[X:.*]] = "mlc.ring"() {swizzle = 128 : i64, transposed = false} {{.*}}<3x64x64xbf16, 3>
 // CHECK: %[[W:.*]] = "mlc.ring"() {swizzle = 128 : i64, transposed = true}
+// CHECK: "mlc.block_count"() {limit = 512 : i64, step = 2 : i64}
 // Two boxes fill a stage, and four warps in each of two blocks free it.
 // CHECK: %[[FULL:.*]] = "mlc.barriers"() {arrivals = 2 : i64} : () -> memref<3xi64, 3>
 // CHECK: %[[EMPTY:.*]] = "mlc.barriers"() {arrivals = 8 : i64} : () -> memref<3xi64, 3>

@@ -96,6 +96,26 @@ def test_the_next_compile_goes_on_where_the_budget_ran_out(tune, monkeypatch):
     assert found == [set(), {16}, {8, 16}, {8, 16}] and len(benchmarker.trials) == 3
 
 
+def test_an_untuned_card_times_its_large_matmuls_once_and_briefly(tune, monkeypatch):
+    class Quick(Decree):
+        def faster_plans(self, reference, plans):
+            monkeypatch.setattr(tuning.Tuner, "has_spent", lambda *_: self.card == "slow")
+            return super().faster_plans(reference, plans)
+
+    def widths(benchmarker):
+        found = tune(benchmarker, arguments=arguments, target="sm_86", autotune=False)
+        return library_widths(found.inference.plan)
+
+    monkeypatch.setattr(variant_builder, "_times_matmuls", lambda *_: True)
+    monkeypatch.setattr(tuning.Search, "tune", None)
+    shapes = (2048, 512), (512, 8), (512, 512), (512, 1024)
+    arguments, costs = [torch.empty(s, dtype=torch.half) for s in shapes], {512: 2, 1024: -1}
+    assert widths(Quick(costs)) == {1024}
+    assert widths(again := Quick({})) == {1024} and not again.trials
+    assert widths(slow := Quick(costs, "slow")) == widths(slow) == set()
+    assert slow.trials == [[{512, 1024}, set()]]
+
+
 def test_a_trial_that_cannot_be_held_settles_nothing(tune):
     class NoMemory(Decree):
         def faster_plans(self, reference, plans):

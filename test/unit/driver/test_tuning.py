@@ -114,12 +114,13 @@ func.func @main(%table: tensor<3xf32>, %indices: tensor<64xi64>) -> tensor<64xf3
 
 def test_a_trial_survives_indices_that_are_out_of_range_and_the_winner_does_not():
     sim = find_target("sim")
-    ((trial,), (real,)) = (
+    trial, (real,) = (
         run(kind(candidates_of(LOOK_UP, sim)[0].parts[-1].source, sim))
         for kind in (jobs.BuildTrial, jobs.BuildKernel)
     )
     tensors = [torch.arange(-32, 32), torch.ones(3), torch.zeros(64)]
-    load_on_simulator(trial, None)(())(tensors)
+    load_on_simulator(trial.kernel, None)(())(tensors)
+    assert not trial.is_final
     assert tensors[2].eq(1).all()
     with pytest.raises(IndexError):
         load_on_simulator(real, None)(())(tensors)
@@ -139,7 +140,7 @@ def later_is_faster(self, runs):
 def test_a_fast_but_wrong_candidate_loses(monkeypatch):
     (field,), (other,) = (candidates_of(graph(64, op=op, width=1)) for op in ("sin", "cos"))
     default, right, wrong = (
-        run(jobs.BuildTrial(part.source, CPU))[0] for part in (*field.parts[:2], other.parts[0])
+        run(jobs.BuildTrial(part.source, CPU)).kernel for part in (*field.parts[:2], other.parts[0])
     )
     short = replace(right, blocks=right.blocks - 1)
     kernels = {"default": default, "right": right, "wrong": wrong, "short": short}
@@ -173,7 +174,9 @@ def test_a_product_that_misplaces_rows_loses(monkeypatch):
         for function in (F.linear, lambda x, w: F.linear(x.flip(0), w))
     )
     parts = {"default": field.parts[0], "right": field.parts[-1], "wrong": other.parts[0]}
-    kernels = {label: run(jobs.BuildTrial(part.source, sim))[0] for label, part in parts.items()}
+    kernels = {
+        label: run(jobs.BuildTrial(part.source, sim)).kernel for label, part in parts.items()
+    }
     monkeypatch.setattr(kernel_trials.launchers, "load_on_cpu", load_on_simulator)
     monkeypatch.setattr(kernel_trials.Trials, "_time", later_is_faster)
     benchmarker = Trials(torch.device("cpu"))

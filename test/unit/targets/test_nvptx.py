@@ -31,8 +31,12 @@ def calling(function):
 @pytest.mark.parametrize("name", [name for name in TARGET_NAMES if name != "cpu"])
 def test_every_gpu_target_assembles(name, tmp_path):
     target = find_target(name)
-    cubin = tmp_path / "kernel.cubin"
-    cubin.write_bytes(assemble(to_ptx(calling("__nv_sinf"), target), target))
+    cubin, ptx = tmp_path / "kernel.cubin", to_ptx(calling("__nv_sinf"), target)
+    cubin.write_bytes(assemble(ptx, target))
+    assert f".target {target.chip}" in ptx
+    if name == "sm_110" and nvptx.ptxas_for(target) is None:  # It needs one of CUDA 13.
+        assert cubin.read_bytes() == ptx.encode() + b"\0"
+        return
     listing = subprocess.check_output([toolkit.cuobjdump(), "--dump-elf", cubin], text=True)
     assert f"sm={target.chip.removeprefix('sm_').removesuffix('a')}" in listing
     assert ".text.kernel" in listing
@@ -93,7 +97,7 @@ def test_finding_a_gpu_and_its_tools_loads_nothing_heavy():
     script = """
 import sys
 from torch_mlc.targets import description, toolkit
-description.find_target("sim"), toolkit.ptxas()
+description.find_target("sim"), toolkit.ptxas_for("sm_80")
 print(sorted({"llvmlite", "torch", "triton"} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 

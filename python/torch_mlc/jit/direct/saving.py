@@ -22,7 +22,8 @@ from torch_mlc.saved import container
 from torch_mlc.saved.machines import flags_needed
 from torch_mlc.saved.plan_format import write_plan, write_size
 from torch_mlc.saved.trees import Numbered, write_tree
-from torch_mlc.targets.description import PORTABLE_GPU, Target
+from torch_mlc.targets.description import PORTABLE_GPU, Target, find_target
+from torch_mlc.targets.nvptx import ptxas_for
 
 _CPU = "Linux on x86_64"
 _HOST_NUMBER = "a number that the host works out at each call cannot be saved"
@@ -79,7 +80,9 @@ def save(model: Saveable, path: Path) -> None:
         raise CompileError("a model for the simulator cannot be saved")
     if not program.keeps_arguments or len(first.plan.results) != model.capture.result_count:
         raise CompileError("a model whose tensors overlap, or are of a subclass, cannot be saved")
-    variants = [program.forward.first_variant()]
+    # A model that is held to an older GPU's instructions is saved for that GPU.
+    is_held = first.target.is_gpu and first.target.runs_on.removesuffix("a") != first.target.name
+    variants = [program.forward.first_variant(find_target(first.target.name) if is_held else None)]
     variants += [program.forward.first_variant(PORTABLE_GPU)] if first.target.is_gpu else []
     writer = _Writer(model)
     examples = model.arguments.by_name(*model.call[2:], map(Numbered, range(len(names))))
@@ -167,7 +170,9 @@ class _Writer:
 
     def _machine(self, target: Target) -> dict[str, Any]:
         if target.is_gpu:
-            return {"target": target.name, "code": "ptx" if target.stops_at_ptx else "cubin"}
+            ptxas = ptxas_for(target)
+            code = {"code": "cubin", "cuda": ptxas.release[0]} if ptxas else {"code": "ptx"}
+            return {"target": target.name, **code}
         from torch_mlc.targets.host import builtins_object  # It loads LLVM.
 
         if (here := f"{platform.system()} on {platform.machine()}") != _CPU:

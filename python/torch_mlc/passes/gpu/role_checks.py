@@ -16,13 +16,14 @@ from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.instructions import instruction_of
 from torch_mlc.ir.locations import error_at
 from torch_mlc.ir.maps import apply_map, read_size
+from torch_mlc.ir.module import PERSISTENT
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import body, nested_operations, users
 from torch_mlc.ir.schedule import WARP, WARP_ROWS, ThreadLayout
 from torch_mlc.ir.tile_layouts import tiles_of
 from torch_mlc.passes.scheduling.dot_checks import block_count, check_dots, gpu_of, refuse
 from torch_mlc.passes.scheduling.matmul_problem import SPARE_BYTES, scratch_bytes
-from torch_mlc.plan import FULL_ALIGNMENT
+from torch_mlc.plan import FULL_ALIGNMENT, MAX_PERSISTENT_BLOCKS
 
 _SM_REGISTERS, _SWIZZLED_LINES = 1 << 16, 8
 _COPIES = ("mlc.fill_async", "mlc.fill_gather")
@@ -92,12 +93,28 @@ def _check_agreement(
     threads = WARPGROUP if names & {"mlc.fill", *_COPIES} else 1
     if (field(producer, "teams"), field(producer, "threads")) != (1, threads):
         raise error_at(producer, f"the fills of this role need teams = 1 and threads = {threads}")
-    for op in (op for op in ops if op.name == "mlc.block_id"):
-        if apply_map(op.attributes["count"].value)[0] != block_count(program):
-            raise error_at(op, "the count of 'mlc.block_id' must be the module's 'mlc.blocks'")
+    _check_grid(program, ops)
     for role in (consumer, producer):
         if inner := find_operations(role, ["mlc.ring", "mlc.barriers"]):
             raise error_at(inner[0], f"'{inner[0].name}' must come before the roles")
+
+
+def _check_grid(program: ir.Operation, ops: Sequence[ir.Operation]) -> None:
+    persistent, cluster = (
+        program.parent.attributes.get(PERSISTENT),
+        dot_schedule_of(program).cluster,
+    )
+    counts = [(field(op, "step"), field(op, "limit")) for op in ops if op.name == "mlc.block_count"]
+    wanted = [] if persistent is None else [(cluster, MAX_PERSISTENT_BLOCKS)]
+    if counts != wanted or (persistent is not None and persistent.value != cluster):
+        message = (
+            f"'{PERSISTENT}' is the cluster's size, and needs 'mlc.block_count' with that step"
+        )
+        raise error_at(program, f"{message} and a limit of {MAX_PERSISTENT_BLOCKS}")
+    most = block_count(program) if persistent is None else MAX_PERSISTENT_BLOCKS
+    for op in (op for op in ops if op.name == "mlc.block_id"):
+        if apply_map(op.attributes["count"].value)[0] != most:
+            raise error_at(op, f"the count of 'mlc.block_id' must be the launch's most, {most}")
 
 
 def _check_registers(consumer: ir.Operation, producer: ir.Operation) -> None:

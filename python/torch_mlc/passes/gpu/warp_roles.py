@@ -33,6 +33,7 @@ _SHARED_OPS = (
     "affine.apply",
     "arith.constant",
     "mlc.barriers",
+    "mlc.block_count",
     "mlc.block_id",
     "mlc.ring",
     "mlc.role",
@@ -128,6 +129,14 @@ class RoleDistributor(GpuDistributor):
         is_for_scores = op.name == "arith.select" and _is_beside_dots(op)
         found = select_if_needed(op, self.thread) if is_for_scores else None
         return super()._elementwise(op) if found is None else [found]
+
+    def _block_count(self, op: ir.Operation) -> None:
+        step, along_x = field(op, "step"), ir.Attribute.parse("#gpu<dim x>")
+        count = builder.value("gpu.grid_dim", [], op.result.type, dimension=along_x)
+        steps = builder.value("arith.divui", [count, self._number(step)])
+        more = builder.value("arith.subi", [steps, self._number(1)])
+        more_steps = self._define("grid", field(op, "limit") // step, more)
+        self.thread.exprs[op.result] = (more_steps + 1) * step
 
     def _role(self, role: ir.Operation, warp: ir.Value, trade: str) -> None:
         first, threads, teams = (field(role, name) for name in ("first", "threads", "teams"))
@@ -318,6 +327,7 @@ def _fence_proxy() -> None:
 
 _RULES: dict[str, Callable[[RoleDistributor, ir.Operation], ir.Value | None]] = {
     "mlc.barriers": RoleDistributor._barriers,
+    "mlc.block_count": RoleDistributor._block_count,
     "mlc.convert_layout": RoleDistributor._convert,
     "mlc.field": RoleDistributor._field,
     "mlc.fill": RoleDistributor._fill,

@@ -14,6 +14,8 @@ _SMALL_MACS, _SMALL_K = 1 << 25, 1024
 _WIDE_HEAD, _FEW_ROWS = 256, 64
 _NARROW_HEAD, _FEW_ATTENTION_MACS, _MANY_SCORES = 64, 1 << 26, 1 << 28
 
+UNPROVEN = "it is large, and no timing on this GPU has shown a generated kernel to be faster"
+
 
 def reason_it_is_no_kernel(problem: LibraryProblem, target: Target) -> str | None:
     """Why it must be a library call, whatever the autotuner might find."""
@@ -27,16 +29,30 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
     """On a GPU, as the report is to give it. None if the problem should be generated."""
     if problem.kind == "depthwise" or problem.is_gathered:  # A library would need a copy of them.
         return None
-    if problem.kind == "attention":
-        return _reason_to_call_attention(problem, target)
     if (problem.kind, problem.k) == ("matmul", 1):  # An outer product is pointwise.
         return None
+    if problem.kind == "attention":
+        reason = _reason_to_call_attention(problem)
+    else:
+        reason = _reason_to_call_matmul(problem, target)
+    is_known = target.has_tuned_matmuls or _is_light(problem, target)
+    return reason or (None if is_known else UNPROVEN)
+
+
+def _is_light(problem: LibraryProblem, target: Target) -> bool:
+    """Whether memory or a launch takes longer than its arithmetic, even in an untuned kernel."""
+    costs = target.costs
+    rate = (
+        costs.mma_macs * target.processors // (1 if problem.is_16_bit else 2 if problem.tf32 else 8)
+    )
+    return problem.macs <= rate * max(problem.bytes / costs.memory_bytes, costs.launch_cycles)
+
+
+def _reason_to_call_matmul(problem: LibraryProblem, target: Target) -> str | None:
     if problem.kind == "filters' gradient" and _would_be_padded(problem, target):
         return None
     if problem.kind in ("transposed convolution", "filters' gradient"):
         return f"a generated {problem.kind} has not been tuned"
-    if not target.has_tuned_matmuls:
-        return f"generated matmuls have not been tuned for {target.name}"
     if _is_small_f32(problem) or _is_weighted_sum(problem):
         return None
     if problem.dtype == "float32" and not problem.tf32:
@@ -63,9 +79,7 @@ def reason_to_call_library(problem: LibraryProblem, target: Target) -> str | Non
     return None
 
 
-def _reason_to_call_attention(problem: LibraryProblem, target: Target) -> str | None:
-    if not target.has_tuned_matmuls:
-        return f"generated attention has not been tuned for {target.name}"
+def _reason_to_call_attention(problem: LibraryProblem) -> str | None:
     # What is not worth splitting is short or small, and so bound by latency or by memory.
     is_f32 = problem.dtype == "float32" and max(problem.k, problem.columns) <= MAX_SPLIT_HEAD
     if not problem.is_16_bit and not is_f32:

@@ -19,7 +19,7 @@ from torch_mlc.ir.module import entry_function, functions
 from torch_mlc.ir.operands import named
 from torch_mlc.ir.rewriting import body, operations, produced_by
 from torch_mlc.passes.library.matmuls import Matmul, matmul_of
-from torch_mlc.plan import FULL_ALIGNMENT, TensorSpec
+from torch_mlc.plan import FULL_ALIGNMENT, ITEMSIZES, TensorSpec
 
 _MIN_HINT = 64
 _MAX_WIDENING_OPS = 32
@@ -53,6 +53,8 @@ class LibraryProblem:
     """Whether each of a batch of GEMVs looks up its matrix, as a token does its expert."""
     columns: int = 0
     """For attention, the width of its values."""
+    taps: int = 1
+    """For a convolution, how many of its sums read each element of the image."""
     varies: str = ""
     """The names of the sizes that are symbolic. Each is given as a size hint."""
     may_be_empty: bool = False
@@ -70,6 +72,13 @@ class LibraryProblem:
     def macs(self) -> int:
         """Its multiply-accumulates."""
         return self.batch * self.m * self.n * self.k
+
+    @property
+    def bytes(self) -> int:
+        """At the least, of its operands and its result."""
+        width = self.columns or self.n
+        elements = self.m * self.k // self.taps + self.n * self.k + self.m * width
+        return self.batch * elements * ITEMSIZES[self.dtype]
 
     @property
     def is_16_bit(self) -> bool:
@@ -109,7 +118,8 @@ def _convolution_problem(op: ir.Operation, shapes: Shapes) -> LibraryProblem:
         aligned = found.groups > 1 or found.inputs.is_multiple_of(FULL_ALIGNMENT // 2)
     elif found.is_transposed and max(found.stride) > 1 and not found.is_depthwise:
         kind = "transposed convolution"
-    return LibraryProblem.of(kind, sizes, op.result.type.element_type, tf32=tf32, aligned=aligned)
+    others = {"tf32": tf32, "aligned": aligned, "taps": max(product(found.taps).hint, 1)}
+    return LibraryProblem.of(kind, sizes, op.result.type.element_type, **others)
 
 
 def _matmul_problem(

@@ -6,19 +6,20 @@ from contextlib import contextmanager
 from torch_mlir import ir
 
 from torch_mlc.analysis.index_ranges import range_of
-from torch_mlc.indexing import ONE, ZERO, Expr, as_expr, ceil_div, variable
+from torch_mlc.indexing import ONE, ZERO, Expr, as_expr, variable
 from torch_mlc.ir import builder
 from torch_mlc.ir.buffers import element_bytes
 from torch_mlc.ir.dot_schedule import WARPGROUP, dot_schedule_of
 from torch_mlc.ir.functions import find_operations
 from torch_mlc.ir.maps import map_attr
-from torch_mlc.ir.module import BLOCKS, size_arguments
+from torch_mlc.ir.module import BLOCKS, PERSISTENT, size_arguments
 from torch_mlc.ir.rewriting import body, operations, producer
 from torch_mlc.ir.shared_memory import shared_type
 from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.passes.pipelining.epilogue import copy_with_sources
 from torch_mlc.passes.pipelining.operand_loads import BOX, OperandLoad
 from torch_mlc.passes.scheduling.dot_checks import block_count
+from torch_mlc.plan import MAX_PERSISTENT_BLOCKS
 from torch_mlc.targets.description import Target
 
 # The registers of a producer and of a consumer, where they are traded. Three warpgroups start
@@ -27,7 +28,7 @@ _REGISTERS_WITH_TMA, _REGISTERS_OTHERWISE = (40, 232), (104, 200)
 
 
 class PipelineBuilder:
-    """Each of `blocks` takes some of the old program's `tiles`, a `run` of neighbours at a time."""
+    """Each block takes some of the old program's `tiles`, a `run` of neighbours at a time."""
 
     def __init__(
         self, program: ir.Operation, loads: Sequence[OperandLoad], target: Target, run: int = 1
@@ -36,17 +37,24 @@ class PipelineBuilder:
         self._old_blocks = [o.result for o in operations(body(program)) if o.name == "mlc.block_id"]
         self._counts = [op.operands[0] for op in find_operations(program, ["mlc.use_blocks"])]
         self.only_tma = all(load.way == BOX for load in loads)
-        most = target.processors - target.processors % self.schedule.cluster
+        cluster, sizes = self.schedule.cluster, size_arguments(program)
+        most = max(min(target.processors, MAX_PERSISTENT_BLOCKS) // cluster, 1) * cluster
         self.is_persistent = self.tiles.hint > most and self._fills_sm(loads, target)
         self._run = run if self.is_persistent else 1
-        resident = as_expr(min(ceil_div(self.tiles.high, run), most))
-        self.blocks = resident if self.is_persistent else self.tiles
         self.teams = self.schedule.teams if self.is_persistent else 1
-        sizes = size_arguments(program)
         self._symbols = dict(zip(size_symbols(len(sizes)), sizes, strict=True))
-        count = program.parent.attributes[BLOCKS] = map_attr([self.blocks], (), [*self._symbols])
-        op = builder.segmented("mlc.block_id", [sizes], [ir.IndexType.get()], {"count": count})
-        self._block = self.named("block", self.blocks, op.result)
+        self._blocks = usual = limit = self.tiles
+        if self.is_persistent:
+            usual, limit = as_expr(most), as_expr(MAX_PERSISTENT_BLOCKS)
+            step = program.parent.attributes[PERSISTENT] = builder.integer_attr(cluster)
+            bounds = {"step": step, "limit": builder.integer_attr(MAX_PERSISTENT_BLOCKS)}
+            launched = builder.value("mlc.block_count", [], ir.IndexType.get(), **bounds)
+        program.parent.attributes[BLOCKS] = map_attr([usual], (), [*self._symbols])
+        count = {"count": map_attr([limit], (), [*self._symbols])}
+        op = builder.segmented("mlc.block_id", [sizes], [ir.IndexType.get()], count)
+        self._block = self.named("block", limit, op.result)
+        if self.is_persistent:
+            self._blocks = self.named("blocks", limit + 1, launched)
 
     def _fills_sm(self, loads: Sequence[OperandLoad], target: Target) -> bool:
         """Smaller blocks overlap by sharing an SM, and the hardware deals them out better."""
@@ -98,12 +106,15 @@ class PipelineBuilder:
         if not self.is_persistent and not self._counts:
             return ONE
         runs = ((tiles - n).ceil_div(self._run) - self._block for n in range(self._run))
-        return sum((n.ceil_div(self.blocks) for n in runs), ZERO)
+        return sum((n.ceil_div(self._blocks) for n in runs), ZERO)
 
     def tile(self, number: Expr) -> dict[ir.Value, ir.Value]:
         """What stands for the old block's number."""
-        run = self._block + number // self._run * self.blocks
-        return dict.fromkeys(self._old_blocks, self.index(run * self._run + number % self._run))
+        run = self._block + number // self._run * self._blocks
+        tile = run * self._run + number % self._run
+        # No tile passes the last, but ranges cannot show that of a product with the blocks.
+        found = self.index(tile, self.tiles - 1) if self.is_persistent else self.index(tile)
+        return dict.fromkeys(self._old_blocks, found)
 
     @contextmanager
     def loop(self, name: str, trips: Expr, carried: list[ir.Value]) -> Iterator[Expr]:
@@ -123,12 +134,12 @@ class PipelineBuilder:
         self._symbols[symbol] = value
         return symbol
 
-    def index(self, expr: Expr) -> ir.Value:
-        used = [symbol for symbol in self._symbols if expr.depends_on(symbol)]
+    def index(self, *exprs: Expr) -> ir.Value:
+        """The least of them."""
+        used = [symbol for symbol in self._symbols if any(e.depends_on(symbol) for e in exprs)]
         operands = [self._symbols[symbol] for symbol in used]
-        return builder.value(
-            "affine.apply", operands, ir.IndexType.get(), map=map_attr([expr], (), used)
-        )
+        name = "affine.apply" if len(exprs) == 1 else "affine.min"
+        return builder.value(name, operands, ir.IndexType.get(), map=map_attr(exprs, (), used))
 
     def wait(self, barriers: ir.Value, index: Expr, phase: Expr) -> None:
         builder.create("mlc.wait", [barriers, self.index(index), self.index(phase % 2)])

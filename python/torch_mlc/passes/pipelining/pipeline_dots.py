@@ -25,7 +25,8 @@ class PipelineDots(TargetPass):
         epilogue
 
     The operands wait in multi-stage buffers. A block that fills an SM is persistent: it takes
-    tile after tile, so that the loads for one overlap the epilogue of the one before.
+    tile after tile, so that the loads for one overlap the epilogue of the one before. It reads
+    the number of blocks at run time, so that a launch can have one for each SM that is there.
 
     The loop may hold any number of dots, and arithmetic on their sums. A dot that has
     `role = "consumer"`, or that uses another's sum as in attention, takes its left operand from

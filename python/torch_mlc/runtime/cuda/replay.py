@@ -16,10 +16,12 @@ from torch_mlc.capture_rules import reasons_not_captured
 from torch_mlc.plan import FULL_ALIGNMENT, Launch, LibraryCall, Plan
 from torch_mlc.runtime.addresses import Addresses
 from torch_mlc.runtime.cuda.capture import CAPTURING, MemoryPool, has_pools, recorder_for
+from torch_mlc.runtime.cuda.cards import share_of
 from torch_mlc.runtime.cuda.driver import enter_context
 from torch_mlc.runtime.cuda.library_settings import setting_readers
 from torch_mlc.runtime.cuda.recording import Recording, record
 from torch_mlc.runtime.cuda.segment_graphs import SegmentGraphs
+from torch_mlc.runtime.dispatch.gpu import GpuKernel
 from torch_mlc.runtime.program import Arena, Program
 from torch_mlc.torch_private.cuda import current_device, current_stream, is_capturing
 
@@ -78,6 +80,7 @@ class Replayer:
     def __init__(self, program: Program, rules: ReplayRules) -> None:
         self._program, self._rules, self._streams = program, rules, dict[int, _Recordings]()
         self._index, self._thread = program.device.index, threading.local()
+        self._parts: dict[int, Program] = {}
         self._segments = SegmentGraphs(program, rules.settings) if rules.pays_in_segments else None
 
     def launch(self, arguments: Sequence[Any]) -> list[Any] | None:
@@ -88,6 +91,8 @@ class Replayer:
         return self._launch(arguments, stream) if program.is_aligned(arguments) else None
 
     def _launch(self, arguments: Sequence[Any], stream: int) -> list[Any]:
+        if stream and (share := share_of(self._index, stream)):
+            return self._on_part_of_gpu(share).run(arguments)
         segments = self._segments
         if not segments or stream == _PER_THREAD_STREAM or not segments.lock.acquire(False):
             return self._program.run(arguments)
@@ -96,6 +101,16 @@ class Replayer:
             return segments.run(arguments, stream)
         finally:
             segments.lock.release()
+
+    def _on_part_of_gpu(self, processors: int) -> Program:
+        """It is never recorded, since a graph's kernels would run on all SMs."""
+        if processors not in self._parts:
+            program = Program(self._program.loaded, self._program.sizes)
+            for kernel in program.launchers.values():
+                assert isinstance(kernel, GpuKernel)
+                kernel.fit_to(processors)
+            self._parts[processors] = program
+        return self._parts[processors]
 
     def replay(self, arguments: Sequence[Any], only_if_apart: bool = False) -> list[Any] | None:
         """The results if the call is like a recorded one, and otherwise None. It checks all that
@@ -127,7 +142,8 @@ class Replayer:
         if stream and is_capturing():
             _captured_by_user.add(program)
             return program.run(arguments)
-        if self._rules.pays and stream != _PER_THREAD_STREAM:
+        is_whole_gpu = not (stream and share_of(self._index, stream))
+        if self._rules.pays and stream != _PER_THREAD_STREAM and is_whole_gpu:
             enter_context(self._index)
             self._thread.device = self._index
             recordings = self._streams.get(stream)
