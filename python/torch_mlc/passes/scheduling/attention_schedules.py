@@ -9,6 +9,7 @@ from torch_mlc.errors import CompileError
 from torch_mlc.indexing import ceil_div, round_up
 from torch_mlc.ir.dot_schedule import DotSchedule
 from torch_mlc.ir.float_parts import product_count
+from torch_mlc.ir.instructions import MMA
 from torch_mlc.ir.schedule import WARP_ROWS
 from torch_mlc.passes.scheduling.attention_problem import ROOM_WITH_WGMMA, AttentionProblem
 
@@ -17,6 +18,8 @@ TILE_OVERHEAD = 96
 _SHARED_WITH_WEIGHTS = 48
 # A chain that waits for its matmuls, with no other warpgroup or step to overlap, takes this longer.
 _ALONE, _UNDEFERRED = 1.3, 1.15
+# And one whose loads wait for the step before.
+_UNPIPELINED = 1.5
 
 
 def ranked_attention_schedules(problem: AttentionProblem) -> list[DotSchedule]:
@@ -50,7 +53,7 @@ def _is_sensible(problem: AttentionProblem, schedule: DotSchedule) -> bool:
     is_asynchronous = schedule.unit.is_asynchronous
     # The warps that load take more registers if they have addresses to compute.
     room = ROOM_WITH_WGMMA if is_asynchronous and (problem.boxes or schedule.warps == 4) else 144
-    room = 96 if not is_asynchronous and schedule.warps == 8 else room
+    room = 112 if not is_asynchronous and schedule.warps == 8 else room
     if not problem.has_softmax:  # Scores give up their registers as they become weights.
         room += _SHARED_WITH_WEIGHTS
     return (
@@ -76,6 +79,8 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
     target, (rows, columns, keys) = problem.target, schedule.tile
     waves = ceil_div(problem.tiles(schedule), target.processors)
     resident = min(target.shared_memory_bytes // problem.shared_bytes(schedule), waves, 2)
+    if schedule.unit == MMA and schedule.warps >= 4 and not problem.boxes:
+        resident = 1  # Its producers take as many registers as its consumers.
     width = problem.padded_heads(schedule) + problem.outputs * columns
     # Each quarter of an SM works for one warp at a time, and a second hides its pauses.
     warps = schedule.warps * resident
@@ -87,6 +92,8 @@ def attention_cycles(problem: AttentionProblem, schedule: DotSchedule) -> float:
         arithmetic *= _ALONE
     elif not problem.defers(schedule) and problem.outputs == 1:
         arithmetic *= _UNDEFERRED
+    if schedule.stages == 1 and problem.keys > keys:
+        arithmetic *= _UNPIPELINED
     memory = problem.stage_bytes(schedule) / keys / 64
     visited = round_up(problem.keys, keys)
     visited = (visited + max(rows, keys)) // 2 if problem.skips else visited

@@ -8,7 +8,7 @@ import math
 
 from torch_mlc.indexing import ceil_div
 from torch_mlc.ir.dot_schedule import DotSchedule
-from torch_mlc.ir.instructions import Unit
+from torch_mlc.ir.instructions import MMA, Unit
 from torch_mlc.passes.scheduling.kernel_usage import SECTOR
 from torch_mlc.passes.scheduling.matmul_problem import MatmulProblem, slice_widths
 
@@ -27,6 +27,8 @@ _HIDDEN_SHARE = 0.38
 _PAUSE_CYCLES = 260.0
 # For each 128 bytes of K, a warp that loads its own operands waits so long for them.
 _CHAIN_CYCLES = 62.0
+# What an SM reads in a cycle for `mma.sync`, when all its schedulers do.
+_LDMATRIX_BYTES = 150
 # Of the soft maxima of a step's times, of two teams' times, and of the kernel's.
 _STEP_SOFTNESS, _TEAM_SOFTNESS, _SOFTNESS = 3.8, 4.9, 2.4
 
@@ -116,7 +118,9 @@ def _step_cycles(problem: MatmulProblem, schedule: DotSchedule, waves: int, bloc
     trip = costs.fetch_cycles * schedule.cluster + problem.stage_bytes(schedule) / costs.stage_bytes
     ahead = blocks * max(schedule.stages - (1 if problem.promotes else 1.5), 0.5)
     waiting = trip / ahead if problem.k > k * schedule.stages else 0
-    times = arithmetic, moved * line / costs.shared_bytes, requests, waiting
+    is_crowded = unit == MMA and schedule.warps >= 4
+    reading = moved * line / (_LDMATRIX_BYTES if is_crowded else costs.shared_bytes)
+    times = arithmetic, reading, requests, waiting
     coupling = _CLUSTER_STEP if all(problem.boxes) else _COPIED_CLUSTER_STEP
     overhead = costs.step_cycles * (1 + coupling * (schedule.cluster - 1))
     # Promoted sums leave the tensor cores at every step. A second warpgroup fills that pause.

@@ -180,7 +180,7 @@ def _is_sensible(problem: MatmulProblem, schedule: DotSchedule) -> bool:
     if schedule.unit == WGMMA and (warps < 8 or problem.parts > 1):
         room = 128
     elif schedule.unit == MMA and warps > 4:
-        room = 64
+        room = 64 if problem.slice_registers else 96
     results = schedule.accumulators(problem.matmuls)
     lines = zip((rows, columns * problem.matmuls), problem.copies, strict=True)
     computed = sum(count * k for count, is_copied in lines if not is_copied)
