@@ -6,15 +6,23 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from torch_mlc.driver.build import COUNTERS, start_early
+from torch_mlc.driver.build import COUNTERS
 from torch_mlc.errors import CompileError, NotOneGraph
-from torch_mlc.explaining.graphs import Graph, Parts, Passes, graph_of, graphs_under_dynamo
+from torch_mlc.explaining.graphs import (
+    Graph,
+    Parts,
+    Passes,
+    graphs_under_dynamo,
+    passes_of_one_graph,
+)
+from torch_mlc.explaining.meta import has_meta, standing_in
 from torch_mlc.explaining.page import page_of
 from torch_mlc.jit.direct.compiled_model import CompiledModel
-from torch_mlc.jit.recompiles import RECOMPILES, name_of
+from torch_mlc.jit.recompiles import RECOMPILES, name_of, unnoted
 from torch_mlc.options import parse_options
 from torch_mlc.report import RecompileReport, Report
-from torch_mlc.torch_private.dynamo import uncompiled
+from torch_mlc.runtime.devices import likely_gpu
+from torch_mlc.torch_private.dynamo import uncompiled, without_hints
 
 
 def compile(
@@ -34,14 +42,9 @@ def compile(
     - `verify`: run eager beside every call, and raise `CompileError` if a kernel differs from it.
     - `dynamic_shapes`: as for `torch.export`, the dimensions and integers that may change.
     """
-    if not callable(model):
-        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
-    if not isinstance(example_args, tuple | list):
-        kind = type(example_args).__name__
-        raise TypeError(f"example_args must be a tuple of arguments, such as (x,), not a {kind}")
+    _check_call(model, example_args)
     dynamic_shapes = options.pop("dynamic_shapes", None)
     chosen = parse_options(options)
-    start_early()
     return CompiledModel(model, example_args, example_kwargs or {}, chosen, dynamic_shapes)
 
 
@@ -51,29 +54,81 @@ def explain(
     example_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
-    """Compiles for inference as `compile` does, and reports each kernel with the ops fused into it,
-    and each library call with its reason. With `profile=True`, it also times each. With
+    """Compiles for inference as `torch.compile` does, and reports each kernel with the ops fused
+    into it, and each library call with its reason. With `profile=True`, it also times each. With
     `backward=True`, it compiles for training, and the report has a second one as its `backward`.
 
-    A model that is trained, is not one graph, or that `torch.compile` has wrapped, is traced as
-    that would, and run once. The report then has its graph breaks too.
+    A model that is trained, wrapped or not one graph is run once. The report then has its graph
+    breaks too. One on the meta device is never run. What `compile` returned is reported as it runs.
     """
     profile, trains = (_flag(options, name) for name in ("profile", "backward"))
-    call, inner = (example_args, example_kwargs or {}), uncompiled(model)
+    call = example_args, example_kwargs or {}
+    inner = model._model if isinstance(model, CompiledModel) else uncompiled(model)
     title = getattr(inner, "__name__", type(inner).__name__)
-    passes = None
-    if inner is model and not trains:
-        with suppress(*[NotOneGraph] * ("dynamic_shapes" not in options)):
-            program = compile(model, *call, **options)._program_for(*call)
-            passes = Passes([graph_of(*program, profile)], [])
-    if passes is None:
-        chosen = parse_options(options)
-        passes = graphs_under_dynamo(inner, call, chosen, profile=profile, trains=trains)
+    _check_call(inner, example_args)
+    with unnoted():
+        if isinstance(model, CompiledModel):
+            if options:
+                raise CompileError(
+                    f"a compiled model has its options, and cannot take {[*options]}"
+                )
+            passes = passes_of_one_graph(*model._program_for(*call, trains), profile)
+        elif has_meta(inner, call):
+            passes = _passes_on_meta(inner, call, options, profile, trains)
+        elif inner is not model:
+            chosen = parse_options(options)
+            passes = graphs_under_dynamo(inner, call, chosen, profile=profile, trains=trains)
+        else:
+            passes = _passes(inner, call, options, profile, trains)
     if trains and not passes.backward:
         raise CompileError(f"backward=True, but no result of {title} requires a gradient")
     backward = _report_of(f"{title}, backward", passes.backward) if trains else None
     own = tuple(entry for entry in RECOMPILES if entry.function == name_of(inner))
     return _report_of(title, passes.forward, recompiles=own, backward=backward)
+
+
+def _passes(model: Any, call: Any, options: dict[str, Any], profile: bool, trains: bool) -> Passes:
+    if not trains:
+        with suppress(*[NotOneGraph] * ("dynamic_shapes" not in options)):
+            return _one_graph(model, call, options, profile, trains)
+    return graphs_under_dynamo(model, call, parse_options(options), profile=profile, trains=trains)
+
+
+def _passes_on_meta(
+    model: Any, call: Any, options: dict[str, Any], profile: bool, trains: bool
+) -> Passes:
+    if profile:
+        raise CompileError("a model on the meta device cannot be timed")
+    options = options | {"target": options.get("target") or likely_gpu()}
+    try:
+        with standing_in(model, call) as real:
+            return _one_graph(model, real, options, profile, trains)
+    except NotOneGraph as error:
+        cause = error.message.partition(", so it is not one graph")[0]
+        message = f"{cause}; what follows that graph break is known only from a run on real tensors"
+        raise CompileError(message, error.location) from None
+
+
+def _one_graph(
+    model: Any, call: Any, options: dict[str, Any], profile: bool, trains: bool
+) -> Passes:
+    """Only `compile` takes `dynamic_shapes`, so with those the graph is the one that it makes."""
+    given = dict(options)
+    shapes = given.pop("dynamic_shapes", None)
+    args, kwargs = call
+    with without_hints():
+        compiled = CompiledModel(
+            model, args, kwargs, parse_options(given), shapes, whole=bool(shapes)
+        )
+        return passes_of_one_graph(*compiled._program_for(args, kwargs, trains), profile)
+
+
+def _check_call(model: Any, example_args: Any) -> None:
+    if not callable(model):
+        raise TypeError(f"model must be a module or a function, not {type(model).__name__}")
+    if not isinstance(example_args, tuple | list):
+        kind = type(example_args).__name__
+        raise TypeError(f"example_args must be a tuple of arguments, such as (x,), not a {kind}")
 
 
 def _flag(options: dict[str, Any], name: str) -> bool:

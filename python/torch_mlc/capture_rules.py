@@ -5,12 +5,13 @@ from collections.abc import Hashable, Iterator
 import torch
 
 from torch_mlc.aten_facts import ATTENTION, RECURRENT, draws_seeds
-from torch_mlc.plan import LibraryCall, Plan, TensorSpec
+from torch_mlc.plan import Alias, Launch, LibraryCall, Plan, TensorSpec
 
 _Specs = tuple[TensorSpec | None, ...]
 
 # A recorded call works on a copy of a tensor that moves. This much takes as long as a launch.
 MAX_COPIED_BYTES = 1 << 20
+_RECURRENT_LAUNCHES = 64  # At the least, for so large an operand.
 
 # A graph would go on using memory that these libraries' plans and handles own, and may free.
 _WITH_OWN_STATE = (
@@ -28,6 +29,32 @@ def reasons_not_captured(plan: Plan) -> dict[int, str]:
     used = {*plan.results, *(slot for step in plan.steps for slot in step.operands)}
     reasons = {number: _reason(call, operands, used) for number, call, operands in _calls(plan)}
     return {number: reason for number, reason in reasons.items() if reason}
+
+
+def most_copied_bytes(call: LibraryCall) -> int:
+    return MAX_COPIED_BYTES * (_RECURRENT_LAUNCHES if call.function in RECURRENT else 1)
+
+
+def reasons_for_cuts(plan: Plan) -> dict[int, str]:
+    """As `reasons_not_captured`, with the calls that use a tensor which moves and is too large to
+    copy. Each input but the model's own tensors is taken to move."""
+    specs, moving = dict(enumerate(plan.arguments)), {*range(len(plan.arguments))} - {*plan.guarded}
+    placed, reasons = {place.slot for place in plan.places}, {}
+    for number, step in enumerate(plan.steps if plan.may_replay else ()):
+        specs.update(step.outputs)
+        if isinstance(step, Alias):
+            moving.update(slot for slot, _ in step.outputs if step.operands[0] in moving)
+        elif isinstance(step, Launch | LibraryCall):
+            moving.update(slot for slot, _ in step.outputs if slot not in placed)
+        if isinstance(step, LibraryCall):
+            used = (
+                specs[slot] for slot in moving.intersection([*step.operands, *dict(step.outputs)])
+            )
+            if any(spec and spec.bytes.hint > most_copied_bytes(step) for spec in used):
+                reasons[number] = (
+                    "it uses a large input or result, whose address may be new each time"
+                )
+    return reasons | reasons_not_captured(plan)
 
 
 def note_need_of_host(plan: Plan, step: LibraryCall) -> None:

@@ -17,5 +17,9 @@ class NotOneGraph(CompileError):
     """`torch.compile` can run the model, with Python around or between its graphs."""
 
 
+class OverlapError(CompileError):
+    """The arguments overlap in a way that no graph can follow."""
+
+
 class LoadError(Exception):
     """A saved model is damaged, too new, or for another machine."""

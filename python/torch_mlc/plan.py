@@ -101,9 +101,10 @@ class Launch:
     sources: tuple[str, ...]
     nodes: tuple[int | None, ...] = ()
     refusals: tuple[str, ...] = ()
-    """Why the kernel did not join those that it reads from."""
+    """Why the kernel did not join those that it reads from, each as `kernel: reason`."""
     in_place: tuple[tuple[int, int], ...] = ()
     """Large results, each with an operand that it could be written over, were that dead."""
+    modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class LibraryCall:
     mutates: bool = False
     node: int | None = None
     """The position of the traced node that it stands for."""
+    modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -71,17 +71,20 @@ def _read_plan(module: ir.Module, target: str, kernels: Mapping[str, Kernel]) ->
         places += read_places(op, operands, [slot for slot, _ in outputs])
         found = sorted(set(origins(op.location)))
         sources = tuple(dict.fromkeys(origin.source for origin in found if origin.source))
+        modules = tuple(dict.fromkeys(origin.module for origin in found if origin.module))
         callee = callees[callee_name(op)] if op.name == "func.call" else None
         if callee is not None and LIBRARY in callee.attributes:
             call = read_library_call(callee, operands, outputs, sources)
-            steps.append(replace(call, node=found[0].position if found else None))
+            steps.append(replace(call, node=found[0].position if found else None, modules=modules))
         elif callee is not None and callee_name(op) in kernels:
             torch_ops = tuple(origin.torch_op for origin in found)
             nodes = [node if node >= 0 else None for node in integers(op.attributes.get(NODES, ()))]
             refusals = [str(refusal.value) for refusal in op.attributes.get(REFUSALS, ())]
             notes = torch_ops, sources, tuple(nodes or [None] * len(tensors)), tuple(refusals)
             in_place = tuple(read_in_place(op, operands, [slot for slot, _ in outputs]))
-            steps.append(Launch(kernels[callee_name(op)], operands, tensors, *notes, in_place))
+            steps.append(
+                Launch(kernels[callee_name(op)], operands, tensors, *notes, in_place, modules)
+            )
             positions = integers(callee.attributes[WRITTEN]) if WRITTEN in callee.attributes else ()
             written.update(slots[memory_root(op.operands[position])] for position in positions)
             for (slot, _), position in zip(outputs, tied_operands(callee), strict=False):

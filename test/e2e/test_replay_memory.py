@@ -23,6 +23,23 @@ pytestmark = MARKS
 
 
 @about_pools
+def test_the_allocator_is_told_of_a_capture_even_of_one_that_is_spoilt(launches, monkeypatch):
+    def model(x):
+        return second(torch.histc(first(x), 64)[None] / 64)
+
+    monkeypatch.setattr("torch_mlc.torch_private.cuda.MUST_ANNOUNCE_CAPTURES", True)
+    ended, end = [], torch.cuda.CUDAGraph.capture_end
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda g: ended.append(end(g)))
+    first, second, x = stack(), stack(), torch.randn(64, 64)
+    compiled = warmed(model, x)
+    assert torch.equal(compiled(x), torch_mlc.compile(model, (x,))(x))
+    assert replayed(launches, 2) and len(ended) > 2
+    held, spare = memory()[1], torch.randn(1 << 26)
+    del spare
+    assert memory()[1] == held
+
+
+@about_pools
 def test_graphs_outlive_the_users_memory_pool(launches):
     def model(x, w):
         return F.conv2d(x.relu(), w, groups=2).relu().amax((2, 3))

@@ -31,7 +31,7 @@ def launches(target, monkeypatch):
     if target.name != "cuda":
         driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        monkeypatch.setattr("torch.utils._triton.has_triton", lambda: True)
+        monkeypatch.setattr("torch.utils._triton.has_triton", lambda **_: True)
     return found
 
 

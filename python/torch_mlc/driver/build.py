@@ -38,6 +38,22 @@ def start_early() -> None:
     POOL.prepare(1)
 
 
+def load_entry(key: str) -> Any:
+    """What `store_entry` was given for a key, by this very compiler."""
+    found = configured_cache().load(_entry_key(key))
+    COUNTERS["cache_hits"] += found is not None
+    return found
+
+
+def store_entry(key: str, value: Any) -> None:
+    if fingerprint() == _FINGERPRINT:
+        configured_cache().store(_entry_key(key), value)
+
+
+def _entry_key(key: str) -> str:
+    return hashlib.sha256(f"{_FINGERPRINT} {key}".encode()).hexdigest()
+
+
 def plan_for(source: bytes, target: Target) -> Plan:
     """Compiles a module at the `torch` or `linalg` level."""
     return plans_for([source], target)[0]

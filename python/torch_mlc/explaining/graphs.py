@@ -1,6 +1,7 @@
 """The compiled graphs of one call, and the breaks between them."""
 
 import copy
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,20 +12,24 @@ import torch
 from torch import fx
 
 from torch_mlc.errors import CompileError
+from torch_mlc.explaining.eager_ops import EagerOps
 from torch_mlc.frontend.fx_passes.control_flow import Subgraph
-from torch_mlc.jit.aot import Functionalized, functionalize
 from torch_mlc.jit.direct.capture import same_random_numbers
 from torch_mlc.jit.direct.capture_errors import refuse_unsuited_modules
 from torch_mlc.jit.direct.reachable import restoring
+from torch_mlc.jit.functionalized import Functionalized
 from torch_mlc.jit.guards import tighten_guards
 from torch_mlc.jit.own_backends import register_backend
 from torch_mlc.jit.specialization import Specialization
+from torch_mlc.jit.warm.start import traced
 from torch_mlc.measure.accuracy import duplicate
 from torch_mlc.measure.profiling import step_seconds
 from torch_mlc.options import Options
-from torch_mlc.report import GraphBreakReport, Report, report_of
+from torch_mlc.report import GraphBreakReport, LibraryCallReport, Report, report_of
 from torch_mlc.runtime.executable import Executable
+from torch_mlc.torch_private.dynamo import without_hints
 from torch_mlc.torch_private.modes import without_autocast
+from torch_mlc.torch_private.tracing import disable_current_modes
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,10 @@ class Graph:
             for slot, extra in enumerate(extras, len(plan.arguments) - len(extras))
             if isinstance(extra, Subgraph)
         }
-        return report_of(plan, graphs, self.seconds)
+        return report_of(plan, graphs, self.seconds, self.compiled.sizes)
 
 
-Parts = list[Graph | GraphBreakReport]
+Parts = list[Graph | GraphBreakReport | LibraryCallReport]
 
 
 class Passes(NamedTuple):
@@ -93,6 +98,12 @@ def _backward_of(program: Functionalized, arguments: Sequence[Any], profile: boo
     return found
 
 
+def passes_of_one_graph(program: Functionalized, arguments: Sequence[Any], profile: bool) -> Passes:
+    return Passes(
+        [graph_of(program, arguments, profile)], [*_backward_of(program, arguments, profile)]
+    )
+
+
 _FOUND = ContextVar[Passes]("found")
 
 
@@ -115,6 +126,8 @@ def graphs_under_dynamo(
             torch.random.fork_rng(),
             same_random_numbers(),
             restoring(model),
+            without_hints(),
+            EagerOps(found.forward.append),
         ):
             torch.compile(model, backend=_backend(options, profile))(*args, **kwargs)
     finally:
@@ -128,8 +141,9 @@ def _backend(options: Options, profile: bool) -> Callable[..., Any]:
         tighten_guards()
         end: Any = module.compile_subgraph_reason
         eager = fx.GraphModule(module, copy.deepcopy(module.graph))
-        program = functionalize(module, inputs, options)
+        program = traced(module, inputs, options)
 
+        @disable_current_modes()
         def run(*arguments: Any) -> Any:
             forward, backward = _FOUND.get()
             forward.append(graph_of(program, arguments, profile))
@@ -146,7 +160,8 @@ def _backend(options: Options, profile: bool) -> Callable[..., Any]:
 
 
 def _reason(text: str) -> str:
-    """Dynamo's has hints and a trace after its first line."""
+    """Dynamo's has a title, an explanation, and then hints and a trace."""
     if text.startswith("generic_jump"):
         return "the code branches on a tensor's value"
-    return text.strip().partition("\n")[0]
+    explanation = re.search(r"Explanation: (.+)", text)
+    return (explanation[1] if explanation else text.strip().partition("\n")[0]).removesuffix(".")

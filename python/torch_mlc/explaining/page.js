@@ -106,9 +106,11 @@ function details(step) {
   const why = { kernel: "Why it is apart from the kernels that it reads", library: "Why it is not generated", break: "Why" };
   return [
     html("h2", { class: step.kind }, step.name),
+    step.module && html("p", {}, `In ${step.module}`),
     isKernel && html("p", {}, `Fuses ${opsOf(step) || "a copy"}`),
     ...titled("Source", table(lines)),
     ...titled(why[step.kind], step.reasons.map((reason) => html("p", {}, reason))),
+    ...titled("Remedy", step.advice && html("p", {}, step.advice)),
     ...titled("Why it runs between CUDA graphs", step.outside && html("p", {}, step.outside)),
     ...titled("The graphs that it calls", (step.inner ?? []).map((text) => html("pre", {}, text))),
     ...titled("Facts", table(facts)),
@@ -137,15 +139,17 @@ function graphView(start = 0) {
     };
     return html(
       "button",
-      { class: "step", onclick: () => choose(number), onkeydown },
+      { class: step.outside ? "step cut" : "step", onclick: () => choose(number), onkeydown },
       html("b", { class: step.kind }, shortName(step)),
-      html("span", { class: "ops" }, step.kind === "kernel" ? opsOf(step) : step.reasons[0]),
+      step.outside && html("span", { class: "break" }, "cut"),
+      html("span", { class: "ops" }, step.module || (step.kind === "kernel" ? opsOf(step) : step.reasons[0])),
+      step.writes?.length && html("code", { class: "shape" }, step.writes[0] + (step.writes.length > 1 ? ", …" : "")),
       step.seconds && time(step.seconds),
     );
   }
 
   function draw(query) {
-    const textOf = (step) => [step.kind, step.name, step.ops, step.reasons, step.sources, step.sources.map((s) => data.lines[s])];
+    const textOf = (step) => [step.kind, step.name, step.module, step.ops, step.reasons, step.sources, step.sources.map((s) => data.lines[s])];
     const shown = [...data.steps.keys()].filter((n) => textOf(data.steps[n]).join(" ").toLowerCase().includes(query));
     const heights = new Map(shown.map((number, place) => [number, (place + 0.5) * ROW]));
     rows = new Map(shown.map((number) => [number, row(number, shown)]));
@@ -162,11 +166,28 @@ function graphView(start = 0) {
     if (shown.length) choose(heights.has(chosen) ? chosen : shown[0]);
   }
 
-  const placeholder = "Filter by op, kernel, reason, file or source text";
+  const placeholder = "Filter by module, op, kernel, reason, file or source text";
   const filter = html("input", { type: "search", placeholder, oninput: () => draw(filter.value.toLowerCase()) });
   draw("");
   requestAnimationFrame(() => rows.get(start)?.scrollIntoView({ block: "nearest" }));
   return [html("section", {}, filter, list), pane];
+}
+
+function libraryView() {
+  const numbers = [...data.steps.keys()].filter((number) => data.steps[number].kind === "library");
+  const groups = [...Map.groupBy(numbers, (number) => data.steps[number].reasons[0])];
+  const cost = ([, own]) => sum(own.map((number) => data.steps[number].seconds ?? 1e-9));
+  const row = (number) => {
+    const { name, module, reads, outside } = data.steps[number];
+    const onclick = () => ((openAt = number), views.choose("Graph"));
+    return [html("button", { class: "link library", onclick }, name), module, tensorList(reads), outside && html("span", { class: "break" }, "cut")];
+  };
+  const parts = groups.sort((a, b) => cost(b) - cost(a)).flatMap(([reason, own]) => [
+    html("h2", { class: "reason" }, `${counted(own.length, "call")}, because ${reason}`),
+    html("p", {}, data.steps[own[0]].advice),
+    table(own.map(row)),
+  ]);
+  return [html("section", {}, parts)];
 }
 
 function chart(across, down, marks, ticksAcross, ticksDown) {
@@ -245,6 +266,7 @@ function wholeView() {
 let openAt = 0;
 const pages = {
   Graph: () => graphView(openAt),
+  ...(ofKind("library").length && { "Library calls": libraryView }),
   Memory: memoryView,
   ...(data.roofs && { Roofline: rooflineView }),
   "Compile time": compileView,
@@ -253,10 +275,12 @@ const pages = {
 const views = tabs(Object.keys(pages), (name) => document.getElementById("view").replaceChildren(...pages[name]()));
 document.getElementById("views").append(...views.buttons);
 document.title = document.getElementById("title").textContent = data.title;
+const cuts = data.steps.filter((step) => step.outside).length;
 document.getElementById("summary").textContent = [
   `${counted(ofKind("kernel").length, "kernel")} (${data.kernels.length} distinct)`,
   counted(ofKind("library").length, "library call"),
   counted(ofKind("break").length, "graph break"),
+  ...(cuts ? [`${counted(cuts, "cut")} in the CUDA graph`] : []),
   ...(data.roofs ? [`${time(sum(data.steps.map((step) => step.seconds ?? 0)))} step by step`] : []),
   `for ${data.target}`,
 ].join(" · ");

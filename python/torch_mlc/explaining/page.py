@@ -12,19 +12,21 @@ from typing import Any
 
 from torch_mlc.driver.build import details_of
 from torch_mlc.driver.jobs import KernelDetails
-from torch_mlc.explaining.graphs import Graph
+from torch_mlc.explaining.graphs import Graph, Parts
 from torch_mlc.measure.profiling import measure_roofs
-from torch_mlc.plan import Launch, LibraryCall, TensorSpec
-from torch_mlc.report import GraphBreakReport, Report
+from torch_mlc.plan import Launch, LibraryCall
+from torch_mlc.report import KernelReport, LibraryCallReport, Report, abridged, describe_spec
 from torch_mlc.runtime.addresses import ARENA, Addresses
 from torch_mlc.runtime.tensors import TensorLayout
 
 
-def page_of(title: str, report: Report, parts: Sequence[Graph | GraphBreakReport]) -> str:
+def page_of(title: str, report: Report, parts: Parts) -> str:
     data = _Data()
     for part in parts:
         if isinstance(part, Graph):
             data.add_graph(part)
+        elif isinstance(part, LibraryCallReport):
+            data.add_call(part, **_placed(part))
         else:
             data.add_step("break", "graph break", part.sources, reasons=[part.reason])
     timed = [part.compiled.device for part in parts if isinstance(part, Graph) and part.seconds]
@@ -58,6 +60,10 @@ class _Data:
             self.lines[source] = linecache.getline(file, int(line)).strip()
         self.steps.append({"kind": kind, "name": name, "sources": sources, **fields})
 
+    def add_call(self, call: LibraryCallReport, **fields: Any) -> None:
+        fields |= {"reasons": [call.reason], "advice": call.advice, "outside": call.not_captured}
+        self.add_step("library", call.op, call.sources, **fields)
+
     def add_graph(self, graph: Graph) -> None:
         compiled, sizes = graph.compiled, graph.compiled.sizes
         whole, details = details_of(compiled.source, compiled.target, compiled.schedules, sizes)
@@ -83,8 +89,7 @@ class _Data:
             shared = {
                 "seconds": own.seconds,
                 "after": sorted({makers[slot] for slot in step.operands if slot in makers}),
-                "reads": [_describe(specs[slot], sizes) for slot in step.operands],
-                "writes": [_describe(specs[slot], sizes) for slot in outputs],
+                **_placed(own),
             }
             if isinstance(step, Launch):
                 kernel = step.kernel
@@ -93,8 +98,7 @@ class _Data:
                 self.add_step("kernel", own.name, own.sources, reasons=own.refusals, **shared)
             else:
                 inner = [f"{name}: {report}" for name, report in own.graphs]
-                shared |= {"outside": own.not_captured, "inner": inner}
-                self.add_step("library", own.op, own.sources, reasons=[own.reason], **shared)
+                self.add_call(own, inner=inner, **shared)
             makers |= dict.fromkeys(outputs, row)
             for slot in (*step.operands, *outputs):
                 while slot in owners:
@@ -107,7 +111,7 @@ class _Data:
                 last_uses[slot],
                 offset.evaluate(symbols),
                 TensorLayout.of(spec, sizes).bytes,
-                _describe(spec, sizes),
+                describe_spec(spec, sizes),
             ]
             for slot, (root, offset) in addresses.of.items()
             if root == ARENA and slot not in owners and (spec := specs[slot])
@@ -117,8 +121,8 @@ class _Data:
         )
 
 
-def _describe(spec: TensorSpec | None, sizes: Sequence[int]) -> str:
-    return f"{spec.dtype}{[n.evaluate(sizes) for n in spec.shape]}" if spec else "an object"
+def _placed(step: KernelReport | LibraryCallReport) -> dict[str, Any]:
+    return {"module": abridged(step.modules), "reads": step.reads, "writes": step.writes}
 
 
 def _kernel(details: KernelDetails) -> dict[str, Any]:

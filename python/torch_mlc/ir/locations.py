@@ -14,11 +14,14 @@ class Origin(NamedTuple):
     position: int
     torch_op: str
     source: str
+    module: str
 
 
-def origin_location(position: int, torch_op: str, file: str | None, line: int) -> ir.Location:
+def origin_location(
+    position: int, torch_op: str, file: str | None, line: int, module: str = ""
+) -> ir.Location:
     source = ir.Location.file(file, line, 0) if file else None
-    return ir.Location.name(f"{torch_op}#{position}", source)
+    return ir.Location.name(f"{torch_op}#{position} {module}".rstrip(), source)
 
 
 def origins(location: ir.Location) -> Iterator[Origin]:
@@ -27,9 +30,10 @@ def origins(location: ir.Location) -> Iterator[Origin]:
         for part in location.locations:
             yield from origins(part)
     elif isinstance(location, ir.NameLoc):
-        torch_op, _, position = location.name_str.rpartition("#")
+        node, _, module = location.name_str.partition(" ")
+        torch_op, _, position = node.rpartition("#")
         if torch_op and position.isdecimal():
-            yield Origin(int(position), torch_op, source_position(location.child_loc))
+            yield Origin(int(position), torch_op, source_position(location.child_loc), module)
 
 
 def source_position(location: ir.Location) -> str:

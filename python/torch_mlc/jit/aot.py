@@ -2,7 +2,7 @@
 and a backward one. It also restores, around them, the aliasing and mutation that it removed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -45,8 +45,10 @@ from torch_mlc.frontend.workarounds.view_writes import (
     undo_expansions_exactly,
 )
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
+from torch_mlc.jit.aten_graphs import compile_graph
 from torch_mlc.jit.backward_pass import BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
+from torch_mlc.jit.functionalized import Functionalized
 from torch_mlc.options import Options
 from torch_mlc.plan import Plan
 from torch_mlc.runtime.devices import choose_target
@@ -58,23 +60,6 @@ from torch_mlc.torch_private.tracing import (
     aot_module_simplified,
     takes_a_list,
 )
-
-
-@dataclass(frozen=True)
-class Functionalized:
-    run: Callable[..., Sequence[Any]]
-    """Takes and gives what the captured graph does."""
-    forward: CompiledGraph
-    backwards: Sequence[BackwardPass]
-    """One if any result takes a gradient, and otherwise none."""
-    mutated: tuple[int, ...]
-    """The positions of the arguments that may be written to."""
-    keeps_arguments: bool
-    """Whether `forward` has the captured graph's own arguments: none were merged or added."""
-    is_bare: bool
-    """Whether `run` adds nothing to `forward` but to tell autograd of the `counted` arguments."""
-    counted: Sequence[int] = ()
-    """The positions of those whose versions go up at each call."""
 
 
 def functionalize(
@@ -159,7 +144,7 @@ def _trace(
             plan = replace(plan, guarded=guarded)
             return for_forward(outputs, plan) if trains else plan
 
-        compiled = CompiledGraph(graph, options, adjust)
+        compiled = compile_graph(graph, options, adjust)
         forwards.append((compiled, is_kept, metadata, trains))
         return compiled
 

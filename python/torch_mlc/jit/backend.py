@@ -6,19 +6,16 @@ from functools import partial
 from typing import Any
 
 from torch import fx
-from torch.autograd.graph import increment_version
 
-from torch_mlc.driver.build import start_early
-from torch_mlc.errors import CompileError
-from torch_mlc.frontend.workarounds.aliasing import SharedStorage
-from torch_mlc.frontend.workarounds.merged_arguments import OverlapError
-from torch_mlc.jit.aot import Functionalized, functionalize
+from torch_mlc.errors import CompileError, OverlapError
 from torch_mlc.jit.bincounts import trace_bincounts
 from torch_mlc.jit.dynamo_fixes import fix_dynamo
+from torch_mlc.jit.functionalized import callable_of
 from torch_mlc.jit.guards import tighten_guards
 from torch_mlc.jit.list_arguments import compile_with_lists_unpacked
 from torch_mlc.jit.own_backends import register_backend
 from torch_mlc.jit.recurrent_layers import trace_recurrent_layers
+from torch_mlc.jit.warm.start import traced_or_cached
 from torch_mlc.options import Options, parse_options
 from torch_mlc.torch_private.tracing import TracingContext
 
@@ -36,14 +33,13 @@ def mlc_backend(
 ) -> Callable[..., Any]:
     """Traces now, and generates code at the first call, when sizes and alignments are known."""
     chosen = parse_options(options, mode)
-    start_early()
     if any(isinstance(item, list) for item in example_inputs):  # From compiled autograd.
         backend = partial(mlc_backend, mode=mode, options=options)
         return compile_with_lists_unpacked(gm, example_inputs, backend)
     tighten_guards()
     _keep_traced_strides_between_buckets()
     try:
-        program = functionalize(gm, example_inputs, chosen)
+        program = traced_or_cached(gm, example_inputs, chosen)
     except OverlapError as error:
         _leave_to_pytorch(str(error), chosen)
         return gm
@@ -57,33 +53,6 @@ def mlc_backend(
 
 
 register_backend(mlc_backend)
-
-
-def callable_of(
-    program: Functionalized, examples: Sequence[Any], otherwise: Callable[..., Any]
-) -> Callable[..., Any]:
-    """A call goes to `otherwise` if its mutated arguments do not overlap as the examples do."""
-    forward, counted = program.forward, program.counted
-    if not program.mutated:
-        return (lambda *arguments: forward(list(arguments))) if program.is_bare else program.run
-
-    storage = SharedStorage(examples, program.mutated)
-    if not program.is_bare:
-        run = program.run
-        return lambda *given: (run if storage.is_as_traced(given) else otherwise)(*given)
-
-    def bare(*arguments: Any) -> Any:
-        """The GPU starts before the versions are counted, even those of a call that fails."""
-        results = forward.replay_if_apart(arguments)
-        if results is None and not storage.is_as_traced(arguments):
-            return otherwise(*arguments)
-        try:
-            return forward(list(arguments)) if results is None else results
-        finally:
-            increment_version([arguments[position] for position in counted])
-
-    forward.mutated = program.mutated
-    return bare
 
 
 def _keep_traced_strides_between_buckets() -> None:

@@ -15,8 +15,9 @@ from torch_mlc.frontend.training.unused_results import (
     gradient_positions,
     without_gradients,
 )
+from torch_mlc.jit.aten_graphs import compile_graph
 from torch_mlc.jit.compiled_graph import CompiledGraph
-from torch_mlc.jit.variant_builder import Request, VariantBuilder
+from torch_mlc.jit.specialization import Builder, Request
 from torch_mlc.options import Options
 from torch_mlc.torch_private.modes import without_autocast
 
@@ -38,10 +39,10 @@ class BackwardPass:
         if absent not in self._compiled:
             own = without_gradients(self._module, absent) if absent else self._module
             adjust = partial(for_backward, own.graph)
-            self._compiled[absent] = CompiledGraph(own, self._options, adjust)
+            self._compiled[absent] = compile_graph(own, self._options, adjust)
         return self._compiled[absent]
 
-    def likely_compile(self) -> tuple[VariantBuilder, Request]:
+    def likely_compile(self) -> tuple[Builder, Request]:
         """If some results are scalars, those are taken to be the loss."""
         nodes = self._module.graph.find_nodes(op="placeholder")
         others = frozenset(n for n in self._positions if getattr(traced_value(nodes[n]), "ndim", 0))

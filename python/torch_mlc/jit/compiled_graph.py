@@ -5,32 +5,22 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 
-from torch_mlc.frontend.fx.matmul_ops import tf32_readers
-from torch_mlc.frontend.fx.metadata import (
-    graph_device,
-    is_plain_tensor,
-    traced_value,
-)
-from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
-from torch_mlc.frontend.fx_passes.progressions import find_progressions
-from torch_mlc.frontend.fx_passes.repeated_indices import find_repeated_indices
-from torch_mlc.frontend.fx_passes.scaled_matmuls import take_scaled_matmuls
-from torch_mlc.frontend.fx_passes.sorted_groups import look_up_sorted_groups
-from torch_mlc.frontend.fx_passes.unwrap_hops import prepared
 from torch_mlc.jit.recompiles import note, traced_function
-from torch_mlc.jit.shapes.traced_sizes import traced_sizes
-from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
-from torch_mlc.jit.variant_builder import Following, Request, VariantBuilder
-from torch_mlc.options import Options
-from torch_mlc.plan import FULL_ALIGNMENT, Plan
-from torch_mlc.runtime.devices import choose_target
+from torch_mlc.jit.shapes.traced_sizes import TracedSize
+from torch_mlc.jit.specialization import (
+    Builder,
+    Following,
+    Request,
+    Specialization,
+    SpecializationKey,
+    Variant,
+)
+from torch_mlc.plan import FULL_ALIGNMENT
 from torch_mlc.runtime.executable import Shortcut
 from torch_mlc.targets.description import Target
 
@@ -45,31 +35,23 @@ _address = torch.Tensor.data_ptr
 _captured_by_user: dict[int, list[Any]] = {}
 
 
+class Signature(NamedTuple):
+    """What tells a graph's calls apart."""
+
+    device: torch.device
+    is_buffer: Sequence[bool]
+    """For each argument, whether kernels can read it."""
+    flag_readers: Sequence[Callable[[], bool]]
+    sizes: Sequence[TracedSize]
+
+
 class CompiledGraph:
     _boxed_call = True  # Tells AOTAutograd to pass one list, which we may empty.
 
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        options: Options,
-        adjust: Callable[[Plan], Plan] = lambda plan: plan,
-    ) -> None:
-        module = prepared(module, partial(CompiledGraph, options=options))
-        drop_constant_masks(module.graph)
-        find_repeated_indices(module.graph)
-        find_progressions(module)
-        self._device = graph_device(module.graph)
-        target = choose_target(options.target, self._device)
-        if target.has_wgmma or not options.library_calls:
-            take_scaled_matmuls(module.graph)
-        if target.is_gpu:
-            look_up_sorted_groups(module.graph)
-        self.function, self._sizes = traced_function(), traced_sizes(module.graph)
-        self._builder = VariantBuilder(module, self._device, self._sizes, options, adjust)
-        traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
-        self._is_buffer = [is_plain_tensor(t) and t.device == self._device for t in traced]
-        is_for_gpu = self._device.type == "cuda" or options.target not in (None, "cpu")
-        self._flag_readers = tf32_readers(module.graph) if is_for_gpu else []
+    def __init__(self, signature: Signature, builder: Builder) -> None:
+        self.function, self.signature, self.builder = traced_function(), signature, builder
+        self._device, self._is_buffer, self._flag_readers, self._sizes = signature
+        self.on_first_variant: Callable[[Variant], None] | None = None
         self._variants: list[Variant] = []
         self._specializations: dict[Any, Specialization] = {}
         self._recent: tuple[Shortcut, list[Any]] | None = None
@@ -151,12 +133,12 @@ class CompiledGraph:
         if other is None:
             return self._variants[0]
         with _COMPILING:
-            return self._builder.build([], Request(self._examples(), self._variants[0].key), other)
+            return self.builder.build([], Request(self._examples(), self._variants[0].key), other)
 
-    def likely_compile(self) -> tuple[VariantBuilder, Request]:
+    def likely_compile(self) -> tuple[Builder, Request]:
         """For aligned arguments of the traced sizes."""
         key = SpecializationKey((), tuple(map(operator.call, self._flag_readers)))
-        return self._builder, Request(self._examples(), key)
+        return self.builder, Request(self._examples(), key)
 
     def _examples(self) -> tuple[int, ...]:
         return tuple(size.example for size in self._sizes)
@@ -176,4 +158,7 @@ class CompiledGraph:
         growths = sum(variant.assumptions.is_outgrown(values) for variant in alike)
         following, self.following = self.following, None
         request = Request(tuple(values), now, growths)
-        return self._builder.build(arguments, request, following=following)
+        variant = self.builder.build(arguments, request, following=following)
+        if self.on_first_variant and not self._variants:
+            self.on_first_variant(variant)
+        return variant

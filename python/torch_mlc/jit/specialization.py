@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
@@ -106,3 +106,25 @@ class Variant:
         chosen = self.specializations[self.classes.nearest(sizes)]
         symbols = dict(zip(self.assumptions.sizes, values, strict=True))
         return replace(chosen, extras=[for_sizes(x, symbols) for x in chosen.extras], sizes=sizes)
+
+
+class Request(NamedTuple):
+    """`values` are those of the traced sizes, which have outgrown `growths` other variants."""
+
+    values: tuple[int, ...]
+    key: SpecializationKey
+    growths: int = 0
+
+
+Following = Callable[[], tuple["Builder", Request]]
+"""Gives the compile that is likely to come next."""
+
+
+class Builder(Protocol):
+    def build(
+        self,
+        arguments: Sequence[Any],
+        request: Request,
+        other: Target | None = None,
+        following: Following | None = None,
+    ) -> Variant: ...

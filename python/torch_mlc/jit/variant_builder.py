@@ -21,7 +21,7 @@ from torch_mlc.jit.autotuning import autotune, with_matmuls_timed
 from torch_mlc.jit.shapes.assumptions import Assumptions
 from torch_mlc.jit.shapes.size_classes import SizeClasses
 from torch_mlc.jit.shapes.traced_sizes import TracedSize, traced_volumes
-from torch_mlc.jit.specialization import Specialization, SpecializationKey, Variant
+from torch_mlc.jit.specialization import Following, Request, Specialization, Variant
 from torch_mlc.options import Options
 from torch_mlc.plan import LibraryCall, Plan
 from torch_mlc.runtime.devices import can_run, choose_target
@@ -36,18 +36,6 @@ class _Draft(NamedTuple):
     assumptions: Assumptions
     classes: SizeClasses
     imported: Imported
-
-
-class Request(NamedTuple):
-    """`values` are those of the traced sizes, which have outgrown `growths` other variants."""
-
-    values: tuple[int, ...]
-    key: SpecializationKey
-    growths: int = 0
-
-
-Following = Callable[[], tuple["VariantBuilder", Request]]
-"""Gives the compile that is likely to come next."""
 
 
 class VariantBuilder:
@@ -154,6 +142,7 @@ def _plans_beside(
         # An error of the other graph belongs to its own first call, which may never come.
         with suppress(CompileError):
             builder, request = following()
+            assert isinstance(builder, VariantBuilder)
             return builder.compile_early(request, sources, target)
     return plans_for(sources, target)
 

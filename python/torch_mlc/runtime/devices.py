@@ -3,7 +3,7 @@
 import torch
 
 from torch_mlc.errors import CompileError
-from torch_mlc.targets.description import Target, find_target
+from torch_mlc.targets.description import DEFAULT_GPU, Target, find_target
 
 
 def choose_target(name: str | None, device: torch.device) -> Target:
@@ -22,3 +22,10 @@ def can_run(target: Target, device: torch.device) -> bool:
     """Whether a GPU's code is for the GPU of that device."""
     capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
     return target.runs_on.removesuffix("a") == capability
+
+
+def likely_gpu() -> str:
+    """The name of this machine's, if it has one."""
+    if not torch.cuda.is_available():
+        return DEFAULT_GPU
+    return "sm_{}{}".format(*torch.cuda.get_device_capability())

@@ -1,5 +1,6 @@
 """What `torch_mlc.load` returns."""
 
+import copy
 import inspect
 import math
 import operator
@@ -95,6 +96,12 @@ class LoadedModel:
             shortcut = executable.shortcut()
             results = shortcut(values) if shortcut else None
             return self._rebuild(executable(values) if results is None else results)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LoadedModel":
+        """It has weights and state of its own, and shares the code."""
+        memo[id(self)] = other = copy.copy(self)
+        other._values = copy.deepcopy(self._values, memo)
+        return other
 
     def _check(self, inputs: _Inputs) -> None:
         for name, tensor in inputs:

@@ -1,5 +1,6 @@
 """Streams, the allocator's pools and cuDNN's dispatch."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,6 +23,14 @@ release_pool = _native("_cuda_releasePool")
 sleep = torch.cuda._sleep
 convolution_backend = torch._C._select_conv_backend
 convolution_memory_format = torch._C._conv_determine_backend_memory_format
+
+MUST_ANNOUNCE_CAPTURES = torch.__version__ >= "2.13"
+"""Before, the allocator took any use of a pool for a capture."""
+
+
+def keeps_cublas_workspaces() -> bool:
+    """One for each stream. Otherwise each op allocates its own, from whichever pool is active."""
+    return torch.__version__ < "2.15" or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
 
 
 @contextmanager

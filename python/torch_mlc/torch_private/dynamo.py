@@ -1,6 +1,8 @@
 """Dynamo's tracer, variables and guards. Importing these takes about a second."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -16,7 +18,11 @@ from torch._dynamo.guards import _get_closure_vars as get_closure_vars
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
-from torch._dynamo.utils import get_metrics_context
+from torch._dynamo.utils import (
+    get_metrics_context,
+    get_torch_function_mode_stack,
+    set_torch_function_mode_stack,
+)
 from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import (
     AttributeMutationExisting,
@@ -29,7 +35,11 @@ from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariab
 from torch._dynamo.variables.misc import DebuggingVariable, LoggingLoggerVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable, get_overridable_functions
 from torch._dynamo.variables.torch_function import TorchFunctionModeStackVariable
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._device import _device_constructors as device_constructors
+from torch.utils._python_dispatch import _disable_current_modes
 
 __all__ = [
     "AttributeMutationExisting",
@@ -80,3 +90,27 @@ memo_version: Callable[[Any], int] = attrgetter("_item_memo_vc")
 def uncompiled(model: Any) -> Any:
     """What `torch.compile` wrapped, or else the model itself."""
     return getattr(model, "_orig_mod", None) or getattr(model, "_torchdynamo_orig_callable", model)
+
+
+@contextmanager
+def tracing_outside_dynamo(arguments: Sequence[Any]) -> Iterator[list[Any]]:
+    """The state in which Dynamo calls a backend, and fake tensors of fixed sizes to trace with."""
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    stack = get_torch_function_mode_stack()
+    with compile_lock, _disable_current_modes(), tracing(TracingContext(mode)):
+        set_torch_function_mode_stack([])
+        try:
+            yield [mode.from_tensor(tensor, static_shapes=True) for tensor in arguments]
+        finally:
+            set_torch_function_mode_stack(stack)
+
+
+@contextmanager
+def without_hints() -> Iterator[None]:
+    """At a call of `item`, Dynamo logs a dozen lines about its settings."""
+    log, keeps = logging.getLogger("torch._dynamo.variables.tensor"), lambda _: False
+    log.addFilter(keeps)
+    try:
+        yield
+    finally:
+        log.removeFilter(keeps)

@@ -13,6 +13,11 @@ cudnn_enabled = _C._get_cudnn_enabled
 cudnn_benchmark = _C._get_cudnn_benchmark
 cudnn_deterministic = _C._get_cudnn_deterministic
 
+
+def _guarded_by_dynamo() -> str:
+    return _C._dynamo.guards.GlobalStateGuard().__getstate__()  # type: ignore[return-value]
+
+
 CUBLAS_16_BIT = (
     _C._get_cublas_allow_fp16_reduced_precision_reduction,
     _C._get_cublas_allow_bf16_reduced_precision_reduction,
@@ -24,4 +29,15 @@ ATTENTION_BACKENDS = (
     _C._get_cudnn_sdp_enabled,
     _C._get_math_sdp_enabled,
     _C._get_math_sdp_allow_fp16_bf16_reduction,
+)
+READ_BY_TRACING = (
+    *(
+        _guarded_by_dynamo,
+        fills_uninitialized_memory,
+        _C._get_mkldnn_enabled,
+        _C._get_nnpack_enabled,
+    ),
+    *(matmul_precision, convolution_precision, recurrent_precision, *CUBLAS_16_BIT),
+    *(cudnn_enabled, cudnn_benchmark, cudnn_deterministic),
+    *(*ATTENTION_BACKENDS, _C._get_sdp_priority_order),
 )

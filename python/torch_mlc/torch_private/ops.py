@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-__all__ = ["DispatchKey", "HigherOrderOperator", "OpOverload"]
+__all__ = ["DispatchKey", "HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 
 def indexing_by_scalars() -> Any:
@@ -18,6 +18,12 @@ def indexing_by_scalars() -> Any:
     return TransformGetItemToIndex()
 
 
+def python_kernels() -> set[str]:
+    """Those registered from Python, each as `namespace/op/dispatch key`."""
+    return torch.library._impls
+
+
+native_nn = torch._C._nn
 resolve_overload = torch._C._jit_resolve_packet
 fused_encoder_layer = torch._transformer_encoder_layer_fwd
 
@@ -30,3 +36,8 @@ short_name: Callable[[Any], str] = attrgetter("_opname")
 INT_MM = torch.ops.aten._int_mm.default
 SCALED_MM = torch.ops.aten._scaled_mm.default
 SCALED_MM_V2 = torch.ops.aten._scaled_mm_v2.default
+
+REBINDINGS = [torch.ops.aten.set_.source_Tensor]
+"""What `x.data = y` is traced as."""
+if hasattr(torch.ops.aten, "shallow_copy_data_"):
+    REBINDINGS.append(torch.ops.aten.shallow_copy_data_.default)

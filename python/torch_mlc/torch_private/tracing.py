@@ -33,6 +33,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing as without_recording
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._python_dispatch import _get_current_dispatch_mode as get_current_dispatch_mode
 
@@ -43,6 +44,7 @@ __all__ = [
     "PlainAOTInput",
     "PlainTensorMeta",
     "SymNumberMemoDescriptor",
+    "TorchDispatchMode",
     "TracingContext",
     "aot_config",
     "aot_module_simplified",

@@ -1,8 +1,19 @@
 """A second process that runs the same model compiles nothing."""
 
+import contextlib
+import copy
 import json
+import textwrap
+import warnings
+from unittest import mock
 
+import pytest
+import torch
+import torch.nn.functional as F
 from graphs import run_script
+
+import torch_mlc
+from torch_mlc.jit import aot
 
 PROGRAM = """
     import json, runpy, torch, torch_mlc
@@ -27,3 +38,125 @@ def test_forward_and_backward_graphs_are_found_again(tmp_path):
     )
     assert cold["graphs_compiled"] == 2 and cold["kernels_compiled"] >= 3
     assert warm == {"graphs_compiled": 0, "kernels_compiled": 0, "cache_hits": 2}
+
+
+def test_inference_loads_neither_the_importer_nor_a_worker(tmp_path):
+    program = """
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Linear(8, 4), torch.nn.GELU())
+        with torch.no_grad():
+            x = torch.randn(3, 8)
+            torch.testing.assert_close(torch.compile(model, backend="mlc")(x), model(x))
+        print("torch_mlc.frontend.decompositions" in sys.modules, bool(POOL.workers))
+    """
+    script = tmp_path / "model.py"
+    script.write_text(textwrap.dedent(program))
+    run = f"exec(compile(open({str(script)!r}).read(), {str(script)!r}, 'exec'))"
+    found = [run_script(tmp_path, run, {"PYTHONHASHSEED": seed}) for seed in "12"]
+    assert found == ["True True", "False False"]
+
+
+@pytest.fixture
+def is_traced(monkeypatch):
+    """Calls a function as a new process would, checks it, and tells whether AOTAutograd ran."""
+    traces, functionalize = [], aot.functionalize
+    monkeypatch.setattr(aot, "functionalize", lambda *a: (traces.append(1), functionalize(*a))[1])
+
+    def call(function, *arguments, is_new=True, **options):
+        if is_new:
+            torch.compiler.reset()
+        traces.clear()
+        copies = copy.deepcopy(arguments)
+        found = torch.compile(function, backend="mlc", options=options or None)(*arguments)
+        torch.testing.assert_close((found, arguments), (function(*copies), copies))
+        return bool(traces)
+
+    return call
+
+
+def step(state, x):
+    state.add_(x.sum(0) * torch.tensor([1.0, -2.0, 3.5, 0.0]))
+    return F.layer_norm(x + state, (4,)) + torch.arange(4) / 3
+
+
+def test_writes_and_constants_are_restored(is_traced):
+    state, x = torch.zeros(4), torch.randn(3, 4)
+    assert is_traced(step, state, x) and not is_traced(step, state, x)
+    assert state._version == 2
+
+
+def test_a_call_of_another_kind_is_traced_late(is_traced):
+    state, x = torch.zeros(4), torch.randn(13)
+    assert is_traced(step, state, x[:12].view(3, 4))
+    assert not is_traced(step, state, x[:12].view(3, 4))
+    assert is_traced(step, state, x[1:].view(3, 4), is_new=False)
+
+
+def test_arguments_that_overlap_do_not_get_the_entry(is_traced):
+    x = torch.randn(3, 4)
+    assert is_traced(step, x[0].clone(), x) and is_traced(step, x[0], x)
+
+
+@contextlib.contextmanager
+def in_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@contextlib.contextmanager
+def another_kernel():
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("layer_norm", lambda x, *_: x * 2, "CompositeImplicitAutograd")
+        yield
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        in_float64,
+        another_kernel,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: mock.patch("torch.layer_norm", lambda x, *_: x * 3),
+        lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+    ],
+    ids=["dtype", "kernel", "inference", "autocast", "function", "flag"],
+)
+def test_what_the_graph_does_not_show_is_in_the_key(is_traced, change):
+    state, x = torch.zeros(4), torch.randn(3, 4)
+    assert is_traced(step, state, x)
+    with change():
+        assert is_traced(step, state, x)
+    assert not is_traced(step, state, x)
+
+
+def test_so_are_constants_and_options(is_traced):
+    def scaled(x):
+        return x * torch.tensor(factors) + number
+
+    x = torch.ones(3)
+    for factors, number in (([1, 2, 7], 0), ([1, 2, 8], 0), ([1, 2, 8], 0.0), ([1, 2, 8], -0.0)):  # noqa: B007
+        assert is_traced(scaled, x)
+    assert is_traced(scaled, x, target="sim") and not is_traced(scaled, x)
+
+
+def test_python_that_dynamo_has_not_seen_is_always_traced(is_traced):
+    @torch.compiler.allow_in_graph
+    def hidden(x):
+        return x * factor
+
+    for factor in (2, 3):  # noqa: B007
+        assert is_traced(lambda x: hidden(x) + 1, torch.ones(3))
+
+
+def test_a_model_from_the_cache_shows_its_ir_and_can_be_saved(tmp_path):
+    arguments = torch.zeros(4), torch.randn(3, 4)
+    cold, warm = (torch_mlc.compile(step, arguments, target="sm_90") for _ in range(2))
+    assert [each._program_for(arguments, {})[0].is_cached for each in (cold, warm)] == [False, True]
+    assert warm.ir("tiled") == cold.ir("tiled")
+    for name, compiled in (("cold", cold), ("warm", warm)):
+        compiled.save(tmp_path / name)
+    assert (tmp_path / "cold").read_bytes() == (tmp_path / "warm").read_bytes()

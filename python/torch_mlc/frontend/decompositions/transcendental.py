@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from torch_mlc.frontend.decompositions.predicates import signbit
 from torch_mlc.frontend.decompositions.registry import Declined, decomposes, operand, pointwise
 from torch_mlc.frontend.fx.metadata import Layout
 from torch_mlc.frontend.tensors.tensor import (
@@ -135,4 +136,7 @@ def logit(x: Tensor, eps: Tensor | None) -> Tensor:
 
 @pointwise("angle", exact=True)
 def angle(x: Tensor) -> Tensor:
-    return where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+    # Releases of torch differ on whether a negative zero counts as negative.
+    goes_by_sign = torch.tensor(-0.0, device="cpu").angle().item() > 0
+    is_negative = (signbit(x) if goes_by_sign else x < 0).to(x.dtype)
+    return where(x.isnan(), x, is_negative * math.pi)

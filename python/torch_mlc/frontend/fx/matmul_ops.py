@@ -46,3 +46,6 @@ def _matmuls_allow_tf32() -> bool:
 def convolutions_allow_tf32() -> bool:
     is_allowed = convolution_precision() == "tf32"
     return is_allowed and cudnn_enabled()
+
+
+TF32_READERS = (_matmuls_allow_tf32, convolutions_allow_tf32)

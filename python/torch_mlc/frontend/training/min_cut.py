@@ -21,6 +21,7 @@ from torch_mlc.frontend.fx.random_ops import DRAWS
 from torch_mlc.frontend.fx.traced_ops import calls
 from torch_mlc.frontend.training.statistics import is_normalized_factor
 from torch_mlc.runtime.library import flatten
+from torch_mlc.torch_private.ops import REBINDINGS
 from torch_mlc.torch_private.tracing import must_recompute
 
 aten = torch.ops.aten
@@ -91,7 +92,7 @@ def recomputed_nodes(graph: fx.Graph, forward: set[fx.Node]) -> set[fx.Node]:
 def mutated_arguments(graph: fx.Graph) -> set[fx.Node]:
     """Written by the graph, or after it by AOTAutograd. An argument that is cloned counts too,
     since that is how a caller keeps a value which it is going to change."""
-    copies = calls(graph, aten.copy_.default, aten.set_.source_Tensor)
+    copies = calls(graph, aten.copy_.default, *REBINDINGS)
     copies += (node for node in calls(graph, aten.clone.default) if not node.kwargs)
     found = {viewed_node(node.all_input_nodes[0]) for node in copies}
     outputs = graph.output_node().meta.get("desc", ())

@@ -10,15 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_mlc.errors import CompileError
+from torch_mlc.errors import OverlapError
 from torch_mlc.frontend.fx.library_ops import STARTS_STORAGE
 from torch_mlc.frontend.fx.metadata import is_wrapper
 from torch_mlc.frontend.workarounds.aliasing import placement, shares_storage, span
 from torch_mlc.torch_private.tracing import PlainAOTInput, TracingContext
-
-
-class OverlapError(CompileError):
-    """The arguments overlap in a way that no graph can follow."""
 
 
 class MergedArguments:

@@ -49,7 +49,12 @@ class Arguments:
         tensors = compress((leaf for leaf, _ in leaves), self._is_tensor)
         likes = {id(t): _Like.of(n, t) for n, t in zip(self.input_names, tensors, strict=True)}
         self.repeats_a_tensor = len(likes) < len(self.input_names)
-        self._examples = [likes.get(id(item), item) for item in given]
+        objects = [
+            (n, leaf) for n, (leaf, _) in zip(self._names, leaves, strict=True) if _is_object(leaf)
+        ]
+        self.objects = [name for name, _ in objects]
+        """The names of the arguments, such as a cache, that hold state of their own."""
+        self._examples = [] if objects else [likes.get(id(item), item) for item in given]
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(self._signature.bind(*args, **kwargs).arguments)
@@ -75,7 +80,7 @@ class Arguments:
             leaves = self._structure.flatten_up_to(self._bind(args, kwargs))
         except ValueError as error:
             raise TypeError(f"the arguments are not arranged like the examples: {error}") from None
-        tensors, values = [], []
+        tensors, values = [], list[Any]()
         kinds = zip(self._names, self._is_tensor, self._leaf_dims, leaves, strict=True)
         for name, is_tensor, dims, leaf in kinds:
             if is_tensor:
@@ -86,6 +91,8 @@ class Arguments:
                     raise TypeError(f"argument {name!r}: expected {wanted}, but got {leaf!r}")
             elif isinstance(leaf, _VALUES):
                 values.append((leaf, repr(leaf)))  # The text tells 1 from 1.0, and 0.0 from -0.0.
+            elif _is_object(leaf):  # Dynamo's guards look inside it, as they do inside the model.
+                values.append((type(leaf), ""))
             else:
                 raise TypeError(
                     f"argument {name!r}: expected a plain value such as a number or None, "
@@ -124,6 +131,11 @@ class Arguments:
 
     def stand_ins(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """A call like the examples, whose tensors are empty."""
+        if self.objects:
+            advice = "make it an attribute of the model"
+            raise CompileError(
+                f"{self.objects[0]!r} is an object, which a file cannot take: {advice}"
+            )
         leaves = [item.empty() if isinstance(item, _Like) else item for item in self._examples]
         return pytree.tree_unflatten(leaves, self._spelling)
 
@@ -154,6 +166,10 @@ class _Like:
         if (like := self.layout) is None:
             raise CompileError(f"kernels cannot read {self.name!r}, so the model cannot be saved")
         return torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=self.device)
+
+
+def _is_object(leaf: Any) -> bool:
+    return not isinstance(leaf, (torch.Tensor, *_VALUES)) and pytree.tree_is_leaf(leaf)
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:

@@ -20,14 +20,15 @@ from torch import fx
 from torch_mlc.errors import CompileError
 from torch_mlc.frontend.workarounds.aliasing import SharedStorage
 from torch_mlc.frontend.workarounds.eager_strides import meaning_depends_on_strides
-from torch_mlc.jit.aot import functionalize
-from torch_mlc.jit.backend import callable_of
+from torch_mlc.jit import backend as _  # noqa: F401  It readies Dynamo.
 from torch_mlc.jit.direct.capture_errors import explained, refuse_unsuited_modules
 from torch_mlc.jit.direct.dynamic_shapes import Dims, bound_sizes, drop_sizes, marked_dynamic
 from torch_mlc.jit.direct.printing import printing_later
 from torch_mlc.jit.direct.python_effects import lasting_effects
+from torch_mlc.jit.functionalized import callable_of
 from torch_mlc.jit.guards import WEIGHT_CHANGED, skipped_arguments, tighten_guards
 from torch_mlc.jit.own_backends import register_backend
+from torch_mlc.jit.warm.start import traced, traced_or_cached
 from torch_mlc.options import Options
 from torch_mlc.torch_private.dynamo import (
     BackendCompilerFailed,
@@ -42,13 +43,14 @@ from torch_mlc.torch_private.dynamo import (
 from torch_mlc.torch_private.tensors import check_like
 from torch_mlc.torch_private.tracing import disable_current_modes
 
+# With these, Dynamo traces on where `torch.compile` would break the graph.
+_BREAKLESS = dict.fromkeys(
+    ("allow_rnn", "capture_dynamic_output_shape_ops", "capture_scalar_outputs"), True
+)
 _SETTINGS = {
-    "allow_rnn": True,
     "allow_unspec_int_on_nn_module": True,  # A counter would otherwise compile at every call.
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
-    "capture_dynamic_output_shape_ops": True,
-    "capture_scalar_outputs": True,
     "record_runtime_overhead": False,
     "replay_side_effects": True,
     "specialize_float": True,
@@ -101,6 +103,8 @@ class Capture:
         dims: Sequence[Dims],
         numbers: Sequence[str],
         family: int,
+        may_be_cached: bool = True,
+        is_whole: bool = True,
     ) -> None:
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             output = InstructionTranslator.current_tx().output
@@ -110,7 +114,7 @@ class Capture:
                 inputs = drop_sizes(module, inputs)
             self._skipped = skipped_arguments(module.graph)
             self.by_strides = meaning_depends_on_strides(module.graph)
-            self.program = functionalize(module, inputs, options)
+            self.program = (traced_or_cached if may_be_cached else traced)(module, inputs, options)
             self.effects, self.shape_env = lasting_effects(output), output.shape_env
             self.ordered = {source.name for source in output.guard_on_key_order}
             self._draws = bool(output.random_calls)
@@ -126,7 +130,7 @@ class Capture:
             self._identities = [guard.obj_weakref() for guard in matched]
 
         refuse_unsuited_modules(call.model)
-        register_backend(backend)
+        register_backend(backend, library_calls=options.library_calls)
         self._globals = {"__builtins__": builtins, "__name__": __name__, "torch": torch}
         frame = SimpleNamespace(
             f_code=_entry.__code__.replace(co_name=f"call_{family}"),
@@ -139,7 +143,7 @@ class Capture:
         )
         convert = torch.compiler.disable(convert_frame.convert_frame_assert(backend).__call__)
         try:
-            with _tracing(numbers), marked_dynamic(call.tensors, dims):
+            with _tracing(numbers, is_whole), marked_dynamic(call.tensors, dims):
                 found = convert(frame, None, Hooks(guard_export_fn=keep_identities), {})
         except BackendCompilerFailed as failure:
             if type(cause := failure.inner_exception) is RuntimeError:  # From AOTAutograd.
@@ -211,14 +215,15 @@ def same_random_numbers() -> Iterator[None]:
 
 
 @contextmanager
-def _tracing(numbers: Sequence[str]) -> Iterator[None]:
+def _tracing(numbers: Sequence[str], is_whole: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(convert_frame.compile_lock)
         TorchPatcher.patch()
-        stack.enter_context(dynamo_config.patch(_SETTINGS))
+        stack.enter_context(dynamo_config.patch(_SETTINGS | (_BREAKLESS if is_whole else {})))
         sources: Any = torch.compiler.config
         stack.enter_context(sources.patch(dynamic_sources=",".join(numbers)))
         stack.enter_context(disable_current_modes())
         stack.enter_context(same_random_numbers())
-        stack.enter_context(printing_later())
+        if is_whole:
+            stack.enter_context(printing_later())
         yield

@@ -1,5 +1,6 @@
 """What `torch_mlc.compile` returns: a model as one graph, behind Dynamo's guards."""
 
+import copy
 import itertools
 import os
 from collections import defaultdict
@@ -10,12 +11,11 @@ from typing import Any
 
 import torch
 
-from torch_mlc.errors import CompileError
-from torch_mlc.frontend.workarounds.merged_arguments import OverlapError
-from torch_mlc.jit.aot import Functionalized
+from torch_mlc.errors import CompileError, OverlapError
 from torch_mlc.jit.direct.arguments import Arguments
 from torch_mlc.jit.direct.capture import Call, Capture, OtherArguments
 from torch_mlc.jit.direct.saving import Saveable, save
+from torch_mlc.jit.functionalized import Functionalized
 from torch_mlc.jit.recompiles import name_of, note
 from torch_mlc.jit.specialization import Specialization
 from torch_mlc.options import Options
@@ -43,8 +43,10 @@ class CompiledModel:
         kwargs: Mapping[str, Any],
         options: Options,
         dynamic_shapes: Any = None,
+        whole: bool = True,
     ) -> None:
-        self._model, self._options = model, options
+        """Unless `whole`, Dynamo refuses all at which `torch.compile` would break the graph."""
+        self._model, self._options, self._is_whole = model, options, whole
         self._arguments = Arguments(model, args, kwargs, dynamic_shapes)
         self.function = name_of(model)
         self._captures: dict[Hashable, tuple[Capture, ...]] = {}
@@ -74,17 +76,23 @@ class CompiledModel:
         call = Call(tensors, model, args, kwargs)
         return self._capture_for(call, values).run(*call)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModel":
+        """It has a copy of the model, and shares the code that is compiled so far."""
+        memo[id(self)] = other = copy.copy(self)
+        other._model, other._captures = copy.deepcopy(self._model, memo), dict(self._captures)
+        return other
+
     def ir(self, level: str) -> str:
         """The inference graph of the examples, at a level such as "linalg", "tiled" or "ptx"."""
         return self.inference.ir(level)
 
     def _program_for(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool = False
     ) -> tuple[Functionalized, list[Any]]:
-        """What such a call runs for inference, and on which arguments."""
+        """What such a call runs, and on which arguments."""
         tensors, values = self._arguments.split(args, kwargs)
         call = Call(tensors, self._model, tuple(args), dict(kwargs))
-        with torch.no_grad():
+        with torch.set_grad_enabled(trains):
             capture = self._capture_for(call, values)
             return capture.program, capture.graph_arguments(call)
 
@@ -98,10 +106,13 @@ class CompiledModel:
         tensors, values = self._arguments.split(args, kwargs)
         call = Call(tensors, self._model, args, kwargs)
         with self._as_when_compiled():
-            found = Saveable.of(self._capture_for(call, values), call, self._arguments)
+            if (capture := self._capture_for(call, values)).program.is_cached:
+                capture = self._capture(call, next(_families), may_be_cached=False)
+            found = Saveable.of(capture, call, self._arguments)
             if found.returned_state:  # The graph can return only what it takes.
                 call = call._replace(tensors=[*tensors, *found.returned_state])
-                found = Saveable.of(self._capture(call, next(_families)), call, self._arguments)
+                capture = self._capture(call, next(_families), may_be_cached=False)
+                found = Saveable.of(capture, call, self._arguments)
         return found
 
     @contextmanager
@@ -128,10 +139,18 @@ class CompiledModel:
             self._captures[values] = (capture, *known)[:_MAX_CAPTURES]
             return capture
 
-    def _capture(self, call: Call, family: int) -> Capture:
+    def _capture(self, call: Call, family: int, may_be_cached: bool = True) -> Capture:
         numbers = self._arguments.changing_numbers(call.args, call.kwargs)
         try:
-            capture = Capture(call, self._options, self._arguments.dims, numbers, family)
+            capture = Capture(
+                call,
+                self._options,
+                self._arguments.dims,
+                numbers,
+                family,
+                may_be_cached,
+                self._is_whole,
+            )
         except OverlapError as error:
             advice = "pass a copy, or use torch.compile(model, backend='mlc')"
             raise CompileError(f"{error}; {advice}") from None

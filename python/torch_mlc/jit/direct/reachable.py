@@ -36,7 +36,7 @@ def _parts(item: Any) -> Iterable[Any]:
     if isinstance(item, torch.Tensor | ModuleType):
         return ()
     if inspect.isfunction(item):
-        named = _globals_of(item).values()
+        named = globals_of(item).values()
         return [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, *named]
     if inspect.ismethod(item):
         return item.__self__, item.__func__
@@ -61,7 +61,7 @@ def _is_users_class(kind: type) -> bool:
     return any(_is_users(function.__code__.co_filename) for function in functions)
 
 
-def _globals_of(function: Any) -> dict[str, Any]:
+def globals_of(function: Any) -> dict[str, Any]:
     def names(code: CodeType) -> Iterator[str]:
         yield from code.co_names
         yield from (n for inner in code.co_consts if inspect.iscode(inner) for n in names(inner))
@@ -101,7 +101,7 @@ def _undo_for(item: Any) -> Callable[[], object] | None:
     if isinstance(item, CellType) and (contents := _contents(item)):
         return partial(setattr, item, "cell_contents", *contents)
     if inspect.isfunction(item):
-        return partial(item.__globals__.update, _globals_of(item))
+        return partial(item.__globals__.update, globals_of(item))
     if isinstance(item, torch.Generator):
         return partial(item.set_state, item.get_state())
     is_own_class = isinstance(item, type) and _is_users_class(item)

@@ -72,7 +72,8 @@ class Fuse(TargetPass):
     kernels that write and read it faster.
 
     A kernel records its domain, and the order in which each anchor is laid onto it. Identical
-    kernels share one function. A call lists, in `mlc.refusals`, why it did not join its producers.
+    kernels share one function. A call lists, in `mlc.refusals`, the producers that it did not join,
+    and why.
     A GEMV lists, in `mlc.settled`, the inputs that no running kernel can change.
     A matmul is `mlc.independent` if that holds for all of its inputs.
     """
@@ -117,6 +118,7 @@ class _Outliner:
         self.names = {name.rpartition("_")[2]: name for name in self.callees}
         # Values of the old function, and what stands for them in the new.
         self.current: dict[ir.Value, ir.Value] = {}
+        self._kernel_of: dict[ir.Value, str] = {}
         self.copies: dict[ir.Value, ir.Value] = {}
 
     def run(self) -> None:
@@ -248,9 +250,13 @@ class _Outliner:
         with location:
             kernel = self._build_kernel(node, ops, inputs, results)
             operands = [*map(self._resolve, inputs), *self.sizes]
-            call = builder.call(self._keep_one_copy(kernel), operands, [v.type for v in results])
-        if node.refusals:
-            call.attributes[REFUSALS] = builder.strings_attr(dict.fromkeys(node.refusals))
+            name = self._keep_one_copy(kernel)
+            call = builder.call(name, operands, [value.type for value in results])
+        if refusals := [
+            f"{self._kernel_of[v]}: {why}" for v, why in node.refusals if v in self._kernel_of
+        ]:
+            call.attributes[REFUSALS] = builder.strings_attr(dict.fromkeys(refusals))
+        self._kernel_of.update(dict.fromkeys(own, name))
         if any(position >= 0 for position in nodes):
             call.attributes[NODES] = builder.integers_attr(nodes)
         self.current.update(zip(results, call.results, strict=True))

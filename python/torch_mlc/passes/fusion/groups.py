@@ -245,8 +245,8 @@ class FusionGroups:
             if self.costs and not is_horizontal:
                 self.costs.check(anchors, placement, (first, second))
         except Refusal as refusal:
-            if note and str(refusal) not in second.refusals:
-                second.refusals.append(str(refusal))
+            if note and first.anchors:
+                second.refusals.append((first.anchors[-1].value, str(refusal)))
             return
         first.position, first.anchors, first.writes = position, anchors, writes
         first.placement, first.refusals = placement, first.refusals + second.refusals

@@ -19,7 +19,8 @@ class Node:
     anchors: list[Anchor] = field(default_factory=list)
     writes: list[ir.Operation] = field(default_factory=list)
     placement: Placement | None = None
-    refusals: list[str] = field(default_factory=list)
+    refusals: list[tuple[ir.Value, str]] = field(default_factory=list)
+    """Each has a value of the kernel that this one did not join, and the reason."""
     inputs: set["Node"] = field(default_factory=set)
     users: set["Node"] = field(default_factory=set)
 

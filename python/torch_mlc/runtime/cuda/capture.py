@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch_mlc.runtime.cuda.driver import (
     release_with,
 )
 from torch_mlc.runtime.cuda.graph import CudaGraph
+from torch_mlc.torch_private import cuda as private
 from torch_mlc.torch_private.cuda import (
     begin_allocating_to_pool,
     end_allocating_to_pool,
@@ -79,10 +80,16 @@ class Recorder:
         self._device = device
         self._stream = torch.cuda.ExternalStream(create_stream(device.index), device)
         self._workspaces = MemoryPool(device.index)
+        self._announcer = torch.cuda.ExternalStream(create_stream(device.index), device)
 
     @contextmanager
     def capture(self, pool: MemoryPool) -> Iterator[CudaGraph]:
-        with synchronizing_under(CAPTURING), torch.cuda.stream(self._stream), pool.active():
+        with (
+            synchronizing_under(CAPTURING),
+            self._announcement() if private.MUST_ANNOUNCE_CAPTURES else nullcontext(),
+            torch.cuda.stream(self._stream),
+            pool.active(),
+        ):
             graph = CudaGraph(self._stream.cuda_stream, self._device.index)
             try:
                 yield graph
@@ -91,9 +98,26 @@ class Recorder:
                 raise
             graph.finish()
 
+    @contextmanager
+    def _announcement(self) -> Iterator[None]:
+        """The allocator asks whether a stream captures only while a capture of torch's own is open,
+        and otherwise may free memory or query events. So an idle one runs beside ours. Ours cannot
+        be torch's, whose state a call that spoils the capture would leave half undone."""
+        idle = torch.cuda.CUDAGraph(keep_graph=True)
+        with torch.cuda.stream(self._announcer):
+            idle.capture_begin(capture_error_mode="relaxed")
+            private.sleep(0)  # Torch warns of an empty graph.
+        try:
+            yield
+        finally:
+            with torch.cuda.stream(self._announcer):
+                idle.capture_end()
+
     def reserve_workspaces(self) -> None:
-        """Torch keeps cuBLAS workspaces for each stream, and may drop them at any time. Graphs
+        """Torch may keep cuBLAS workspaces for each stream, and drop them at any time. Graphs
         go on using them, so they are made here, in a pool that is never released."""
+        if not private.keeps_cublas_workspaces():
+            return
         square, out = torch.empty(2, 16, 16, dtype=torch.float16, device=self._device)
         with self.capture(self._workspaces):
             torch.mm(square, square, out=out)

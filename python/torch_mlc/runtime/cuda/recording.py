@@ -15,8 +15,12 @@ from typing import Any
 
 import torch
 
-from torch_mlc.aten_facts import RECURRENT
-from torch_mlc.capture_rules import MAX_COPIED_BYTES, note_need_of_host, reasons_not_captured
+from torch_mlc.capture_rules import (
+    MAX_COPIED_BYTES,
+    most_copied_bytes,
+    note_need_of_host,
+    reasons_not_captured,
+)
 from torch_mlc.plan import Alias, Launch, LibraryCall
 from torch_mlc.runtime.addresses import ARENA
 from torch_mlc.runtime.cuda.capture import MemoryPool, Recorder
@@ -25,7 +29,6 @@ from torch_mlc.runtime.dispatch.gpu import GpuKernel, KernelNodes, Node
 from torch_mlc.runtime.program import Arena, BoundStep, Maker, Program, Slots
 from torch_mlc.runtime.written_spans import WrittenSpans
 
-_RECURRENT_LAUNCHES = 64  # At the least, for so large an operand.
 # Pointing this many kernels at a tensor takes the host far longer than the GPU takes to copy it.
 _MANY_READERS = 8
 
@@ -258,8 +261,7 @@ class _Builder:
         ]
         packed = [*filter(self._is_packed, made)]
         sizes = [program.layouts[slot].bytes for slot in (*inputs, *outputs, *packed)]
-        launches = _RECURRENT_LAUNCHES if step.function in RECURRENT else 1
-        if not all(0 < size <= launches * MAX_COPIED_BYTES for size in sizes):
+        if not all(0 < size <= most_copied_bytes(step) for size in sizes):
             return False
         if step.mutates and step.operands[0] in self.moving:
             return False

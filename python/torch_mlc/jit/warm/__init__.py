@@ -1,0 +1,1 @@
+"""A start from the cache, with neither AOTAutograd nor the importer."""
