@@ -6,7 +6,7 @@ from functools import partial
 from torch import fx
 
 from torch_mlc.frontend.fx.matmul_ops import tf32_readers
-from torch_mlc.frontend.fx.metadata import graph_device, is_plain_tensor, traced_value
+from torch_mlc.frontend.fx.metadata import graph_device, may_be_aligned, traced_value
 from torch_mlc.frontend.fx_passes.constant_masks import drop_constant_masks
 from torch_mlc.frontend.fx_passes.progressions import find_progressions
 from torch_mlc.frontend.fx_passes.repeated_indices import find_repeated_indices
@@ -35,7 +35,7 @@ def compile_graph(
     if target.is_gpu:
         look_up_sorted_groups(module.graph)
     traced = map(traced_value, module.graph.find_nodes(op="placeholder"))
-    is_buffer = [is_plain_tensor(each) and each.device == device for each in traced]
+    is_buffer = [may_be_aligned(each) and each.device == device for each in traced]
     flag_readers = tf32_readers(module.graph) if target.is_gpu else []
     signature = Signature(device, is_buffer, flag_readers, traced_sizes(module.graph))
     builder = VariantBuilder(module, device, signature.sizes, options, adjust)

@@ -40,7 +40,7 @@ class Signature(NamedTuple):
 
     device: torch.device
     is_buffer: Sequence[bool]
-    """For each argument, whether kernels can read it."""
+    """For each argument, whether kernels take it to be aligned, if it is."""
     flag_readers: Sequence[Callable[[], bool]]
     sizes: Sequence[TracedSize]
 

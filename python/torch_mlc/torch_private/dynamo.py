@@ -77,6 +77,7 @@ __all__ = [
     "variables",
 ]
 
+error_on_graph_break = torch._dynamo.error_on_graph_break
 maybe_mark_dynamic = torch._dynamo.maybe_mark_dynamic
 function_handlers = TorchInGraphFunctionVariable._get_handlers
 """Gives the one table of the functions that Dynamo traces in a way of their own."""

@@ -61,7 +61,7 @@ func.func @four_siblings(%x: !wide, %a: !wide, %b: !wide, %c: !wide, %d: !wide) 
 
 // CHECK-LABEL: @other_inputs
 // CHECK-NEXT: call @matmul
-// CHECK-NEXT: call @matmul{{.*}}"a kernel has up to 3 matmuls, of one size and one input"
+// CHECK-NEXT: call @matmul{{.*}}"{{[a-z0-9_]+}}: a kernel has up to 3 matmuls, of one size and one input"
 func.func @other_inputs(%x: !wide, %y: !wide, %w: !wide) -> !wide {
   %0 = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %1 = "mlc.matmul"(%y, %w) : (!wide, !wide) -> !wide
@@ -84,7 +84,7 @@ func.func @other_precisions(%x: !wide, %a: !wide, %b: !wide) -> (!wide, !wide) {
 
 // CHECK-LABEL: @chain
 // CHECK-NEXT: %[[FIRST:.*]] = call @matmul
-// CHECK-NEXT: call @matmul{{.*}}%[[FIRST]]{{.*}}"a matmul reads each element of an operand in many blocks"
+// CHECK-NEXT: call @matmul{{.*}}%[[FIRST]]{{.*}}"{{[a-z0-9_]+}}: a matmul reads each element of an operand in many blocks"
 func.func @chain(%x: !wide, %w: !wide) -> !wide {
   %0 = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %1 = "mlc.matmul"(%0, %w) : (!wide, !wide) -> !wide
@@ -96,7 +96,7 @@ func.func @chain(%x: !wide, %w: !wide) -> !wide {
 // The epilogue stays with the matmul up to its narrowest value, so that no f32 is stored.
 // CHECK-LABEL: @then_a_reduction
 // CHECK-NEXT: call @matmul{{.*}} -> tensor<1x64x64xf16>
-// CHECK-NEXT: call @reduce{{.*}}"this reduction cannot follow such a matmul in its kernel"
+// CHECK-NEXT: call @reduce{{.*}}"matmul_{{[a-z0-9_]+}}: this reduction cannot follow such a matmul in its kernel"
 func.func @then_a_reduction(%x: !wide, %w: !wide, %start: tensor<1x64xf16>) -> tensor<1x64xf16> {
   %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %half = arith.truncf %matmul : !wide to tensor<1x64x64xf16>
@@ -108,7 +108,7 @@ func.func @then_a_reduction(%x: !wide, %w: !wide, %start: tensor<1x64xf16>) -> t
 
 // CHECK-LABEL: @then_a_slice
 // CHECK-NEXT: call @matmul
-// CHECK-NEXT: call @pointwise{{.*}}"they have different numbers of elements"
+// CHECK-NEXT: call @pointwise{{.*}}"{{[a-z0-9_]+}}: they have different numbers of elements"
 func.func @then_a_slice(%x: !wide, %w: !wide) -> !few {
   %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %part = tensor.extract_slice %matmul[0, 8, 0] [1, 16, 64] [1, 1, 1] : !wide to !few
@@ -119,7 +119,7 @@ func.func @then_a_slice(%x: !wide, %w: !wide) -> !few {
 
 // CHECK-LABEL: @plus_its_transpose
 // CHECK-NEXT: call @matmul
-// CHECK-NEXT: call @pointwise{{.*}}"one reads elements of the other that another block computes"
+// CHECK-NEXT: call @pointwise{{.*}}"{{[a-z0-9_]+}}: one reads elements of the other that another block computes"
 func.func @plus_its_transpose(%x: !wide, %w: !wide) -> !wide {
   %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %mirrored = linalg.transpose ins(%matmul : !wide) outs(%x : !wide) permutation = [0, 2, 1]
@@ -131,7 +131,7 @@ func.func @plus_its_transpose(%x: !wide, %w: !wide) -> !wide {
 
 // CHECK-LABEL: @plus_a_transposed_sibling
 // CHECK-NEXT: call @matmul
-// CHECK-NEXT: call @pointwise{{.*}}"a matmul would lie across the kernel's rows"
+// CHECK-NEXT: call @pointwise{{.*}}"{{[a-z0-9_]+}}: a matmul would lie across the kernel's rows"
 func.func @plus_a_transposed_sibling(%x: !wide, %a: !wide, %b: !wide) -> !wide {
   %0 = "mlc.matmul"(%x, %a) : (!wide, !wide) -> !wide
   %1 = "mlc.matmul"(%x, %b) : (!wide, !wide) -> !wide
@@ -207,7 +207,7 @@ func.func @four_taps(%x: !wide, %w: !wide, %y: tensor<1x68x64xf32>) -> !wide {
 
 // CHECK-LABEL: @five_taps
 // CHECK-NEXT: call @matmul
-// CHECK-NEXT: call @pointwise{{.*}}"an epilogue would load each tap of a window again for every result"
+// CHECK-NEXT: call @pointwise{{.*}}"{{[a-z0-9_]+}}: an epilogue would load each tap of a window again for every result"
 func.func @five_taps(%x: !wide, %w: !wide, %y: tensor<1x68x64xf32>) -> !wide {
   %matmul = "mlc.matmul"(%x, %w) : (!wide, !wide) -> !wide
   %y0 = tensor.extract_slice %y[0, 0, 0] [1, 64, 64] [1, 1, 1] : tensor<1x68x64xf32> to !wide

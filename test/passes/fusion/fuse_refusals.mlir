@@ -5,7 +5,7 @@
 
 // CHECK-LABEL: @sum_of_sums
 // CHECK-NEXT: %[[ROWS:.*]] = call
-// CHECK-NEXT: call {{.*}}%[[ROWS]]{{.*}}"their reductions are over different sizes"
+// CHECK-NEXT: call {{.*}}%[[ROWS]]{{.*}}"{{[a-z0-9_]+}}: their reductions are over different sizes"
 func.func @sum_of_sums(%x: tensor<4x8xf32>) -> tensor<f32> {
   %zeros = arith.constant dense<0.0> : tensor<4xf32>
   %zero = arith.constant dense<0.0> : tensor<f32>
@@ -18,7 +18,7 @@ func.func @sum_of_sums(%x: tensor<4x8xf32>) -> tensor<f32> {
 
 // CHECK-LABEL: @slice_of_a_result
 // CHECK-NEXT: %[[SUMS:.*]] = call
-// CHECK-NEXT: call {{.*}}%[[SUMS]]{{.*}}"they have different numbers of elements"
+// CHECK-NEXT: call {{.*}}%[[SUMS]]{{.*}}"{{[a-z0-9_]+}}: they have different numbers of elements"
 func.func @slice_of_a_result(%x: tensor<4x8xf32>) -> tensor<3xf32> {
   %zeros = arith.constant dense<0.0> : tensor<4xf32>
   %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x8xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
@@ -30,7 +30,7 @@ func.func @slice_of_a_result(%x: tensor<4x8xf32>) -> tensor<3xf32> {
 
 // CHECK-LABEL: @other_rows
 // CHECK-NEXT: %[[POWERS:.*]] = call
-// CHECK-NEXT: call {{.*}}%[[POWERS]]{{.*}}"one reads elements of the other that another block computes"
+// CHECK-NEXT: call {{.*}}%[[POWERS]]{{.*}}"{{[a-z0-9_]+}}: one reads elements of the other that another block computes"
 func.func @other_rows(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
   %powers = math.exp %x : tensor<8x8xf32>
   %mirrored = linalg.transpose ins(%powers : tensor<8x8xf32>) outs(%x : tensor<8x8xf32>) permutation = [1, 0]
@@ -46,7 +46,7 @@ func.func private @library(tensor<8xf32>) -> (tensor<8xf32> {mlc.buffer = #dense
 // CHECK-LABEL: @around_a_call
 // CHECK-NEXT: call @pointwise
 // CHECK-NEXT: call @library
-// CHECK-NEXT: call @pointwise{{.*}}"a library call or another kernel must run between them"
+// CHECK-NEXT: call @pointwise{{.*}}"{{[a-z0-9_]+}}: a library call or another kernel must run between them"
 func.func @around_a_call(%x: tensor<8xf32>) -> tensor<8xf32> {
   %power = math.exp %x : tensor<8xf32>
   %before = "mlc.materialize"(%power) {buffer = #dense} : (tensor<8xf32>) -> tensor<8xf32>
@@ -79,7 +79,7 @@ func.func @across_a_mutation(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>
 // Reversing in place would overwrite elements before they are read.
 // CHECK-LABEL: @reverse_in_place
 // CHECK-NEXT: %[[COPY:.*]] = call
-// CHECK-NEXT: call {{.*}}%[[COPY]]{{.*}}"one reads elements of the other that another block computes"
+// CHECK-NEXT: call {{.*}}%[[COPY]]{{.*}}"{{[a-z0-9_]+}}: one reads elements of the other that another block computes"
 func.func @reverse_in_place(%x: tensor<8xf32>) {
   %y = "mlc.view"(%x) {map = affine_map<(i) -> (7 - i)>, shape = affine_map<() -> (8)>, operandSegmentSizes = array<i32: 1, 0>} : (tensor<8xf32>) -> tensor<8xf32>
   %stored = "mlc.materialize"(%y) {buffer = #dense} : (tensor<8xf32>) -> tensor<8xf32>
@@ -93,7 +93,7 @@ func.func @reverse_in_place(%x: tensor<8xf32>) {
 
 // CHECK-LABEL: @shift_in_place
 // CHECK: call
-// CHECK: call {{.*}}"it overwrites memory that the other reads"
+// CHECK: call {{.*}}"{{[a-z0-9_]+}}: it overwrites memory that the other reads"
 func.func @shift_in_place(%x: tensor<8xf32>) {
   %head = tensor.extract_slice %x[0] [4] [1] : tensor<8xf32> to tensor<4xf32>
   %stored = "mlc.materialize"(%head) {buffer = #half} : (tensor<4xf32>) -> tensor<4xf32>
@@ -108,7 +108,7 @@ func.func @shift_in_place(%x: tensor<8xf32>) {
 
 // CHECK-LABEL: @accumulate_in_place
 // CHECK-NEXT: call @reduce
-// CHECK-NEXT: call {{.*}}"a value that a whole row of threads reads would be overwritten"
+// CHECK-NEXT: call {{.*}}"{{[a-z0-9_]+}}: a value that a whole row of threads reads would be overwritten"
 func.func @accumulate_in_place(%x: tensor<4x64xf32>, %totals: tensor<4xf32>) {
   %sums = linalg.reduce { arith.addf } ins(%x : tensor<4x64xf32>) outs(%totals : tensor<4xf32>) dimensions = [1]
   %stored = "mlc.materialize"(%sums) {buffer = #rows} : (tensor<4xf32>) -> tensor<4xf32>
@@ -128,7 +128,7 @@ func.func @main(%x: tensor<8xf32>, %y: tensor<8xf32>) {
 
 // CHECK-LABEL: @sum_of_a_scan
 // CHECK-NEXT: call
-// CHECK-NEXT: call {{.*}}"a scan shares a kernel only with scans of the same size"
+// CHECK-NEXT: call {{.*}}"{{[a-z0-9_]+}}: a scan shares a kernel only with scans of the same size"
 func.func @sum_of_a_scan(%x: tensor<4x8xf32>, %start: tensor<4xf32>) -> tensor<4xf32> {
   %totals = "mlc.scan"(%x) {axis = 1, combiner = "arith.addf"} : (tensor<4x8xf32>) -> tensor<4x8xf32>
   %y = linalg.reduce { arith.addf } ins(%totals : tensor<4x8xf32>) outs(%start : tensor<4xf32>) dimensions = [1]
@@ -151,7 +151,7 @@ func.func @crossed_scans(%x: tensor<8x8xf32>) -> tensor<8x8xf32> {
 // The sizes match, but any block may write the element that another reads.
 // CHECK-LABEL: @after_a_scatter
 // CHECK-NEXT: call @pointwise_scatter
-// CHECK-NEXT: call @pointwise_exp{{.*}}"a scatter may write to any element"
+// CHECK-NEXT: call @pointwise_exp{{.*}}"{{[a-z0-9_]+}}: a scatter may write to any element"
 func.func @after_a_scatter(%table: tensor<4xf32>, %x: tensor<4xf32>, %i: tensor<4xi64>) -> tensor<4xf32> {
   %scattered = "mlc.scatter"(%x, %table, %i) {map = affine_map<(i, k) -> (k)>, combine = "add", operandSegmentSizes = array<i32: 1, 1, 1>} : (tensor<4xf32>, tensor<4xf32>, tensor<4xi64>) -> tensor<4xf32>
   %y = math.exp %scattered : tensor<4xf32>
@@ -163,7 +163,7 @@ func.func @after_a_scatter(%table: tensor<4xf32>, %x: tensor<4xf32>, %i: tensor<
 // Each view makes the index three times as long, so the chain is cut by storing one of them.
 // CHECK-LABEL: @long_chain_of_views
 // CHECK-NEXT: %[[MIDDLE:.*]] = call
-// CHECK-NEXT: call {{.*}}%[[MIDDLE]]{{.*}}"one reads elements of the other that another block computes"
+// CHECK-NEXT: call {{.*}}%[[MIDDLE]]{{.*}}"{{[a-z0-9_]+}}: one reads elements of the other that another block computes"
 // CHECK-NEXT: return
 #all = affine_map<() -> (210)>
 #by_11 = affine_map<(i) -> ((i mod 11 * 19 + i floordiv 11 + i floordiv 7) mod 210)>
@@ -181,7 +181,7 @@ func.func @long_chain_of_views(%v0: tensor<210xf32>) -> tensor<210xf32> {
 
 // In one kernel, eight rows' blocks would compute all the sines.
 // CHECK-LABEL: @faster_apart
-// CHECK: "the cost model finds them faster apart"
+// CHECK: "{{[a-z0-9_]+}}: the cost model finds them faster apart"
 func.func @faster_apart(%x: tensor<8x2097152xf32>) -> (tensor<8x2097152xf32>, tensor<8xf32>) {
   %zeros = arith.constant dense<0.0> : tensor<8xf32>
   %y = math.sin %x : tensor<8x2097152xf32>

@@ -139,6 +139,11 @@ def is_plain_tensor(traced: Any) -> bool:
     )
 
 
+def may_be_aligned(traced: Any) -> bool:
+    """A lone element gains nothing by it, and is often a view that moves, as a timestep is."""
+    return is_plain_tensor(traced) and not all(type(n) is int and n == 1 for n in traced.shape)
+
+
 def traced_value(node: fx.Node) -> Any:
     # The token that orders side effects is traced as a tensor, but is None at run time.
     is_token = node.op == "placeholder" and "Token" in type(node.meta.get("desc")).__name__

@@ -56,7 +56,7 @@ def module_path(node: fx.Node) -> str:
 @functools.lru_cache(maxsize=4096)
 def _dotted(expression: str) -> str:
     """Dynamo has `getattr(L['self'].layers, '0').mlp` for `layers.0.mlp`."""
-    words = re.findall(r"'([^']*)'|(\w+)", re.sub(_PLUMBING, "", expression))
+    words = re.findall(r"'([^']*)'|(\w[^.\[\](),']*)", re.sub(_PLUMBING, "", expression))
     return ".".join(quoted or word for quoted, word in words)
 
 

@@ -27,7 +27,7 @@ from torch_mlc.frontend.decompositions.normalization import batch_norm_settings
 from torch_mlc.frontend.fx import library_ops
 from torch_mlc.frontend.fx.dtypes import FLOATS_16
 from torch_mlc.frontend.fx.matmul_ops import allows_tf32, is_matmul
-from torch_mlc.frontend.fx.metadata import SYMBOLIC, Layout, Metadata, traced_value
+from torch_mlc.frontend.fx.metadata import SYMBOLIC, Layout, Metadata, may_be_aligned, traced_value
 from torch_mlc.frontend.fx.origins import node_locations, op_name
 from torch_mlc.frontend.fx.sdpa_op import KEPT_ATTENTION
 from torch_mlc.frontend.fx.sizes import NotFixed, Size
@@ -106,8 +106,8 @@ class _Importer:
     def run(self, misaligned: Collection[int]) -> EntryFunction:
         graph = self.module.graph
         for position, node in enumerate(graph.find_nodes(op="placeholder")):
-            argument = self.main.add_argument(traced_value(node), position not in misaligned)
-            self.values[node] = argument
+            is_aligned = may_be_aligned(traced_value(node)) and position not in misaligned
+            self.values[node] = self.main.add_argument(traced_value(node), is_aligned)
         with ir.InsertionPoint(self.main.block):
             for node, location in self.locations.items():
                 with location:

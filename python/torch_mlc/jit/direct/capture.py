@@ -38,6 +38,7 @@ from torch_mlc.torch_private.dynamo import (
     TorchPatcher,
     convert_frame,
     dynamo_config,
+    error_on_graph_break,
     get_guard_fail_reason_helper,
 )
 from torch_mlc.torch_private.tensors import check_like
@@ -141,7 +142,8 @@ class Capture:
             f_lasti=0,
             closure=(),
         )
-        convert = torch.compiler.disable(convert_frame.convert_frame_assert(backend).__call__)
+        converter = convert_frame.convert_frame_assert(backend, one_graph=is_whole)
+        convert = torch.compiler.disable(converter.__call__)
         try:
             with _tracing(numbers, is_whole), marked_dynamic(call.tensors, dims):
                 found = convert(frame, None, Hooks(guard_export_fn=keep_identities), {})
@@ -224,6 +226,5 @@ def _tracing(numbers: Sequence[str], is_whole: bool) -> Iterator[None]:
         stack.enter_context(sources.patch(dynamic_sources=",".join(numbers)))
         stack.enter_context(disable_current_modes())
         stack.enter_context(same_random_numbers())
-        if is_whole:
-            stack.enter_context(printing_later())
+        stack.enter_context(printing_later() if is_whole else error_on_graph_break(True))
         yield

@@ -127,7 +127,10 @@ class Replayer:
             return None
         try:
             moving = [*map(_address, compress(arguments, recordings.is_moving))]
-            if math.gcd(*moving) % FULL_ALIGNMENT:
+            if (
+                math.gcd(*compress(moving, compress(recordings.is_aligned, recordings.is_moving)))
+                % FULL_ALIGNMENT
+            ):
                 return None
             recording = recordings.known.get(recordings.key(arguments))
             if not recording or (only_if_apart and not recording.written.are_apart(moving)):
@@ -173,6 +176,9 @@ class _Recordings:
         self.program, self.stream, self.lock = program, stream, threading.Lock()
         self.held_bytes = 0
         self._is_tensor = [spec is not None for spec in program.plan.arguments]
+        self.is_aligned = [
+            bool(s and s.alignment >= FULL_ALIGNMENT) for s in program.plan.arguments
+        ]
         self._is_fixed, self._is_input = list(self._is_tensor), list(self._is_tensor)
         self.is_moving, self._is_unchecked = [False] * len(self._is_tensor), list(self._is_tensor)
         for slot in program.plan.guarded:
