@@ -22,6 +22,7 @@ from .workloads import WORKLOADS, Arguments, Scale, Workload
 
 # The arguments of torch.compile. `eager` and `mlc-direct` (torch_mlc.compile) do without it.
 _TORCH_COMPILE: dict[str, dict[str, Any]] = {
+    "dynamo-only": {"backend": "eager"},
     "trace-only": {"backend": "aot_eager"},
     "inductor": {},
     "reduce-overhead": {"mode": "reduce-overhead"},

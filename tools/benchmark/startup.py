@@ -21,8 +21,8 @@ from .workloads import WORKLOADS, Arguments, Scale
 
 # The second `mlc` finds the cache that the first one filled.
 _USUAL = {
-    "cuda": ("trace-only", "reduce-overhead", "mlc", "mlc"),
-    "cpu": ("trace-only", "inductor", "mlc", "mlc"),
+    "cuda": ("dynamo-only", "trace-only", "reduce-overhead", "mlc", "mlc"),
+    "cpu": ("dynamo-only", "trace-only", "inductor", "mlc", "mlc"),
 }
 _CACHES = ("MLC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
