@@ -38,10 +38,14 @@ def test_explain_names_ops_reasons_and_source_lines():
     assert kernel.torch_ops == ("aten.relu", "aten._softmax")
     assert [line.strip() for line in str(report).splitlines()] == [
         "1 kernel and 1 library call for cpu",
+        f"aten.mm.default: because {call.reason}",
+        f"remedy: {call.advice}",
         "1. library call aten.mm.default",
+        "float32[4, 8], float32[8, 64] -> float32[4, 64]",
         f"because {call.reason}",
         f"from {__file__}:{first}",
         f"2. kernel {kernel.name}",
+        "float32[4, 64] -> float32[4, 64]",
         "fuses aten.relu, aten._softmax",
         f"from {__file__}:{first}, {first + 1}",
     ]

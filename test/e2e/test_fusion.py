@@ -211,7 +211,8 @@ def test_a_large_product_leaves_a_gather_to_another_kernel():
     arguments = x, w, bias, torch.zeros(1024, dtype=torch.int64)
     product, rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
     assert product.outputs[0][1].dtype == "bfloat16"
-    assert rest.refusals == ("checking an index would slow a large matmul down",)
+    reason = "checking an index would slow a large matmul down"
+    assert rest.refusals == (f"{product.kernel.name}: {reason}",)
 
 
 @pytest.mark.parametrize(("rows", "kernels"), [(64, 1), (16384, 2)])
@@ -223,4 +224,5 @@ def test_a_long_epilogue_stays_apart_where_a_thread_has_many_results(rows, kerne
     arguments = tuple(torch.zeros(n, 512, dtype=torch.bfloat16) for n in (rows, 512))
     matmul, *rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
     assert matmul.outputs[0][1].dtype == "bfloat16"
-    assert [step.refusals for step in rest] == [("the epilogue would be too long",)] * (kernels - 1)
+    refusal = f"{matmul.kernel.name}: the epilogue would be too long"
+    assert [step.refusals for step in rest] == [(refusal,)] * (kernels - 1)

@@ -313,3 +313,19 @@ def test_atens_matmul_of_int8(target):
     x = target.randint(-2, 3, 3, 256).to(BF16)
     found = target.compile(lambda *each: torch._weight_int8pack_mm(*each))(x, weight, scales)
     torch.testing.assert_close(found, (x.double() @ weight.double().T * scales).to(BF16))
+
+
+@pytest.mark.parametrize(("tokens", "holds"), [(1, False), (32, True)])
+def test_the_last_matmul_of_many_sums_holds_the_next_kernel_back(tokens, holds):
+    def gated(x, *weights):
+        gate, up = (F.linear(x, low_first(q, scales).flatten(1)) for q in weights)
+        return gate * up
+
+    scales = torch.empty(8192, 1024 // GROUP, 1, dtype=BF16)
+    weights = (torch.empty(8192, 512, dtype=U8) for _ in range(2))
+    compiled = torch_mlc.compile(
+        gated, (torch.empty(tokens, 1024, dtype=BF16), *weights), target="sm_90"
+    )
+    heads = [line for line in compiled.ir("fused").splitlines() if "private @matmul" in line]
+    marks = {"mlc.independent" in line: "mlc.holds_back" in line for line in heads}
+    assert marks == {False: False, True: holds}

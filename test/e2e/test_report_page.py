@@ -106,7 +106,7 @@ def test_a_thousand_kernels(tab, gpu_report, tmp_path, monkeypatch):
     show(tab, replace(gpu_report, _page=gpu_report._page.__wrapped__), tmp_path)
     tab.locator(".step").nth(999).click(timeout=5000)
     assert tab.inner_text("h2").startswith("reduce_layer_norm")
-    tab.fill("input", "matmul_gelu")
+    tab.fill("input", "aten.gelu")
     assert tab.locator(".step").count() == 500
 
 
@@ -138,15 +138,14 @@ def test_graph_breaks_and_times(target, tab, tmp_path):
     assert tab.locator(".chart circle").count() == len(report.kernels)
 
 
-def test_a_wrapped_model_is_traced_as_torch_compile_does():
+def test_a_model_is_traced_as_torch_compile_does():
     def function(x):
         y = x.sin()
         print(end="")
         return y.cos()
 
-    assert not torch_mlc.explain(function, (torch.ones(3),)).graph_breaks
-    for _ in range(2):
-        report = torch_mlc.explain(torch.compile(function, backend="mlc"), (torch.ones(3),))
+    for model in function, *(torch.compile(function, backend="mlc") for _ in range(2)):
+        report = torch_mlc.explain(model, (torch.ones(3),))
         assert [type(step).__name__[0] for step in report.steps] == ["K", "G", "K"]
     assert html.escape("<h1") in report._repr_html_()
 

@@ -95,7 +95,8 @@ def test_a_window_beside_a_matmul_is_not_its_epilogue(target, name):
     target.check(function, *arguments, generated=True)
     *_, matmul, rest = torch_mlc.compile(function, arguments, target="sm_90").inference.plan.steps
     assert matmul.outputs[0][1].dtype == "bfloat16"
-    assert rest.refusals == ("an epilogue would load each tap of a window again for every result",)
+    reason = "an epilogue would load each tap of a window again for every result"
+    assert rest.refusals == (f"{matmul.kernel.name}: {reason}",)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)

@@ -22,6 +22,7 @@ HARDWARE = "mlc.hardware"
 DOMAIN = "mlc.domain"
 BAND_ROWS = 64
 """Those that `mlc.band_sums` adds up: a warpgroup's."""
+HOLDS_BACK = "mlc.holds_back"
 INDEPENDENT = "mlc.independent"
 JAM = "mlc.jam"
 LIBRARY = "mlc.library"

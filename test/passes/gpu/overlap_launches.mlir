@@ -91,6 +91,27 @@ module {
     }
   }
 
+  // One that holds back waits at once, and lets the next kernel start only before it stores.
+  // CHECK: gpu.module @crowded_code
+  // CHECK: nvvm.griddepcontrol wait
+  // CHECK-NEXT: memref.load
+  // CHECK-NEXT: "mlc.barrier_wait"
+  // CHECK-NEXT: nvvm.griddepcontrol launch_dependents
+  // CHECK-NEXT: memref.store
+  func.func private @crowded() attributes {mlc.holds_back}
+  gpu.module @crowded_code {
+    memref.global "private" @barriers : memref<1xi64, 3> = uninitialized
+    gpu.func @crowded(%x: memref<64xf32>, %y: memref<64xf32>) kernel {
+      %c0 = arith.constant 0 : index
+      %barriers = memref.get_global @barriers : memref<1xi64, 3>
+      "mlc.barrier_init"(%barriers, %c0) {arrivals = 1} : (memref<1xi64, 3>, index) -> ()
+      %value = memref.load %x[%c0] : memref<64xf32>
+      "mlc.barrier_wait"(%barriers, %c0, %c0) : (memref<1xi64, 3>, index, index) -> ()
+      memref.store %value, %y[%c0] : memref<64xf32>
+      gpu.return
+    }
+  }
+
   // CHECK: module @host_code {
   // CHECK-NOT: griddepcontrol
   module @host_code {

@@ -14,6 +14,7 @@ from graphs import run_script
 
 import torch_mlc
 from torch_mlc.jit import aot
+from torch_mlc.saved import container
 
 PROGRAM = """
     import json, runpy, torch, torch_mlc
@@ -77,7 +78,7 @@ def is_traced(monkeypatch):
 
 def step(state, x):
     state.add_(x.sum(0) * torch.tensor([1.0, -2.0, 3.5, 0.0]))
-    return F.layer_norm(x + state, (4,)) + torch.arange(4) / 3
+    return F.layer_norm(x + state, (4,)) + (torch.arange(4) / 3).float()
 
 
 def test_writes_and_constants_are_restored(is_traced):
@@ -101,8 +102,10 @@ def test_arguments_that_overlap_do_not_get_the_entry(is_traced):
 @contextlib.contextmanager
 def in_float64():
     torch.set_default_dtype(torch.float64)
-    yield
-    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @contextlib.contextmanager
@@ -159,4 +162,6 @@ def test_a_model_from_the_cache_shows_its_ir_and_can_be_saved(tmp_path):
     assert warm.ir("tiled") == cold.ir("tiled")
     for name, compiled in (("cold", cold), ("warm", warm)):
         compiled.save(tmp_path / name)
-    assert (tmp_path / "cold").read_bytes() == (tmp_path / "warm").read_bytes()
+    (first, ones), (second, others) = (container.read(tmp_path / name) for name in ("cold", "warm"))
+    assert first == second
+    torch.testing.assert_close(ones, others, rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """The objects that a model can reach by itself, and putting them back as they were."""
 
 import inspect
+import logging
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,14 @@ from typing import Any
 import torch
 
 from torch_mlc.frontend.fx.origins import is_internal
+from torch_mlc.torch_private.ops import OpOverload, OpOverloadPacket
 from torch_mlc.torch_private.tensors import set_versions, version_of
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib")
 _CONTAINERS = (dict, list, set, deque)
+# All but the first lead to registries, and through those to most of the process.
+_CLOSED = (torch.Tensor, ModuleType, logging.Logger, OpOverload, OpOverloadPacket)
 
 
 def reachable(*roots: Any) -> Iterator[Any]:
@@ -33,7 +37,7 @@ def reachable(*roots: Any) -> Iterator[Any]:
 
 
 def _parts(item: Any) -> Iterable[Any]:
-    if isinstance(item, torch.Tensor | ModuleType):
+    if isinstance(item, _CLOSED) or (type(item) is dict and "__builtins__" in item):
         return ()
     if inspect.isfunction(item):
         named = globals_of(item).values()

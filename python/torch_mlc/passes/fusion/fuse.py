@@ -19,6 +19,7 @@ from torch_mlc.ir.locations import origins
 from torch_mlc.ir.maps import map_attr
 from torch_mlc.ir.module import (
     DOMAIN,
+    HOLDS_BACK,
     INDEPENDENT,
     NODES,
     ORDER,
@@ -51,6 +52,7 @@ from torch_mlc.passes.fusion.layouts import change_layouts
 from torch_mlc.passes.fusion.naming import describe, location_of
 from torch_mlc.passes.fusion.nodes import Node
 from torch_mlc.passes.fusion.pdl_safe_inputs import (
+    holding_back,
     independent_matmuls,
     pdl_safe_inputs,
     with_matmuls_together,
@@ -75,7 +77,8 @@ class Fuse(TargetPass):
     kernels share one function. A call lists, in `mlc.refusals`, the producers that it did not join,
     and why.
     A GEMV lists, in `mlc.settled`, the inputs that no running kernel can change.
-    A matmul is `mlc.independent` if that holds for all of its inputs.
+    A matmul is `mlc.independent` if that holds for all of its inputs. One that fills the SMs
+    unevenly is marked `mlc.holds_back`.
     """
 
     name = "mlc-fuse"
@@ -131,6 +134,7 @@ class _Outliner:
         # Calls are moved around collectives later.
         is_final = not any(STARTS in callee.attributes for callee in self.callees.values())
         self.independent = independent_matmuls(schedule if is_final else ())
+        self.holding_back = holding_back(schedule, self.independent)
         for value in stored:
             keep_rounding(value)
         *old, final = self.ops
@@ -281,8 +285,9 @@ class _Outliner:
         if node in self.pdl_safe:
             pdl_safe = [n for n, value in enumerate(inputs) if value in self.pdl_safe[node]]
             kernel.attributes[SETTLED] = builder.integers_attr(pdl_safe)
-        if node in self.independent:
-            kernel.attributes[INDEPENDENT] = ir.UnitAttr.get()
+        for mark, nodes in ((INDEPENDENT, self.independent), (HOLDS_BACK, self.holding_back)):
+            if node in nodes:
+                kernel.attributes[mark] = ir.UnitAttr.get()
         if written := [inputs.index(named(write).destination) for write in node.writes]:
             kernel.attributes[WRITTEN] = builder.integers_attr(written)
         scatters = filter(None, (produced_by(value, "mlc.scatter") for value in results))

@@ -19,6 +19,8 @@ from torch_mlc.passes.fusion.nodes import Node
 
 # The result of a matmul that moves up lives for longer.
 _MAX_OVERTAKEN, _FEW_RESULTS = 2, 1 << 20
+# A few SMs take microseconds to read so many sums.
+_MANY_SUMS = 1 << 18
 
 
 def with_matmuls_together(schedule: Sequence[Node]) -> list[Node]:
@@ -55,6 +57,17 @@ def independent_matmuls(schedule: Sequence[Node]) -> set[Node]:
             run.clear()
         run = [*run, node] if _is_matmul(node) and not node.writes else []
     return found
+
+
+def holding_back(schedule: Sequence[Node], independent: set[Node]) -> set[Node]:
+    """The matmuls that should not let the next kernel start early. Blocks of packed weights fill
+    all but a few SMs, so that kernel's blocks would all be placed on those few."""
+    return {
+        node
+        for node, following in pairwise(schedule)
+        if following not in independent
+        and any(a.is_packed and product(a.shape).hint >= _MANY_SUMS for a in node.anchors)
+    }
 
 
 def pdl_safe_inputs(schedule: Sequence[Node], shapes: Shapes) -> dict[Node, set[ir.Value]]:

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from torch_mlc.ir import builder
-from torch_mlc.ir.module import EARLY, INDEPENDENT, OVERLAPS, code_modules, functions, symbol_name
+from torch_mlc.ir.module import (
+    EARLY,
+    HOLDS_BACK,
+    INDEPENDENT,
+    OVERLAPS,
+    code_modules,
+    functions,
+    symbol_name,
+)
 from torch_mlc.ir.passes import TargetPass
 from torch_mlc.ir.rewriting import body, nested_operations, operations, producer, used_values, users
 from torch_mlc.targets.description import Target
@@ -25,7 +33,8 @@ class OverlapLaunches(TargetPass):
     The wait returns once all earlier work is over. It comes before any access to global memory,
     except for the loads that are marked `mlc.early`. Those rely on the order of the two ops.
     An `mlc.independent` matmul runs beside the one before it, and waits only before it stores,
-    since its results may take the memory that the other is reading.
+    since its results may take the memory that the other is reading. One that
+    `mlc.holds_back` lets the next kernel start only when it comes to its stores.
     """
 
     name = "mlc-overlap-launches"
@@ -42,10 +51,10 @@ class OverlapLaunches(TargetPass):
             for kernel in kernels:
                 first = _after_early_loads(kernel) or _first_access(kernel)
                 declaration = declarations.get(symbol_name(kernel))
-                is_independent = declaration is not None and INDEPENDENT in declaration.attributes
-                late = _first_store(kernel) if is_independent else None
-                for action, place in (("wait", late or first), ("launch_dependents", first)):
-                    with ir.InsertionPoint(place), kernel.location:
+                for action, mark in (("wait", INDEPENDENT), ("launch_dependents", HOLDS_BACK)):
+                    is_late = declaration is not None and mark in declaration.attributes
+                    place = _first_store(kernel) if is_late else None
+                    with ir.InsertionPoint(place or first), kernel.location:
                         kind = ir.Attribute.parse(f"#nvvm<grid_dep_action {action}>")
                         builder.create("nvvm.griddepcontrol", attributes={"kind": kind})
 

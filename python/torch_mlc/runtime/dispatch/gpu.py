@@ -62,7 +62,8 @@ class GpuKernel(NativeKernel):
         )
         super().__init__(description, sizes)
         self._extents = description.extents
-        self.fit_to(card_of(function.device_index).processors)
+        if kernel.persistent:
+            self.fit_to(card_of(function.device_index).processors)
 
     def fit_to(self, processors: int) -> None:
         """Before any launch. A persistent kernel gets a block for each of so many SMs."""
