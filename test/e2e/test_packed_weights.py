@@ -321,10 +321,10 @@ def test_the_last_matmul_of_many_sums_holds_the_next_kernel_back(tokens, holds):
         gate, up = (F.linear(x, low_first(q, scales).flatten(1)) for q in weights)
         return gate * up
 
-    scales = torch.empty(8192, 1024 // GROUP, 1, dtype=BF16)
-    weights = (torch.empty(8192, 512, dtype=U8) for _ in range(2))
+    scales = torch.empty(4096, 8192 // GROUP, 1, dtype=BF16)
+    weights = (torch.empty(4096, 4096, dtype=U8) for _ in range(2))
     compiled = torch_mlc.compile(
-        gated, (torch.empty(tokens, 1024, dtype=BF16), *weights), target="sm_90"
+        gated, (torch.empty(tokens, 8192, dtype=BF16), *weights), target="sm_90"
     )
     heads = [line for line in compiled.ir("fused").splitlines() if "private @matmul" in line]
     marks = {"mlc.independent" in line: "mlc.holds_back" in line for line in heads}
