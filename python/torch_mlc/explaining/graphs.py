@@ -21,7 +21,7 @@ from torch_mlc.jit.functionalized import Functionalized
 from torch_mlc.jit.guards import tighten_guards
 from torch_mlc.jit.own_backends import register_backend
 from torch_mlc.jit.specialization import Specialization
-from torch_mlc.jit.warm.start import traced
+from torch_mlc.jit.warm.late_tracing import traced
 from torch_mlc.measure.accuracy import duplicate
 from torch_mlc.measure.profiling import step_seconds
 from torch_mlc.options import Options

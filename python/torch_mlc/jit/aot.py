@@ -1,6 +1,7 @@
 """AOTAutograd turns a captured graph into functional ATen graphs: one for inference, or a forward
 and a backward one. It also restores, around them, the aliasing and mutation that it removed."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,11 +20,14 @@ from torch_mlc.frontend.fx_passes.keep_sdpa import keep_attention_whole
 from torch_mlc.frontend.fx_passes.permutations import gather_by_inverses
 from torch_mlc.frontend.fx_passes.seeding import seed_random_ops
 from torch_mlc.frontend.fx_passes.stacked_scalars import stack_scalars
-from torch_mlc.frontend.training.memory import for_forward
+from torch_mlc.frontend.training.memory import for_backward, for_forward
 from torch_mlc.frontend.training.pack_places import with_parts_returned
 from torch_mlc.frontend.training.partition import partition
 from torch_mlc.frontend.training.unused_results import (
+    gradient_positions,
+    likely_absent,
     passing_none,
+    without_gradients,
 )
 from torch_mlc.frontend.workarounds.aliasing import SharedStorage
 from torch_mlc.frontend.workarounds.eager_strides import (
@@ -46,9 +50,11 @@ from torch_mlc.frontend.workarounds.view_writes import (
 )
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.jit.aten_graphs import compile_graph
-from torch_mlc.jit.backward_pass import BackwardPass
+from torch_mlc.jit.backward_pass import Absent, BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
 from torch_mlc.jit.functionalized import Functionalized
+from torch_mlc.jit.specialization import Builder, Request
+from torch_mlc.jit.wrapping import plain_gradients, restores_nothing
 from torch_mlc.options import Options
 from torch_mlc.plan import Plan
 from torch_mlc.runtime.devices import choose_target
@@ -106,14 +112,23 @@ def _generates_matmuls(options: Options, device: torch.device) -> bool:
     return target.is_gpu and (target.has_tuned_matmuls or not options.library_calls)
 
 
+def _backward_graph(module: fx.GraphModule, options: Options, absent: Absent) -> CompiledGraph:
+    own = without_gradients(module, absent) if absent else module
+    return compile_graph(own, options, partial(for_backward, own.graph))
+
+
+def _likely_compile(backward: BackwardPass, graph: fx.Graph) -> tuple[Builder, Request]:
+    return backward.without(likely_absent(graph)).likely_compile()
+
+
 def _trace(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     options: Options,
     merged: MergedArguments | None = None,
 ) -> Functionalized:
-    forwards: list[tuple[CompiledGraph, bool, Any, bool]] = []
-    backwards: list[BackwardPass] = []
+    forwards: list[tuple[CompiledGraph, bool, Any, str]] = []
+    backwards: list[tuple[BackwardPass, fx.Graph]] = []
     is_subclass = any(map(is_wrapper, inputs))
 
     def compile_forward(
@@ -144,13 +159,17 @@ def _trace(
             plan = replace(plan, guarded=guarded)
             return for_forward(outputs, plan) if trains else plan
 
+        digest = hashlib.sha256(graph.graph.python_code("self").src.encode()).hexdigest()
         compiled = compile_graph(graph, options, adjust)
-        forwards.append((compiled, is_kept, metadata, trains))
+        forwards.append((compiled, is_kept, metadata, digest))
         return compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
-        backward = BackwardPass(graph, options)
-        backwards[:] = [backward]
+        unroll_foreach(graph)
+        seed_random_ops(graph)
+        make = partial(_backward_graph, graph, options)
+        backward = BackwardPass(gradient_positions(graph.graph), make)
+        backwards[:] = [(backward, graph.graph)]
         # A backward pass may start inside a compiled function, and Dynamo must not trace ours.
         return takes_a_list(torch.compiler.disable(backward.__call__))
 
@@ -166,11 +185,14 @@ def _trace(
             partition_fn=partial(partition, options, partial(_generates_matmuls, options)),
             keep_inference_input_mutations=True,
         )
-    forward, keeps_arguments, traced, is_trained = forwards[0]
+    (forward, keeps_arguments, traced, digest), is_trained = forwards[0], bool(backwards)
     if is_trained and any_overlaps(traced.subclass_tangent_meta):
         with aot_config.patch(guess_tangent_strides_as_outputs=False):
             return _trace(module, inputs, options, merged)
-    forward.following = backwards[0].likely_compile if backwards else None
+    is_plain, gradients = keeps_arguments and restores_nothing(traced), None
+    for backward, graph in backwards:
+        forward.following = partial(_likely_compile, backward, graph)
+        gradients = plain_gradients(traced, graph) if is_plain else None
     mutated = [i for i, info in enumerate(traced.input_info) if info.mutates_data]
     if mutated and len(traced.input_info) != len(inputs):  # Some were merged, as views of one base.
         mutated = list(range(len(inputs)))
@@ -179,18 +201,19 @@ def _trace(
         isinstance(each, PlainTensorMeta) for each in traced.subclass_tangent_meta
     ):
         run = passing_none(run)
-    is_bare = (
-        keeps_arguments
+    is_inference = (
+        is_plain
         and not (torch.is_grad_enabled() and any(info.requires_grad for info in traced.input_info))
-        and not traced.mutated_inp_runtime_indices
-        and not any(i.mutates_metadata or i.mutates_storage_metadata for i in traced.input_info)
-        and not any(info.mutation_inductor_storage_resize for info in traced.input_info)
         and not any(info.requires_grad for info in traced.output_info)
-        and traced.num_outputs_aliased == 0
-        and traced.grad_enabled_mutation is None
-        and not is_any_autocast_enabled()
     )
-    counted = traced.mutated_graph_handled_indices_seen_by_autograd
     return Functionalized(
-        run, forward, backwards, tuple(mutated), keeps_arguments, is_bare, counted
+        run,
+        forward,
+        [backward for backward, _ in backwards],
+        tuple(mutated),
+        keeps_arguments,
+        is_bare=is_inference and not is_any_autocast_enabled(),
+        counted=traced.mutated_graph_handled_indices_seen_by_autograd,
+        digest=digest if is_inference or gradients else "",
+        gradients=gradients,
     )

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.autograd.graph import increment_version
 
 from torch_mlc.frontend.workarounds.aliasing import SharedStorage
+from torch_mlc.jit.backward_pass import BackwardPass
 from torch_mlc.jit.compiled_graph import CompiledGraph
-
-if TYPE_CHECKING:  # A warm start does without the front end's passes.
-    from torch_mlc.jit.backward_pass import BackwardPass
+from torch_mlc.jit.warm.wrapper import Gradients
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Functionalized:
     run: Callable[..., Sequence[Any]]
     """Takes and gives what the captured graph does."""
     forward: CompiledGraph
-    backwards: Sequence["BackwardPass"]
+    backwards: Sequence[BackwardPass]
     """One if any result takes a gradient, and otherwise none."""
     mutated: tuple[int, ...]
     """The positions of the arguments that may be written to."""
@@ -28,6 +27,10 @@ class Functionalized:
     """Whether `run` adds nothing to `forward` but to tell autograd of the `counted` arguments."""
     counted: Sequence[int] = ()
     """The positions of those whose versions go up at each call."""
+    digest: str = ""
+    """Of the forward graph, if a warm start could stand in for `run`."""
+    gradients: Gradients | None = None
+    """What that needs for training."""
     is_cached: bool = False
     """Whether it has not been traced, and so cannot be compiled for another target."""
 

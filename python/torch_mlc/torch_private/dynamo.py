@@ -1,7 +1,7 @@
 """Dynamo's tracer, variables and guards. Importing these takes about a second."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -94,14 +94,16 @@ def uncompiled(model: Any) -> Any:
 
 
 @contextmanager
-def tracing_outside_dynamo(arguments: Sequence[Any]) -> Iterator[list[Any]]:
-    """The state in which Dynamo calls a backend, and fake tensors of fixed sizes to trace with."""
+def tracing_outside_dynamo(makers: Iterable[Callable[[], Any]]) -> Iterator[list[Any]]:
+    """The state in which Dynamo calls a backend, and what the `makers` give as fake tensors."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
     stack = get_torch_function_mode_stack()
     with compile_lock, _disable_current_modes(), tracing(TracingContext(mode)):
         set_torch_function_mode_stack([])
         try:
-            yield [mode.from_tensor(tensor, static_shapes=True) for tensor in arguments]
+            with mode:
+                examples = [make() for make in makers]
+            yield examples
         finally:
             set_torch_function_mode_stack(stack)
 

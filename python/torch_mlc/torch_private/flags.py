@@ -1,8 +1,10 @@
 """Readers of torch's global flags. They are far quicker than `torch.backends`."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from torch import _C
+from torch import _C, get_default_dtype, set_default_dtype
 
 deterministic_algorithms = _C._get_deterministic_algorithms
 fills_uninitialized_memory = _C._get_deterministic_fill_uninitialized_memory
@@ -41,3 +43,25 @@ READ_BY_TRACING = (
     *(cudnn_enabled, cudnn_benchmark, cudnn_deterministic),
     *(*ATTENTION_BACKENDS, _C._get_sdp_priority_order),
 )
+
+_SWITCHES = (
+    "deterministic_fill_uninitialized_memory",
+    "mkldnn_enabled",
+    "nnpack_enabled",
+    "cudnn_enabled",
+    "cudnn_benchmark",
+    "cudnn_deterministic",
+)
+_ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
+SHAPING_GRAPHS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    *((getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")) for name in _SWITCHES),
+    *(
+        (read, getattr(_C, f"_set_sdp_use_{name}"))
+        for read, name in zip(ATTENTION_BACKENDS, _ATTENTION, strict=False)
+    ),
+    (_C._get_math_sdp_allow_fp16_bf16_reduction, _C._set_math_sdp_allow_fp16_bf16_reduction),
+    (_C._get_sdp_priority_order, _C._set_sdp_priority_order),
+    (deterministic_algorithms, _C._set_deterministic_algorithms),
+    (get_default_dtype, set_default_dtype),
+)
+"""Those that can change which ops are traced, each with its writer."""

@@ -32,6 +32,7 @@ set_versions = torch._C._autograd._unsafe_set_version_counter
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 """How many writes autograd has seen."""
 has_symbolic_sizes: Callable[[torch.Tensor], bool] = attrgetter("_has_symbolic_sizes_strides")
+is_view: Callable[[torch.Tensor], bool] = methodcaller("_is_view")
 is_zero_tensor: Callable[[torch.Tensor], bool] = methodcaller("_is_zerotensor")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 

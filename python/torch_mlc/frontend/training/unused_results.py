@@ -51,8 +51,11 @@ def _leave_none(gradients: Sequence[Any]) -> None:
         node.set_materialize_grads(False)
 
 
-def absent_gradients(positions: Sequence[int], arguments: Sequence[Any]) -> frozenset[int]:
-    return frozenset(position for position in positions if arguments[position] is None)
+def likely_absent(backward: fx.Graph) -> frozenset[int]:
+    """If some results are scalars, those are taken to be the loss."""
+    nodes, positions = backward.find_nodes(op="placeholder"), gradient_positions(backward)
+    others = frozenset(n for n in positions if getattr(traced_value(nodes[n]), "ndim", 0))
+    return others if len(others) < len(positions) else frozenset()
 
 
 def gradient_positions(backward: fx.Graph) -> list[int]:

@@ -28,7 +28,8 @@ from torch_mlc.jit.direct.python_effects import lasting_effects
 from torch_mlc.jit.functionalized import callable_of
 from torch_mlc.jit.guards import WEIGHT_CHANGED, skipped_arguments, tighten_guards
 from torch_mlc.jit.own_backends import register_backend
-from torch_mlc.jit.warm.start import traced, traced_or_cached
+from torch_mlc.jit.warm.late_tracing import traced
+from torch_mlc.jit.warm.start import traced_or_cached
 from torch_mlc.options import Options
 from torch_mlc.torch_private.dynamo import (
     BackendCompilerFailed,

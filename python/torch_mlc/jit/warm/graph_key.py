@@ -33,7 +33,8 @@ _THIN_FILES = ("nn/functional", "functional", "_tensor", "_jit_internal", "amp/a
 _THIN_PATHS = {torch.__file__.replace("__init__", name) for name in _THIN_FILES}
 _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.functional, native_nn)
 # Tracing does not run a device's own kernels, and takes only shapes from those for `meta`.
-_UNTRACED_KERNELS = ("Meta", "CPU", "CUDA", "MPS", "XPU")
+# A graph with a `vmap` has no key anyway, and the first one in a process registers kernels.
+_UNTRACED_KERNELS = ("Meta", "CPU", "CUDA", "MPS", "XPU", "FuncTorchBatched")
 
 
 class _Opaque(Exception):
@@ -71,11 +72,11 @@ def _nodes(module: fx.GraphModule) -> Iterator[Any]:
             raise _Opaque
         return item
 
+    if any(module.children()):  # Such as hooks on saved tensors, which tracing would inline.
+        raise _Opaque
     for node in module.graph.nodes:
         target: Any = node.target
         if node.op == "get_attr" and not (target := write_constant(getattr(module, target, None))):
-            raise _Opaque
-        if node.op == "call_module":
             raise _Opaque
         call = fx.node.map_aggregate((node.args, node.kwargs), literal)
         place = source_line(node), module_path(node), node.meta.get("tensor_dict")
