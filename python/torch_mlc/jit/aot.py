@@ -159,8 +159,10 @@ def _trace(
             plan = replace(plan, guarded=guarded)
             return for_forward(outputs, plan) if trains else plan
 
-        digest = hashlib.sha256(graph.graph.python_code("self").src.encode()).hexdigest()
+        code = graph.graph.python_code("self").src if trains else ""
         compiled = compile_graph(graph, options, adjust)
+        places = [size.place for size in compiled.signature.sizes]
+        digest = hashlib.sha256(f"{code} {places}".encode()).hexdigest()
         forwards.append((compiled, is_kept, metadata, digest))
         return compiled
 

@@ -28,7 +28,8 @@ class Functionalized:
     counted: Sequence[int] = ()
     """The positions of those whose versions go up at each call."""
     digest: str = ""
-    """Of the forward graph, if a warm start could stand in for `run`."""
+    """Of what the forward graph saves, and where it reads sizes. Only if a warm start could stand
+    in for `run`."""
     gradients: Gradients | None = None
     """What that needs for training."""
     is_cached: bool = False

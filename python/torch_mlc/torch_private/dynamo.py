@@ -1,7 +1,7 @@
 """Dynamo's tracer, variables and guards. Importing these takes about a second."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -94,16 +94,19 @@ def uncompiled(model: Any) -> Any:
 
 
 @contextmanager
-def tracing_outside_dynamo(makers: Iterable[Callable[[], Any]]) -> Iterator[list[Any]]:
-    """The state in which Dynamo calls a backend, and what the `makers` give as fake tensors."""
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+def tracing_outside_dynamo(examples: Sequence[Any], shape_env: Any) -> Iterator[list[Any]]:
+    """The state in which Dynamo calls a backend, and its own fake `examples` to trace with."""
+    mode = FakeTensorMode(shape_env=shape_env or ShapeEnv(), allow_non_fake_inputs=True)
     stack = get_torch_function_mode_stack()
     with compile_lock, _disable_current_modes(), tracing(TracingContext(mode)):
         set_torch_function_mode_stack([])
         try:
-            with mode:
-                examples = [make() for make in makers]
-            yield examples
+            yield [
+                mode.from_tensor(each, static_shapes=not each._has_symbolic_sizes_strides)
+                if isinstance(each, torch.Tensor)
+                else each
+                for each in examples
+            ]
         finally:
             set_torch_function_mode_stack(stack)
 

@@ -165,3 +165,34 @@ def test_a_model_from_the_cache_shows_its_ir_and_can_be_saved(tmp_path):
     (first, ones), (second, others) = (container.read(tmp_path / name) for name in ("cold", "warm"))
     assert first == second
     torch.testing.assert_close(ones, others, rtol=0, atol=0)
+
+
+def halves(x):
+    """Tracing guards on whether the length is even, which Dynamo does not see."""
+    return torch.stack([part.sum(0) for part in x.softmax(-1).tensor_split(2)]) + x.flatten()[1]
+
+
+def rows(count, width=8):
+    x = torch.randn(count, width)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    return x
+
+
+def test_symbolic_sizes_keep_the_guards_that_tracing_added(is_traced):
+    assert is_traced(halves, rows(6))
+    assert not is_traced(halves, rows(10)) and not is_traced(halves, rows(20), is_new=False)
+    assert is_traced(halves, rows(7), is_new=False)
+
+
+def test_sizes_that_the_stored_variant_does_not_serve_are_traced_late(is_traced):
+    def widths(width):
+        x = torch.randn(3, width)
+        torch._dynamo.mark_dynamic(x, 1)
+        return x
+
+    def function(x):
+        return x.exp().sum(1)
+
+    assert is_traced(function, widths(64)) and not is_traced(function, widths(128))
+    assert is_traced(function, widths(67), is_new=False)
+    assert not is_traced(function, widths(69), is_new=False)

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from torch_mlc.frontend.fx.size_formulas import computed
-from torch_mlc.frontend.fx.sizes import Guards, size_of
+from torch_mlc.frontend.fx.sizes import Guard, Guards, size_of
 from torch_mlc.indexing import MAX_SIZE, Expr, Symbol, as_expr
 from torch_mlc.jit.shapes.traced_sizes import TracedSize
 
@@ -75,6 +75,20 @@ class Assumptions:
             for each in self._bindings
         }
         """What stands for each of sympy's symbols."""
+
+    def written(self) -> tuple[Any, ...]:
+        """As plain data, with all that it takes to choose among variants."""
+        bindings = [(each.scale, each.symbol) for each in self._bindings]
+        return bindings, [(expr, _SIGNS[test]) for expr, test in self.guards.found]
+
+    @classmethod
+    def read(cls, traced: Sequence[TracedSize], written: tuple[Any, ...]) -> "Assumptions":
+        (bindings, guards), self = written, cls([], ())
+        tests = {sign: test for test, sign in _SIGNS.items()}
+        self._bindings = [_Binding(size, *own) for size, own in zip(traced, bindings, strict=True)]
+        self.guards.found = {Guard(expr, tests[sign]): None for expr, sign in guards}
+        self.sizes = {size.symbol: size.example for size in traced}
+        return self
 
     def _bind(self, size: TracedSize, value: int, limit: int) -> _Binding:
         scale, low = 1, min(max(size.low, 0), value)

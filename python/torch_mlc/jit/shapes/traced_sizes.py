@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,10 +18,31 @@ from torch_mlc.indexing import MAX_SIZE
 _Reader = Callable[[Sequence[Any]], int]
 
 
+class Place(NamedTuple):
+    """An argument that is a number, or else its size or stride, is `scale * symbol + shift`."""
+
+    position: int
+    method: str = ""
+    axis: int = 0
+    scale: int = 1
+    shift: int = 0
+
+    def reader(self) -> _Reader:
+        position, method, axis, scale, shift = self
+        if (scale, shift) != (1, 0):
+            read = Place(position, method, axis).reader()
+            return lambda arguments: (read(arguments) - shift) // scale
+        if not method:
+            return operator.itemgetter(position)
+        of_tensor = getattr(torch.Tensor, method)
+        return lambda arguments: of_tensor(arguments[position], axis)
+
+
 @dataclass(frozen=True)
 class TracedSize:
     """`symbol` is sympy's. `low` and `high` are what tracing knows of it, and `example` is the
-    value that it was traced with. One that `is_width` is the last size of a matrix of floats."""
+    value that it was traced with. One that `is_width` is the last size of a matrix of floats.
+    One that is computed from others has no `place`."""
 
     symbol: Any
     name: str
@@ -30,6 +51,7 @@ class TracedSize:
     high: int
     example: int
     is_width: bool
+    place: Place | None = None
 
 
 def traced_sizes(graph: fx.Graph) -> list[TracedSize]:
@@ -46,12 +68,13 @@ def traced_sizes(graph: fx.Graph) -> list[TracedSize]:
     given = [pair for at, traced in enumerate(arguments) for pair in _sizes_in(at, traced)]
     widths = {symbol for traced in arguments for symbol in _widths(traced)}
     found: dict[Any, TracedSize] = {}
-    for size, read in sorted(given, key=lambda pair: not pair[0].node.expr.is_Symbol):
+    for size, place in sorted(given, key=lambda pair: not pair[0].node.expr.is_Symbol):
         expr, known = size.node.expr, size.node.shape_env
         if not expr.free_symbols <= shaping or expr.free_symbols <= found.keys():
             continue
-        symbol, read = _solved(expr, read)
-        found[symbol] = _traced_size(symbol, read, known, symbol in widths)
+        symbol, place = _solved(expr, place)
+        own = _traced_size(symbol, place.reader(), known, symbol in widths)
+        found[symbol] = replace(own, place=place)
     for expr, size in extents.items():
         for part in rounded_parts(expr):
             if part not in found and part.free_symbols <= found.keys():
@@ -94,16 +117,13 @@ def _name(source: Any) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
-def _sizes_in(position: int, traced: Any) -> Iterator[tuple[Any, _Reader]]:
-    def from_tensor(method: Callable[..., Any], axis: int) -> _Reader:
-        return lambda arguments: method(arguments[position], axis)
-
+def _sizes_in(position: int, traced: Any) -> Iterator[tuple[Any, Place]]:
     if isinstance(traced, torch.SymInt):
-        yield traced, operator.itemgetter(position)
+        yield traced, Place(position)
     for axis in range(traced.ndim) if is_plain_tensor(traced) else ():
-        for method in (torch.Tensor.size, torch.Tensor.stride):
-            if isinstance(size := method(traced, axis), torch.SymInt):
-                yield size, from_tensor(method, axis)
+        for method in ("size", "stride"):
+            if isinstance(size := getattr(traced, method)(axis), torch.SymInt):
+                yield size, Place(position, method, axis)
 
 
 def _widths(traced: Any) -> Iterator[Any]:
@@ -113,11 +133,10 @@ def _widths(traced: Any) -> Iterator[Any]:
                 yield size.node.expr
 
 
-def _solved(expr: Any, read: _Reader) -> tuple[Any, _Reader]:
+def _solved(expr: Any, place: Place) -> tuple[Any, Place]:
     """The symbol of `a * symbol + b`. Any other expression is taken for a symbol itself."""
     shift, term = expr.as_coeff_Add()
     scale, symbol = term.as_coeff_Mul()
     if expr.is_Symbol or not (symbol.is_Symbol and scale.is_Integer and shift.is_Integer):
-        return expr, read
-    a, b = int(scale), int(shift)
-    return symbol, lambda arguments: (read(arguments) - b) // a
+        return expr, place
+    return symbol, place._replace(scale=int(scale), shift=int(shift))

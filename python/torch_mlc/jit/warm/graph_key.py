@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torch_mlc.frontend.fx.metadata import SYMBOLIC, is_plain_tensor
 from torch_mlc.frontend.fx.origins import module_path, source_line
 from torch_mlc.jit.warm.constants import write_constant
+from torch_mlc.jit.warm.size_guards import SizeGuards, examples_of
 from torch_mlc.options import Options
 from torch_mlc.runtime.devices import choose_target
 from torch_mlc.torch_private import flags
@@ -47,7 +49,8 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
         parts = [
             options,
             *_nodes(module),
-            *map(_argument, inputs),
+            *map(_argument, inputs, examples_of(module)),
+            SizeGuards(module).text(),
             *_functions(module.graph),
             *_settings(),
             *(_machine(device, options) for device in devices),
@@ -58,10 +61,12 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -
 
 
 def _devices(graph: fx.Graph) -> list[torch.device]:
-    """Tracing adds guards on symbolic sizes, which an entry would have to add again."""
+    """Tracing rewrites a graph's symbolic floats and the sizes that depend on data."""
     values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.nodes])
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    if any(isinstance(each, SYMBOLIC) for each in values) or any(map(has_symbolic_sizes, tensors)):
+    symbolic = [each for each in values if isinstance(each, SYMBOLIC)]
+    symbolic += filter(has_symbolic_sizes, tensors)
+    if any(isinstance(each, torch.SymFloat) or free_unbacked_symbols(each) for each in symbolic):
         raise _Opaque
     return sorted({tensor.device for tensor in tensors}, key=str)
 
@@ -83,14 +88,19 @@ def _nodes(module: fx.GraphModule) -> Iterator[Any]:
         yield node.name, node.op, _function(target) if callable(target) else target, call, place
 
 
-def _argument(tensor: Any) -> Any:
-    if not is_plain_tensor(tensor):
+def _argument(tensor: Any, example: Any) -> Any:
+    if isinstance(example, torch.SymInt):
+        return example
+    if not is_plain_tensor(tensor) or not isinstance(example, torch.Tensor):
         raise _Opaque
-    layout = tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset()
+    sized = example if has_symbolic_sizes(example) else tensor
+    layout = tensor.dtype, tensor.device, sized.shape, sized.stride(), sized.storage_offset()
     return type(tensor), layout, tensor.requires_grad, tensor.is_inference()
 
 
 def _function(function: Any) -> Any:
+    if function in (torch.Size, slice, int, bool):
+        return function
     if isinstance(function, OpOverload | OpOverloadPacket):
         if str(function).startswith(("aten.", "mlc.")):
             return str(function)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import fx
 
 from torch_mlc.driver.build import start_early
 from torch_mlc.jit.functionalized import Functionalized
+from torch_mlc.jit.warm.size_guards import examples_of
 from torch_mlc.options import Options
 from torch_mlc.torch_private import flags
 from torch_mlc.torch_private.dynamo import tracing_outside_dynamo
@@ -29,10 +29,10 @@ class LateTrace:
     """It may be called in a backward pass, outside the modes that the forward pass ran in."""
 
     def __init__(
-        self, module: fx.GraphModule, inputs: Sequence[Any], options: Options, digest: str
+        self, module: fx.GraphModule, shape_env: Any, options: Options, digest: str
     ) -> None:
         self._module, self._options, self._digest = module, options, digest
-        self._examples = [*map(_maker, inputs)]
+        self._examples = examples_of(module), shape_env
         self._flags = [read() for read, _ in flags.SHAPING_GRAPHS]
         self._autocast = {
             d: (torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in _DEVICES
@@ -43,7 +43,7 @@ class LateTrace:
 
     def __call__(self) -> Functionalized:
         if self._program is None:
-            with self._as_captured(), tracing_outside_dynamo(self._examples) as examples:
+            with self._as_captured(), tracing_outside_dynamo(*self._examples) as examples:
                 self._program = traced(self._module, examples, self._options)
         if self._program.digest != self._digest:  # The two passes would disagree on what is saved.
             raise RuntimeError(
@@ -68,22 +68,3 @@ class LateTrace:
             changed = {name: old for name, old in self._config.items() if present[name] != old}
             stack.enter_context(aot_config.patch(changed))
             yield
-
-
-def _maker(tensor: torch.Tensor) -> partial[torch.Tensor]:
-    """Of a tensor like this one, which it does not keep alive."""
-    layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-    is_weight = isinstance(tensor, torch.nn.Parameter)
-    return partial(_example, layout, tensor.dtype, tensor.device, tensor.requires_grad, is_weight)
-
-
-def _example(
-    layout: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool, is_weight: bool
-) -> torch.Tensor:
-    shape, strides, offset = layout
-    reach = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    memory = torch.empty(offset + reach + 1, dtype=dtype, device=device)
-    tensor = memory.as_strided(*layout).detach()
-    if is_weight:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
