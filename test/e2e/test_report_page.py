@@ -79,6 +79,13 @@ def test_a_kernel_shows_its_source_schedule_resources_and_levels(tab, gpu_report
     tab.locator("pre", has_text="torch.aten").wait_for()
 
 
+def test_library_calls_are_grouped_with_their_advice(tab, gpu_report, tmp_path):
+    show(tab, gpu_report, tmp_path)
+    press(tab, "Library calls")
+    (call,) = gpu_report.library_calls
+    assert all(text in tab.inner_text("main") for text in (call.op, call.reason[1:], call.advice))
+
+
 def test_a_notebook_shows_it_in_a_frame(tab, gpu_report):
     tab.set_content(gpu_report._repr_html_())
     tab.frame_locator("iframe").locator("pre", has_text="mlc.dot").wait_for()

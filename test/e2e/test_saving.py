@@ -1,5 +1,6 @@
 """A saved model runs by itself, and a file that cannot run says why."""
 
+import copy
 import json
 import os
 import random
@@ -296,6 +297,24 @@ def test_the_model_is_saved_as_it_is_then(path):
     model.append(nn.Linear(3, 2)).register_forward_hook(lambda module, given, result: -result)
     compiled.save(path)
     torch.testing.assert_close(torch_mlc.load(path)(x), model(x))
+
+
+def test_a_copy_of_a_loaded_model_has_its_own_state(path):
+    total, x = torch.zeros(2), torch.ones(2)
+    loaded = reloaded(path, lambda x: total.add_(x) * 1, x)
+    loaded(x)
+    other = copy.deepcopy(loaded)
+    assert [model(x)[0] for model in (other, other, loaded)] == [2, 3, 2]
+
+
+def test_an_object_with_state_is_not_saved(path):
+    class Cache:
+        total = torch.zeros(2)
+
+    compiled = torch_mlc.compile(lambda x, cache: x + cache.total, (torch.ones(2), Cache()))
+    with pytest.raises(torch_mlc.CompileError, match="'cache' is an object"):
+        compiled.save(path)
+    assert not path.exists()
 
 
 def test_arguments_may_be_unused_or_returned_and_so_may_state(path):

@@ -64,7 +64,7 @@ def _devices(graph: fx.Graph) -> list[torch.device]:
     """Tracing rewrites a graph's symbolic floats and the sizes that depend on data."""
     values = pytree.tree_leaves([node.meta.get("example_value") for node in graph.nodes])
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    symbolic = [each for each in values if isinstance(each, SYMBOLIC)]
+    symbolic: list[Any] = [each for each in values if isinstance(each, SYMBOLIC)]
     symbolic += filter(has_symbolic_sizes, tensors)
     if any(isinstance(each, torch.SymFloat) or free_unbacked_symbols(each) for each in symbolic):
         raise _Opaque

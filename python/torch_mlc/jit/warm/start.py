@@ -85,5 +85,6 @@ def _restored(
         gradients = Gradients(*entry.gradients)
         backwards.append(BackwardPass(gradients.positions, backward_graph))
         run = for_training(forward, backwards[0], entry.counted, gradients)
-    facts = {"keeps_arguments": True, "is_bare": entry.is_bare, "is_cached": True}
-    return Functionalized(run, forward, backwards, entry.mutated, counted=entry.counted, **facts)
+    return Functionalized(
+        run, forward, backwards, entry.mutated, True, entry.is_bare, entry.counted, is_cached=True
+    )
