@@ -21,6 +21,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def private_warm_starts(request, monkeypatch):
+    """A test that patches the front end must not be given what another test has traced."""
+    from torch_mlc.driver import build
+
+    entry_key = build._entry_key
+    monkeypatch.setattr(build, "_entry_key", lambda key: entry_key(f"{request.node.nodeid} {key}"))
+
+
 @pytest.fixture
 def run_tool(monkeypatch, capfd):
     """`python -m`, which must succeed, but in this process, which has loaded torch already."""

@@ -11,27 +11,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_mlc.jit import aot
 
+pytestmark = pytest.mark.usually_on("cpu")
+
 
 @pytest.fixture(autouse=True)
-def traces(monkeypatch, tmp_path):
+def traces(monkeypatch):
     found, functionalize = [], aot.functionalize
-    monkeypatch.setenv("MLC_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(aot, "functionalize", lambda *a: (found.append(1), functionalize(*a))[1])
     return found
 
 
 @pytest.fixture
-def warm(traces):
+def warm(target, traces):
     """Compiles as a second process would, after the first has taken a `step`."""
 
     def compile_again(model, step):
-        step(torch.compile(copy.deepcopy(model), backend="mlc"))
+        step(target.compile(copy.deepcopy(model)))
         torch.compiler.reset()
         traces.clear()
-        return torch.compile(model, backend="mlc")
+        return target.compile(model)
 
-    yield compile_again
-    torch.compiler.reset()
+    return compile_again
 
 
 class Network(nn.Module):
@@ -67,17 +67,17 @@ def assert_alike(model, reference):
     ("first", "second", "count"),
     [(loss_of, loss_of, 0), (both_of, both_of, 0), (loss_of, both_of, 1)],
 )
-def test_only_a_new_set_of_gradients_is_traced(warm, traces, first, second, count):
-    model, x = Network(), torch.randn(5, 8)
+def test_only_a_new_set_of_gradients_is_traced(target, warm, traces, first, second, count):
+    model, x = target.module(Network()).train(), target.randn(5, 8)
     reference, compiled = copy.deepcopy(model), warm(model, lambda m: first(m, x))
-    for each in (reference, compiled) * 2:
+    for each in (reference, compiled) * 4:
         second(each, x)
     assert len(traces) == count
     assert_alike(model, reference)
     assert model.unreached.grad is None and not compiled(x)[2].requires_grad
     assert (model.head.weight.grad is None) == (second is loss_of)
     torch.compiler.reset()
-    second(torch.compile(model, backend="mlc"), x)
+    second(target.compile(model), x)
     assert len(traces) == count
 
 
@@ -87,29 +87,33 @@ def attend(q):
 
 @pytest.mark.parametrize(
     "mode",
-    [lambda: torch.autocast("cpu"), lambda: sdpa_kernel(SDPBackend.MATH)],
+    [torch.autocast, lambda _: sdpa_kernel(SDPBackend.MATH)],
     ids=["cast", "sdpa"],
 )
-def test_a_late_trace_has_the_modes_of_the_forward_pass(warm, traces, mode):
+def test_a_late_trace_has_the_modes_of_the_forward_pass(target, warm, traces, monkeypatch, mode):
     def gradient(function, result):
-        with mode():
+        with mode(target.device.type):
             results = function(q)
         return torch.autograd.grad(results[result].sum(), q)
 
-    q = torch.randn(1, 2, 8, 8, requires_grad=True)
+    q = target.randn(1, 2, 8, 8).requires_grad_()
     found = gradient(warm(attend, lambda function: gradient(function, 1)), 0)
     assert len(traces) == 1
-    assert not torch.is_autocast_enabled("cpu") and torch.backends.cuda.flash_sdp_enabled()
+    assert (
+        not torch.is_autocast_enabled(target.device.type)
+        and torch.backends.cuda.flash_sdp_enabled()
+    )
     torch.compiler.reset()
-    cold = gradient(torch.compile(attend, backend="mlc", options={"verify": True}), 0)
+    monkeypatch.setenv("MLC_CACHE_MB", "0")
+    cold = gradient(target.compile(attend), 0)
     torch.testing.assert_close(found, cold, rtol=0, atol=0)
 
 
-def test_a_graph_that_now_traces_otherwise_is_refused(warm, monkeypatch):
+def test_a_graph_that_now_traces_otherwise_is_refused(target, warm, monkeypatch):
     def function(x):
         return F.softsign(x).sum(), x.exp()
 
-    x = torch.randn(4, requires_grad=True)
+    x = target.randn(4).requires_grad_()
     _, powers = warm(function, lambda compiled: compiled(x)[0].backward())(x)
     monkeypatch.setattr(torch.Tensor, "abs", lambda x: x.sin())
     with pytest.raises(RuntimeError, match="now traces differently"):
@@ -121,15 +125,15 @@ def square(x):
 
 
 @pytest.fixture
-def squared(warm, traces):
-    x = torch.randn(4, 4, requires_grad=True)
+def squared(target, warm, traces):
+    x = target.randn(4, 4).requires_grad_()
     yield warm(square, lambda compiled: compiled(x).sum().backward()), x.detach().requires_grad_()
     assert not traces
 
 
 def test_it_can_be_differentiated_again_and_its_result_written(squared):
     compiled, x = squared
-    gradient = torch.randn(4, 4)[:, 1:].T
+    gradient = torch.randn_like(x)[:, 1:].T
     found, expected = (function(x).mul_(3) for function in (compiled, square))
     for _ in range(2):
         gradients = (
@@ -161,8 +165,8 @@ def test_a_second_derivative_is_an_error(squared):
         (gradient.sum() + x.sum()).backward()
 
 
-def test_dropout_has_one_mask_for_both_passes(warm, traces):
-    x = torch.ones(300, requires_grad=True)
+def test_dropout_has_one_mask_for_both_passes(target, warm, traces):
+    x = torch.ones(300, device=target.device, requires_grad=True)
     compiled = warm(lambda x: F.dropout(x), lambda f: torch.autograd.grad(f(x).sum(), x))
     first, second = compiled(x), compiled(x)
     assert torch.equal(first, *torch.autograd.grad(first.sum(), x)) and not torch.equal(
@@ -171,15 +175,15 @@ def test_dropout_has_one_mask_for_both_passes(warm, traces):
     assert not traces
 
 
-def test_inference_under_autocast_keeps_its_region_in_f32(warm, traces):
+def test_inference_under_autocast_keeps_its_region_in_f32(target, warm, traces):
     def function(x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             return x @ x
 
     def step(function):
-        with torch.autocast("cpu"):
+        with torch.autocast(x.device.type):
             return function(x)
 
-    x = torch.randn(8, 8)
+    x = target.randn(8, 8)
     torch.testing.assert_close(step(warm(function, step)), x @ x)
     assert not traces
