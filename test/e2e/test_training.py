@@ -226,6 +226,25 @@ def test_nothing_is_computed_again_from_a_mutated_argument(target, is_differenti
     check_gradients(on_a_copy(target.compile(function)), on_a_copy(function), x, state)
 
 
+@pytest.mark.usually_on("cpu")
+@pytest.mark.parametrize("view", [torch.t, lambda y: y[1:], torch.flatten])
+def test_a_write_to_a_view_of_what_is_saved_is_an_error(target, view):
+    def saves_it(x):
+        return view((x @ x).softmax(-1))
+
+    def does_not(x):
+        return view(x.sin() @ x)
+
+    x = target.randn(4, 4).requires_grad_()
+    for _ in ("cold", "warm"):
+        torch.compiler.reset()
+        for _ in range(3):  # The last is a replay.
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                target.compile(saves_it)(x).mul_(2).sum().backward()
+        results = (function(x).mul_(2).sum() for function in (target.compile(does_not), does_not))
+        torch.testing.assert_close(*(torch.autograd.grad(result, x) for result in results))
+
+
 def test_saved_activations_are_freed_during_the_backward_pass(target):
     alive = []
 

@@ -48,6 +48,7 @@ from torch_mlc.frontend.workarounds.view_writes import (
     separate_repeated_elements,
     undo_expansions_exactly,
 )
+from torch_mlc.frontend.workarounds.viewed_results import with_versions_shared
 from torch_mlc.frontend.workarounds.wrapped_numbers import wrap_numbers
 from torch_mlc.jit.aten_graphs import compile_graph
 from torch_mlc.jit.backward_pass import Absent, BackwardPass
@@ -133,7 +134,7 @@ def _trace(
 
     def compile_forward(
         graph: fx.GraphModule, traced: Sequence[Any], trains: bool = True
-    ) -> CompiledGraph:
+    ) -> Callable[..., Any]:
         wrap_numbers(graph.graph)
         refuse_writes_through_unfold(module, graph.graph)
         undo_expansions_exactly(module, graph)
@@ -164,7 +165,7 @@ def _trace(
         places = [size.place for size in compiled.signature.sizes]
         digest = hashlib.sha256(f"{code} {places}".encode()).hexdigest()
         forwards.append((compiled, is_kept, metadata, digest))
-        return compiled
+        return with_versions_shared(compiled, metadata) if trains else compiled
 
     def compile_backward(graph: fx.GraphModule, traced: Sequence[Any]) -> Callable[..., Any]:
         unroll_foreach(graph)

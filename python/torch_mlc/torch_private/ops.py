@@ -23,7 +23,6 @@ def python_kernels() -> set[str]:
     return torch.library._impls
 
 
-unsafe_view = torch.ops.aten._unsafe_view.default
 native_nn = torch._C._nn
 resolve_overload = torch._C._jit_resolve_packet
 fused_encoder_layer = torch._transformer_encoder_layer_fwd

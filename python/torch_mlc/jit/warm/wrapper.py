@@ -7,9 +7,8 @@ import torch
 from torch.autograd.graph import increment_version
 
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
+from torch_mlc.frontend.workarounds.viewed_results import views_detached
 from torch_mlc.torch_private.modes import without_autocast
-from torch_mlc.torch_private.ops import unsafe_view
-from torch_mlc.torch_private.tensors import is_view
 
 _Boxed = Callable[[list[Any]], list[Any]]
 
@@ -55,12 +54,9 @@ def for_training(
 
     def evaluate(context: Any, *arguments: Any) -> tuple[Any, ...]:
         with without_autocast():
-            values = forward([*arguments])
-        # Autograd forbids writing to a view that a function gives, and a saved one keeps its base.
-        results = [unsafe_view(x, x.shape) if is_view(x) else x for x in values[: len(strides)]]
-        context.save_for_backward(
-            *(x.detach() if is_view(x) else x for x in values[len(strides) :])
-        )
+            values = views_detached(forward([*arguments]))
+        results = values[: len(strides)]
+        context.save_for_backward(*values[len(strides) :])
         context.mark_non_differentiable(
             *(x for x, own in zip(results, strides, strict=True) if own is None)
         )
