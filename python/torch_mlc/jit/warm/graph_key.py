@@ -37,6 +37,10 @@ _NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.functional, nativ
 # Tracing does not run a device's own kernels, and takes only shapes from those for `meta`.
 # A graph with a `vmap` has no key anyway, and the first one in a process registers kernels.
 _UNTRACED_KERNELS = ("Meta", "CPU", "CUDA", "MPS", "XPU", "FuncTorchBatched")
+# Torch 2.16 registers these itself.
+_TORCHS_KERNELS = {
+    f"aten/to_dense/{key}" for key in ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode")
+}
 
 
 class _Opaque(Exception):
@@ -137,7 +141,8 @@ def _reached_from(item: Any) -> Iterable[Any]:
 
 
 def _settings() -> Iterator[Any]:
-    kernels = (name.split("/") for name in python_kernels() if name.startswith("aten/"))
+    foreign = python_kernels() - _TORCHS_KERNELS
+    kernels = (name.split("/") for name in foreign if name.startswith("aten/"))
     is_overridden = any(key not in _UNTRACED_KERNELS for *_, key in kernels)
     if is_overridden or is_under_functorch() or is_in_dual_level():
         raise _Opaque
