@@ -165,6 +165,14 @@ def test_a_second_derivative_is_an_error(squared):
         (gradient.sum() + x.sum()).backward()
 
 
+def test_compiled_autograd_takes_it(squared):
+    compiled, x = squared
+    loss = compiled(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(square(x).sum(), x))
+
+
 def test_dropout_has_one_mask_for_both_passes(target, warm, traces):
     x = torch.ones(300, device=target.device, requires_grad=True)
     compiled = warm(lambda x: F.dropout(x), lambda f: torch.autograd.grad(f(x).sum(), x))

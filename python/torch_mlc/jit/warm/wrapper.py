@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import increment_version
 
 from torch_mlc.frontend.fx.metadata import is_plain_tensor
@@ -41,13 +42,10 @@ def for_training(
     def differentiate(context: Any, *given: Any) -> tuple[Any, ...]:
         if torch.are_deterministic_algorithms_enabled() and not was_deterministic:
             raise RuntimeError("deterministic algorithms were turned on after the forward pass")
-        incoming = given[0] if isinstance(given[0], list) else [*given]
-        pairs = zip(incoming, strides, strict=True)
+        pairs = zip(given, strides, strict=True)
         arguments = [*context.saved_tensors, *(_laid(x, s) for x, s in pairs if s is not None)]
-        # The plan frees, or writes over, what nothing else holds.
-        del pairs
-        incoming.clear()
-        context.maybe_clear_saved_tensors()
+        if isinstance(context, BackwardCFunction):  # Compiled autograd gives a stand-in.
+            context.maybe_clear_saved_tensors()  # The plan frees what nothing else holds.
         if torch.is_grad_enabled():
             return _Last.apply(backward, torch.empty(0, requires_grad=True), *arguments)
         return (*backward(arguments),)
@@ -64,7 +62,6 @@ def for_training(
         return (*results,)
 
     class CompiledFunction(torch.autograd.Function):
-        boxed_grads_call = True  # A torch that knows it gives the gradients as a list to empty.
         forward = staticmethod(evaluate)
         backward = staticmethod(torch.compiler.disable(differentiate))
 
