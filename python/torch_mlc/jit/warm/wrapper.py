@@ -44,8 +44,9 @@ def for_training(
             raise RuntimeError("deterministic algorithms were turned on after the forward pass")
         pairs = zip(given, strides, strict=True)
         arguments = [*context.saved_tensors, *(_laid(x, s) for x, s in pairs if s is not None)]
-        if isinstance(context, BackwardCFunction):  # Compiled autograd gives a stand-in.
-            context.maybe_clear_saved_tensors()  # The plan frees what nothing else holds.
+        # The plan frees what nothing else holds. Compiled autograd gives a stand-in for a context.
+        if isinstance(context, BackwardCFunction):
+            context.maybe_clear_saved_tensors()  # type: ignore[attr-defined]
         if torch.is_grad_enabled():
             return _Last.apply(backward, torch.empty(0, requires_grad=True), *arguments)
         return (*backward(arguments),)
