@@ -30,6 +30,7 @@ def test_a_seeded_slice(tmp_path, run_tool):
     ids=["wrong", "error"],
 )
 def test_a_planted_fault_is_reported(monkeypatch, rule, status):
+    monkeypatch.setenv("MLC_CACHE_MB", "0")  # A key covers our source, and not what is patched.
     assert check("neg", "float32", Settings()).status == results.GENERATED
     monkeypatch.setitem(registry._RULES, "aten.neg", rule)
     assert check("neg", "float32", Settings()).status == status

@@ -133,9 +133,11 @@ def test_a_result_in_fp8_saturates(target):
     arguments = x.to(E4M3), w.to(E4M3), target.tensor(4.0), target.randint(-9, 9, 48, dtype=BF16)
     exact = (16 * x @ w.t() + arguments[3]).clamp(-448, 448).to(E4M3)
     assert exact.float().abs().nan_to_num().eq(448).any()
-    assert_same(
-        [generated(target, function, *arguments)(*arguments)] * 2, [exact, function(*arguments)]
-    )
+    found = generated(target, function, *arguments)(*arguments)
+    assert_same([found], [exact])
+    # On a CPU, torch 2.11 casts its sums, and its casts give NaN.
+    if target.name == "cuda" or torch.tensor(999.0).to(E4M3).float() == 448:
+        assert_same([found], [function(*arguments)])
 
 
 def layer(x, gate, gate_scale, up, up_scale, down, down_scale):

@@ -18,6 +18,8 @@ def step(model, parameters, x, incoming):
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_a_float8_step_is_generated_and_as_accurate_as_eagers(target, plans, recipe):
     float8 = pytest.importorskip("torchao.float8")
+    if recipe == "rowwise" and target.name != "cuda" and torch.__version__ < "2.12":
+        pytest.skip("this eager has no scales by row on a CPU")
     layers = nn.Linear(64, 128, bias=False), nn.GELU(), nn.Linear(128, 64)
     model = target.module(nn.Sequential(*layers), torch.bfloat16)
     wide, (x, incoming) = copy.deepcopy(model).double(), target.randn(2, 96, 64).bfloat16()

@@ -108,6 +108,7 @@ def test_an_untuned_card_times_its_large_matmuls_once_and_briefly(tune, monkeypa
 
     monkeypatch.setattr(variant_builder, "_times_matmuls", lambda *_: True)
     monkeypatch.setattr(tuning.Search, "tune", None)
+    monkeypatch.setattr("torch_mlc.jit.warm.start.graph_key", lambda *_: None)  # Knows no decree.
     shapes = (2048, 512), (512, 8), (512, 512), (512, 1024)
     arguments, costs = [torch.empty(s, dtype=torch.half) for s in shapes], {512: 2, 1024: -1}
     assert widths(Quick(costs)) == {1024}
