@@ -81,7 +81,7 @@ def test_a_number_that_the_dtype_cannot_hold_is_refused(host, function):
 )
 def test_a_matmul_of_mixed_dtypes_is_refused(host, function):
     for run in (function, host.compile(function)):
-        with pytest.raises(RuntimeError, match="same dtype|expected scalar type"):
+        with pytest.raises(RuntimeError, match=r"same dtype|expected scalar type"):
             run(torch.ones(8, 8))
 
 

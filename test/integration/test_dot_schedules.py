@@ -342,9 +342,9 @@ def test_a_product_assembles_for_every_other_gpu(target):
     try:
         sass = assemble(*FULL_SIZE["small"], target)
     except torch_mlc.CompileError as error:
-        if "nvdisasm fatal   : Cannot decode architecture" not in error.message:
+        if not re.search("Cannot decode architecture|not contain device code", error.message):
             raise
-        pytest.skip("it assembles, but this triton's disassembler is older than its ptxas")
+        pytest.skip("it compiles, but this triton's tools are too old to show its instructions")
     assert "HMMA" in sass.opcodes
     assert sass.stack_bytes == 0
 
