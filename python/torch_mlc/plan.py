@@ -27,6 +27,11 @@ FAULT_BITS = {"index": 1, "division": 2}
 PYTHON = "python."
 
 
+def persistent_blocks(processors: int, step: int) -> int:
+    """One for each SM, as a multiple of `step`."""
+    return max(min(processors, MAX_PERSISTENT_BLOCKS) // step, 1) * step
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """How a tensor lies in memory. Sizes and strides count elements, and alignment bytes."""

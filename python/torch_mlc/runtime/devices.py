@@ -20,12 +20,13 @@ def choose_target(name: str | None, device: torch.device) -> Target:
 
 def can_run(target: Target, device: torch.device) -> bool:
     """Whether a GPU's code is for the GPU of that device."""
-    capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    return target.runs_on.removesuffix("a") == capability
+    return target.runs_on.removesuffix("a") == _name_of(device)
 
 
 def likely_gpu() -> str:
     """The name of this machine's, if it has one."""
-    if not torch.cuda.is_available():
-        return DEFAULT_GPU
-    return "sm_{}{}".format(*torch.cuda.get_device_capability())
+    return _name_of(None) if torch.cuda.is_available() else DEFAULT_GPU
+
+
+def _name_of(device: torch.device | None) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))

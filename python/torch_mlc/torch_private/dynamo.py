@@ -39,7 +39,8 @@ from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._device import _device_constructors as device_constructors
-from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_mlc.torch_private.modes import without_dispatch_modes
 
 __all__ = [
     "AttributeMutationExisting",
@@ -98,7 +99,7 @@ def tracing_outside_dynamo(examples: Sequence[Any], shape_env: Any) -> Iterator[
     """The state in which Dynamo calls a backend, and its own fake `examples` to trace with."""
     mode = FakeTensorMode(shape_env=shape_env or ShapeEnv(), allow_non_fake_inputs=True)
     stack = get_torch_function_mode_stack()
-    with compile_lock, _disable_current_modes(), tracing(TracingContext(mode)):
+    with compile_lock, without_dispatch_modes(), tracing(TracingContext(mode)):
         set_torch_function_mode_stack([])
         try:
             yield [

@@ -49,12 +49,10 @@ class Arguments:
         tensors = compress((leaf for leaf, _ in leaves), self._is_tensor)
         likes = {id(t): _Like.of(n, t) for n, t in zip(self.input_names, tensors, strict=True)}
         self.repeats_a_tensor = len(likes) < len(self.input_names)
-        objects = [
-            (n, leaf) for n, (leaf, _) in zip(self._names, leaves, strict=True) if _is_object(leaf)
-        ]
-        self.objects = [name for name, _ in objects]
+        named = zip(self._names, leaves, strict=True)
+        self.objects = [name for name, (leaf, _) in named if _is_object(leaf)]
         """The names of the arguments, such as a cache, that hold state of their own."""
-        self._examples = [] if objects else [likes.get(id(item), item) for item in given]
+        self._examples = [] if self.objects else [likes.get(id(item), item) for item in given]
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(self._signature.bind(*args, **kwargs).arguments)

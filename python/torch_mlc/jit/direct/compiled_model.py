@@ -5,13 +5,14 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_mlc.errors import CompileError, OverlapError
+from torch_mlc.jit.autocast_state import AutocastState
 from torch_mlc.jit.direct.arguments import Arguments
 from torch_mlc.jit.direct.capture import Call, Capture, OtherArguments
 from torch_mlc.jit.direct.saving import Saveable, save
@@ -23,7 +24,6 @@ from torch_mlc.torch_private.dynamo import compile_lock
 
 # For each set of the arguments that are no tensors. A call that fits none tries them all.
 _MAX_CAPTURES = 64
-_DEVICES = ("cpu", "cuda")
 
 _families = itertools.count()
 _is_being_traced = torch.compiler.is_dynamo_compiling
@@ -52,10 +52,7 @@ class CompiledModel:
         self._captures: dict[Hashable, tuple[Capture, ...]] = {}
         """Latest first. They are replaced and never edited, so a call needs no lock."""
         self._families: dict[Hashable, int] = defaultdict(_families.__next__)
-        self._autocast = {
-            device: (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            for device in _DEVICES
-        }
+        self._autocast = AutocastState()
         program, arguments = self._program_for(args, kwargs)
         self.inference: Specialization = program.forward.specialize(
             arguments if program.keeps_arguments else []
@@ -117,10 +114,7 @@ class CompiledModel:
 
     @contextmanager
     def _as_when_compiled(self) -> Iterator[None]:
-        with torch.no_grad(), ExitStack() as stack:
-            for device, (dtype, is_on) in self._autocast.items():
-                if is_on or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled=is_on))
+        with torch.no_grad(), self._autocast.restored():
             yield
 
     def _capture_for(self, call: Call, values: Hashable) -> Capture:

@@ -8,14 +8,13 @@ import torch
 from torch import fx
 
 from torch_mlc.driver.build import start_early
+from torch_mlc.jit.autocast_state import AutocastState
 from torch_mlc.jit.functionalized import Functionalized
 from torch_mlc.jit.warm.size_guards import examples_of
 from torch_mlc.options import Options
 from torch_mlc.torch_private import flags
 from torch_mlc.torch_private.dynamo import tracing_outside_dynamo
 from torch_mlc.torch_private.tracing import aot_config
-
-_DEVICES = ("cpu", "cuda")
 
 
 def traced(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Functionalized:
@@ -34,9 +33,7 @@ class LateTrace:
         self._module, self._options, self._digest = module, options, digest
         self._examples = examples_of(module), shape_env
         self._flags = [read() for read, _ in flags.SHAPING_GRAPHS]
-        self._autocast = {
-            d: (torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in _DEVICES
-        }
+        self._autocast = AutocastState()
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._config = aot_config.get_config_copy()
         self._program: Functionalized | None = None
@@ -59,9 +56,7 @@ class LateTrace:
                 if (now := read()) != value:
                     stack.callback(write, now)
                     write(value)
-            for device, (dtype, is_on) in self._autocast.items():
-                if is_on or torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled=is_on))
+            stack.enter_context(self._autocast.restored())
             stack.enter_context(torch.inference_mode(self._modes[0]))
             stack.enter_context(torch.set_grad_enabled(self._modes[1]))
             present = aot_config.get_config_copy()

@@ -19,7 +19,7 @@ from torch_mlc.ir.symbols import size_symbols
 from torch_mlc.passes.pipelining.epilogue import copy_with_sources
 from torch_mlc.passes.pipelining.operand_loads import BOX, OperandLoad
 from torch_mlc.passes.scheduling.dot_checks import block_count
-from torch_mlc.plan import MAX_PERSISTENT_BLOCKS
+from torch_mlc.plan import MAX_PERSISTENT_BLOCKS, persistent_blocks
 from torch_mlc.targets.description import Target
 
 # The registers of a producer and of a consumer, where they are traded. Three warpgroups start
@@ -38,7 +38,7 @@ class PipelineBuilder:
         self._counts = [op.operands[0] for op in find_operations(program, ["mlc.use_blocks"])]
         self.only_tma = all(load.way == BOX for load in loads)
         cluster, sizes = self.schedule.cluster, size_arguments(program)
-        most = max(min(target.processors, MAX_PERSISTENT_BLOCKS) // cluster, 1) * cluster
+        most = persistent_blocks(target.processors, cluster)
         self.is_persistent = self.tiles.hint > most and self._fills_sm(loads, target)
         self._run = run if self.is_persistent else 1
         self.teams = self.schedule.teams if self.is_persistent else 1

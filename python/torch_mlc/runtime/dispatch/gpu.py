@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple, NoReturn
 
-from torch_mlc.plan import MAX_PERSISTENT_BLOCKS, Kernel
+from torch_mlc.plan import Kernel, persistent_blocks
 from torch_mlc.runtime.cuda.cards import card_of
 from torch_mlc.runtime.cuda.driver import CudaError, CudaFunction, raise_error, take_context
 from torch_mlc.runtime.cuda.tensor_maps import TensorMapDescription, describe
@@ -68,8 +68,7 @@ class GpuKernel(NativeKernel):
     def fit_to(self, processors: int) -> None:
         """Before any launch. A persistent kernel gets a block for each of so many SMs."""
         if step := self.kernel.persistent:
-            most = min(processors, MAX_PERSISTENT_BLOCKS)
-            self.blocks = self._extents[0] = max(most // step, 1) * step
+            self.blocks = self._extents[0] = persistent_blocks(processors, step)
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         self.run(self.alone(addresses), NO_ROOTS, stream)
